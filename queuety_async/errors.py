@@ -1,0 +1,51 @@
+"""The errors that Queuety raises, and the two that handlers raise to steer it."""
+
+
+class QueuetyError(Exception):
+    """The base of every error that Queuety raises."""
+
+
+class InvalidDefinition(QueuetyError, ValueError):
+    """A handler, workflow, machine, schedule or setting is wrong."""
+
+
+class InvalidPayload(QueuetyError, ValueError):
+    """A value can't be stored, or doesn't fit its handler's types."""
+
+
+class NotFound(QueuetyError):
+    """No job, run, machine, handler or artifact has that id or name."""
+
+
+class InvalidTransition(QueuetyError):
+    """The job, run or machine can't do that in its present status."""
+
+
+class BudgetExceeded(QueuetyError):
+    """Work would pass a limit: `budget` names it, `limit` is its value, `needed` what it would take."""
+
+    def __init__(self, budget: str, limit: int, needed: int, detail: str = "") -> None:
+        super().__init__(budget, limit, needed, detail)
+        self.budget = budget
+        self.limit = limit
+        self.needed = needed
+        self.detail = detail
+
+    def __str__(self) -> str:
+        return f"{self.budget} is {self.limit}, but {self.needed} would be needed {self.detail}".rstrip()
+
+
+class JobFailed(QueuetyError):
+    """The job was buried or cancelled, so it has no result."""
+
+
+class WorkflowFailed(QueuetyError):
+    """The run or machine failed or was cancelled, so it has no result."""
+
+
+class DatabaseUnavailable(QueuetyError):
+    """PostgreSQL can't be reached, or the app is not open."""
+
+
+class SchemaMismatch(QueuetyError):
+    """The schema in the database is missing, or is one that this code can't use."""
