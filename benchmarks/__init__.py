@@ -1,0 +1,1 @@
+"""Benchmarks. `scripts/bench --help` lists the options of the comparison with peers."""

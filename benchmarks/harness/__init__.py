@@ -1,0 +1,1 @@
+"""What every benchmark needs. Only `server` imports Queuety, so the rest also runs beside the peers."""

@@ -1,0 +1,1 @@
+"""Queuety beside tuned peers and bare SQL, on ten workloads."""

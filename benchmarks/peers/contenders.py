@@ -1,0 +1,70 @@
+"""Which system runs which workloads, and on what settings: for a peer, the fastest that were found.
+
+`runs` is not a setting of the system but the backlog of the `steps` workload, which keeps each busy for
+a few seconds.
+"""
+
+from typing import NamedTuple
+
+from benchmarks.peers.interface import Settings
+
+JOBS = ("drain", "dispatch-32", "dispatch-1", "bulk", "latency", "limit")
+WORKFLOWS = ("steps", "run-latency", "fan-out", "children")
+
+
+class Contender(NamedTuple):
+    title: str
+    is_peer: bool
+    workloads: tuple[str, ...]
+    usual: Settings
+    special: dict[str, Settings]
+
+    def settings(self, workload: str) -> Settings:
+        return self.usual | self.special.get(workload, {})
+
+
+CONTENDERS = {
+    "queuety": Contender(
+        "Queuety",
+        is_peer=False,
+        workloads=JOBS + WORKFLOWS,
+        usual={"concurrency": 1000},
+        special={"steps": {"runs": 10_000}},
+    ),
+    "pgqueuer": Contender(
+        "PgQueuer",
+        is_peer=True,
+        workloads=JOBS,
+        # A pool of 1 stands for the single-connection driver.
+        usual={"batch_size": 1000, "worker_pool": 4, "client_pool": 1},
+        special={
+            "latency": {"worker_pool": 1, "batch_size": 10},
+            "limit": {"limited": True, "batch_size": 2},
+        },
+    ),
+    "absurd": Contender(
+        "Absurd",
+        is_peer=True,
+        workloads=WORKFLOWS,
+        usual={"clients": 4, "concurrency": 50, "poll_ms": 10},
+        special={
+            "steps": {"runs": 1000},
+            "run-latency": {"clients": 1, "poll_ms": 1},
+            "children": {"child_clients": 4},
+        },
+    ),
+    "dbos": Contender(
+        "DBOS",
+        is_peer=True,
+        workloads=WORKFLOWS,
+        usual={"threads": 4, "pool": 4, "concurrency": 1000, "poll_ms": 10},
+        special={"steps": {"runs": 500}},
+    ),
+    "bare": Contender(
+        "Bare SQL",
+        is_peer=False,
+        workloads=(*JOBS, "steps", "run-latency"),
+        usual={"concurrency": 1000},
+        special={"steps": {"runs": 10_000}, "limit": {"limited": True}},
+    ),
+}

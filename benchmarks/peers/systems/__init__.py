@@ -1,0 +1,1 @@
+"""One module a system, each in the shape of `benchmarks.peers.interface.System`."""

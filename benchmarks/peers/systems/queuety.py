@@ -1,0 +1,81 @@
+"""Queuety, on default settings but for `concurrency`."""
+
+import os
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+
+from benchmarks.harness.ledger import ledger
+from benchmarks.peers.interface import HOLD_SECONDS, LIMIT, STEPS, Settings
+from queuety_async import Queuety, State
+
+NO_JOBS_LEFT = "SELECT max(id) IS NULL FROM queuety.jobs"
+COUNT_COMPLETED_JOBS = "SELECT count(*) FROM queuety.job_status WHERE status = 'completed' AND attempts = 1"
+RUN_COMPLETED = "SELECT status = 'completed' FROM queuety.workflow_status WHERE id = $1"
+COUNT_COMPLETED_RUNS = "SELECT count(*) FROM queuety.workflow_status WHERE status = 'completed'"
+
+app = Queuety()
+
+
+@app.job
+async def empty(key: int) -> None:
+    ledger.record(key)
+
+
+@app.job(concurrency_group="limited", concurrency_limit=LIMIT)
+async def limited(key: int) -> None:
+    await ledger.hold(key, HOLD_SECONDS)
+
+
+@app.step
+async def step(state: State) -> State:
+    ledger.record(state["key"])
+    return {"key": state["key"] + 1}
+
+
+@app.step
+async def branch(state: State, item: int) -> State:
+    ledger.record(item)
+    return {"key": item}
+
+
+pipeline = app.workflow("pipeline")
+for _ in range(STEPS):
+    pipeline = pipeline.then(step)
+
+child = app.workflow("child").then(step)
+
+JOBS = {"empty": empty, "limited": limited}
+WORKFLOWS = {
+    "pipeline": pipeline,
+    "fan_out": app.workflow("fan_out").for_each("keys", branch, "results").then(step),
+    "children": (
+        app.workflow("children")
+        .start_workflows("keys", child, result_key="ids", payload_key="key", inherit_state=False)
+        .wait_for_workflows("ids", result_key="results")
+        .then(step)
+    ),
+}
+
+
+class Client:
+    async def dispatch(self, key: int) -> None:
+        await empty.dispatch(key)
+
+    async def dispatch_many(self, job: str, keys: Sequence[int]) -> None:
+        await app.jobs.dispatch_many(map(JOBS[job].bind, keys))
+
+    async def start(self, workflow: str, first: int, width: int) -> int:
+        state = {"keys": list(range(first, first + width)), "key": first + width}
+        return (await WORKFLOWS[workflow].dispatch(state)).id
+
+
+@asynccontextmanager
+async def connect(dsn: str, settings: Settings) -> AsyncIterator[Client]:
+    os.environ["QUEUETY_DSN"] = dsn
+    async with app:
+        yield Client()
+
+
+async def work(dsn: str, settings: Settings) -> None:
+    async with connect(dsn, settings):
+        await app.worker(concurrency=settings["concurrency"]).run()

@@ -1,0 +1,211 @@
+"""The ten workloads, each written once for all systems. This module runs in the client's process."""
+
+import asyncio
+import random
+from array import array
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import AsyncExitStack
+from functools import partial
+from statistics import median
+from typing import NamedTuple, TypedDict
+
+import asyncpg
+
+from benchmarks.harness.child import Child
+from benchmarks.harness.ledger import WrongResult, most_at_once
+from benchmarks.harness.timing import now, peak_memory_mb, percentile, seen
+from benchmarks.peers.interface import LIMIT, STEPS, Settings, load
+from benchmarks.peers.trial import Trial
+
+BACKLOG = 100_000
+BULK = 1000
+WIDTH = 1000
+SECONDS = 2  # How long a workload with no fixed size goes on.
+WARM_UP = 20  # Calls made before the clock starts.
+
+
+class Sample(TypedDict):
+    value: float
+    p99_ms: float | None
+    memory_mb: float
+
+
+def _sample(value: float, memory_mb: float, seconds: Sequence[float] = ()) -> Sample:
+    return Sample(
+        value=value, p99_ms=percentile(seconds, 99) * 1000 if seconds else None, memory_mb=memory_mb
+    )
+
+
+async def _work_off(trial: Trial, calls: int, done: str) -> float:
+    """Handler calls a second, from the first one's start until `done` is seen."""
+    await trial.watcher.execute("ANALYZE")
+    worker = await trial.start_worker()
+    start = await worker.call("reach", 1)
+    await worker.call("reach", calls)
+    return calls / (await seen(trial.watcher, done, every=0.002) - start)
+
+
+async def drain(trial: Trial) -> Sample:
+    for first in range(0, BACKLOG, BULK):
+        await trial.client.dispatch_many("empty", range(first, first + BULK))
+    rate = await _work_off(trial, BACKLOG, trial.system.NO_JOBS_LEFT)
+    await trial.verify_jobs(BACKLOG)
+    return _sample(rate, trial.worker_memory_mb)
+
+
+async def steps(trial: Trial) -> Sample:
+    runs = trial.settings["runs"]
+    await asyncio.gather(*(trial.client.start("pipeline", run * STEPS, 0) for run in range(runs)))
+    rate = await _work_off(trial, runs * STEPS, f"SELECT ({trial.system.COUNT_COMPLETED_RUNS}) >= {runs}")
+    await trial.verify(runs * STEPS, trial.system.COUNT_COMPLETED_RUNS, runs)
+    return _sample(rate, trial.worker_memory_mb)
+
+
+async def dispatch(trial: Trial, coroutines: int, size: int) -> Sample:
+    """Dispatches with no worker running. A worker then runs the jobs, off the clock, to check them."""
+    client = trial.client
+    seconds = array("d")
+
+    async def send_all(firsts: Iterator[int], deadline: float) -> None:
+        while (start := now()) < deadline and (first := next(firsts, None)) is not None:
+            if size == 1:
+                await client.dispatch(first)
+            else:
+                await client.dispatch_many("empty", range(first, first + size))
+            seconds.append(now() - start)
+
+    async def send(first: int, count: int) -> int:
+        del seconds[:]
+        firsts, deadline = iter(range(first, first + count, size)), now() + SECONDS
+        await asyncio.gather(*(send_all(firsts, deadline) for _ in range(coroutines)))
+        return len(seconds) * size
+
+    warm_up = await send(0, max(WARM_UP * coroutines, 2 * size))
+    start = now()
+    sent = await send(warm_up, BACKLOG)
+    sample = _sample(sent / (now() - start), peak_memory_mb(), seconds)
+    await trial.watcher.execute("ANALYZE")
+    await trial.start_worker()
+    await trial.verify_jobs(warm_up + sent)
+    return sample
+
+
+async def _when_idle(measure: Callable[[int], Awaitable[float]]) -> list[float]:
+    """What `measure(0)`, `measure(1)` and so on return. The first `WARM_UP` are not to be counted."""
+    seconds = [await measure(index) for index in range(WARM_UP)]
+    deadline = now() + SECONDS
+    while now() < deadline:
+        seconds.append(await measure(len(seconds)))
+    return seconds
+
+
+async def _expect(worker: Child, calls: int) -> None:
+    """Has the worker reply once `calls` handlers have started, and lets it fall idle meanwhile."""
+    worker.ask("reach", calls)
+    await asyncio.sleep(random.uniform(0.005, 0.015))  # Uneven, so as not to keep step with a poll.
+
+
+def _latency(trial: Trial, seconds: list[float]) -> Sample:
+    return _sample(median(seconds[WARM_UP:]) * 1000, trial.worker_memory_mb, seconds[WARM_UP:])
+
+
+async def latency(trial: Trial) -> Sample:
+    worker = await trial.start_worker()
+
+    async def until_start(key: int) -> float:
+        await _expect(worker, key + 1)
+        start = now()
+        await trial.client.dispatch(key)
+        return float(await worker.reply() - start)
+
+    seconds = await _when_idle(until_start)
+    await trial.verify_jobs(len(seconds))
+    return _latency(trial, seconds)
+
+
+async def _time_run(trial: Trial, workflow: str, first: int, width: int, calls: int) -> float:
+    """Seconds from the start of a run until its end is seen."""
+    [worker] = trial.workers
+    await _expect(worker, first + calls)
+    start = now()
+    run_id = await trial.client.start(workflow, first, width)
+    await worker.reply()
+    return await seen(trial.watcher, trial.system.RUN_COMPLETED, run_id) - start
+
+
+async def run_latency(trial: Trial) -> Sample:
+    await trial.start_worker()
+    seconds = await _when_idle(lambda index: _time_run(trial, "pipeline", index * STEPS, 0, STEPS))
+    await trial.verify(len(seconds) * STEPS, trial.system.COUNT_COMPLETED_RUNS, len(seconds))
+    return _latency(trial, seconds)
+
+
+async def spread_and_join(trial: Trial, workflow: str) -> Sample:
+    await trial.start_worker()
+    await _time_run(trial, workflow, 0, WARM_UP, WARM_UP + 1)
+    calls, deadline = WARM_UP + 1, now() + SECONDS
+    seconds: list[float] = []
+    while now() < deadline:
+        seconds.append(await _time_run(trial, workflow, calls, WIDTH, WIDTH + 1))
+        calls += WIDTH + 1
+    # With children, each call stands for a run: a child's step, or its parent's join.
+    runs = calls if workflow == "children" else len(seconds) + 1
+    await trial.verify(calls, trial.system.COUNT_COMPLETED_RUNS, runs)
+    return _sample(WIDTH / median(seconds), trial.worker_memory_mb)
+
+
+async def limit(trial: Trial) -> Sample:
+    """The share of the slots' time that handlers filled, by their own start and end times."""
+    jobs = 1500
+    for _ in range(2):
+        await trial.start_worker()
+    await asyncio.sleep(0.5)  # Both are listening before there is work.
+    await trial.client.dispatch_many("limited", range(jobs))
+    await trial.verify_jobs(jobs)
+    if (most := most_at_once(trial.spans)) > LIMIT:
+        raise WrongResult(f"{most} jobs ran at once under a limit of {LIMIT}.")
+    starts, ends = zip(*trial.spans, strict=True)
+    use = (sum(ends) - sum(starts)) / (LIMIT * (max(ends) - min(starts)))
+    return _sample(use * 100, trial.worker_memory_mb)
+
+
+class Workload(NamedTuple):
+    title: str
+    unit: str
+    target: float  # How many times better than the best peer Queuety is to be.
+    run: Callable[[Trial], Awaitable[Sample]]
+
+    def cost(self, value: float) -> float:
+        """Time taken, or slots wasted: less is better, and ratios are of these."""
+        return {"ms": value, "%": 100 - value}.get(self.unit, 1 / value)
+
+
+WORKLOADS = {
+    "drain": Workload("Drain a backlog", "jobs/s", 2, drain),
+    "dispatch-32": Workload(
+        "Dispatch, 32 coroutines", "jobs/s", 10, partial(dispatch, coroutines=32, size=1)
+    ),
+    "dispatch-1": Workload("Dispatch, 1 coroutine", "jobs/s", 1.5, partial(dispatch, coroutines=1, size=1)),
+    "bulk": Workload("Dispatch, 1,000 at a time", "jobs/s", 2, partial(dispatch, coroutines=1, size=BULK)),
+    "latency": Workload("Dispatch to handler start, p50", "ms", 2, latency),
+    "limit": Workload("Use of a limit of 12 by 2 workers", "%", 2, limit),
+    "steps": Workload("Steps of 5-step workflows", "steps/s", 10, steps),
+    "run-latency": Workload("One 5-step workflow, p50", "ms", 2, run_latency),
+    "fan-out": Workload(
+        "1,000 branches, and join", "branches/s", 10, partial(spread_and_join, workflow="fan_out")
+    ),
+    "children": Workload(
+        "1,000 children, and join", "children/s", 20, partial(spread_and_join, workflow="children")
+    ),
+}
+
+
+async def measure(workload: str, name: str, settings: Settings, dsn: str, worker_dsn: str) -> Sample:
+    system = load(name)
+    async with AsyncExitStack() as stack:
+        client = await stack.enter_async_context(system.connect(dsn, settings))
+        watcher = await asyncpg.connect(dsn)
+        stack.push_async_callback(watcher.close)
+        return await WORKLOADS[workload].run(
+            Trial(name, system, settings, client, watcher, worker_dsn, stack)
+        )
