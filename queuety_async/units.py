@@ -66,10 +66,10 @@ def parse_duration(text: str, setting: str, *, allow_zero: bool = False) -> floa
     units = [unit for _, unit in amounts]
     if CALENDAR_UNITS.intersection(units):
         raise _ambiguity(setting, text, "months and years differ in length. Give it in days")
-    if "" in units and len(units) > 1:
-        raise _ambiguity(setting, text, "a number has no unit. Give each its own, as in 1h30m")
     if not all(unit in SECONDS_IN for unit in units if unit):
         raise _refusal(setting, expected, text)
+    if "" in units and len(units) > 1:
+        raise _ambiguity(setting, text, "a number has no unit. Give each its own, as in 1h30m")
     sizes = [SECONDS_IN[unit or "s"] for unit in units]
     if len(set(sizes)) < len(sizes):
         raise _ambiguity(setting, text, "one unit stands twice. Give each once")
