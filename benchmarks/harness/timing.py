@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import asyncpg
 
@@ -12,14 +13,23 @@ import asyncpg
 now = time.monotonic
 
 
-async def seen(watcher: asyncpg.Connection, query: str, *arguments: object, every: float = 0) -> float:
-    """The time at which `query` is first seen to be true.
+class Sighting(NamedTuple):
+    """A query reads the database as of its start, so for a slow one `asked` is the truer time."""
 
-    Polling takes CPU from what is measured: call this only once the last handler has started.
+    asked: float
+    answered: float
+
+
+async def seen(watcher: asyncpg.Connection, query: str, *arguments: object, every: float = 0) -> Sighting:
+    """Polls until `query` is true.
+
+    That takes CPU from what is measured: call it only once the last handler has started.
     """
-    while not await watcher.fetchval(query, *arguments):  # noqa: ASYNC110
+    while True:
+        asked = now()
+        if await watcher.fetchval(query, *arguments):
+            return Sighting(asked, now())
         await asyncio.sleep(every)
-    return now()
 
 
 def percentile(values: Sequence[float], percent: float) -> float:

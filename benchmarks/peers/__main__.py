@@ -4,10 +4,12 @@ import argparse
 import asyncio
 import json
 import shlex
+import shutil
 import subprocess
 import sys
 import venv
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from importlib.metadata import version
 from pathlib import Path
 
@@ -16,6 +18,7 @@ import uvloop
 from benchmarks.harness.child import ROOT, ChildFailed, child
 from benchmarks.harness.delay import delayed
 from benchmarks.harness.output import figure
+from benchmarks.harness.profiling import SERVER_SETTINGS, profiled
 from benchmarks.harness.server import clean_database, describe, postgres
 from benchmarks.peers.contenders import CONTENDERS
 from benchmarks.peers.interface import Settings
@@ -60,6 +63,7 @@ def parse_options() -> argparse.Namespace:
     add("--delay", type=float, default=0, metavar="MS", help="added to each round trip of the workers")
     add("--tune", type=tuning, action="append", default=[], metavar="SYSTEM.NAME=VALUE", help="repeatable")
     add("--postgres", type=assignment, action="append", default=[], metavar="NAME=VALUE", help="repeatable")
+    add("--profile", action="store_true", help="write stacks and statement times for each trial")
     add("--timeout", type=float, default=90, metavar="SECONDS", help="for one trial (90)")
     add("--out", type=Path, default=ROOT / "benchmarks" / "results", help="for peers.md, .json and .svg")
     options = parser.parse_args()
@@ -67,6 +71,9 @@ def parse_options() -> argparse.Namespace:
         parser.error("--rounds must be at least 1, and --delay at least 0")
     if not any(set(options.only) & set(CONTENDERS[system].workloads) for system in options.systems):
         parser.error("none of these systems runs any of these workloads")
+    if options.profile and not shutil.which("py-spy"):
+        parser.error("--profile needs py-spy: run `.venv/bin/pip install py-spy`")
+    options.postgres = (SERVER_SETTINGS if options.profile else {}) | dict(options.postgres)
     return options
 
 
@@ -84,10 +91,12 @@ async def run_trial(
     server_dsn: str, workload: str, system: str, settings: Settings, options: argparse.Namespace
 ) -> Sample:
     python = PEERS_PYTHON if CONTENDERS[system].is_peer else sys.executable
+    profile = options.out / f"{workload}-{system}"
     async with (
         clean_database(server_dsn) as dsn,
         delayed(dsn, options.delay) as worker_dsn,
         child("benchmarks.peers.workloads", python) as client,
+        profiled(client.pid, dsn, profile) if options.profile else nullcontext(),
         asyncio.timeout(options.timeout),
     ):
         sample: Sample = await client.call("measure", workload, system, settings, dsn, worker_dsn)
@@ -99,7 +108,7 @@ async def run_all(dsn: str, options: argparse.Namespace) -> Report:
         {
             "Command": f"`{shlex.join(['scripts/bench', *sys.argv[1:]])}`",
             "Rounds": str(options.rounds),
-            **await describe(dsn, dict(options.postgres)),
+            **await describe(dsn, options.postgres),
             "Queuety": ", ".join(
                 f"{name}=={version(name)}" for name in ("queuety-async", "asyncpg", "uvloop")
             ),
@@ -129,7 +138,7 @@ def main() -> int:
     options = parse_options()
     if any(CONTENDERS[system].is_peer for system in options.systems):
         install_peers()
-    with postgres(dict(options.postgres)) as dsn:
+    with postgres(options.postgres) as dsn:
         report = uvloop.run(run_all(dsn, options))
     report.save(options.out)
     print(report.markdown(), end="")

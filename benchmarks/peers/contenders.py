@@ -1,7 +1,7 @@
 """Which system runs which workloads, and on what settings: for a peer, the fastest that were found.
 
-`runs` is not a setting of the system but the backlog of the `steps` workload, which keeps each busy for
-a few seconds.
+Two entries shape the workload instead. `runs` is the backlog of `steps`, sized to last each system a few
+seconds, and `limited` has a worker serve the limited job.
 """
 
 from typing import NamedTuple
@@ -39,7 +39,7 @@ CONTENDERS = {
         usual={"batch_size": 1000, "worker_pool": 4, "client_pool": 1},
         special={
             "latency": {"worker_pool": 1, "batch_size": 10},
-            "limit": {"limited": True, "batch_size": 2},
+            "limit": {"limited": True, "worker_pool": 1, "batch_size": 2},
         },
     ),
     "absurd": Contender(
@@ -49,8 +49,10 @@ CONTENDERS = {
         usual={"clients": 4, "concurrency": 50, "poll_ms": 10},
         special={
             "steps": {"runs": 1000},
+            # No pause at all is about 2 ms quicker, but such a worker spins while it is idle.
             "run-latency": {"clients": 1, "poll_ms": 1},
-            "children": {"child_clients": 4},
+            "fan-out": {"clients": 1},
+            "children": {"clients": 1, "child_clients": 1},
         },
     ),
     "dbos": Contender(
@@ -58,7 +60,7 @@ CONTENDERS = {
         is_peer=True,
         workloads=WORKFLOWS,
         usual={"threads": 4, "pool": 4, "concurrency": 1000, "poll_ms": 10},
-        special={"steps": {"runs": 500}},
+        special={"steps": {"runs": 500}, "run-latency": {"poll_ms": 3}, "children": {"poll_ms": 100}},
     ),
     "bare": Contender(
         "Bare SQL",

@@ -80,10 +80,12 @@ class Report:
             medians = [figure(results[name].median) if name in results else "" for name in systems]
             ratio = f"{comparison.ratio:.2f}x" if comparison else ""
             verdict = "" if not comparison else ", met" if comparison.met else ", missed"
-            rows.append([spec.title, spec.unit, *medians, ratio, f"{spec.target}x{verdict}"])
-        return table(
-            ["Workload", "Unit", *(CONTENDERS[name].title for name in systems), "Ratio", "Target"], rows
-        )
+            share = ""
+            if {"queuety", "bare"} <= results.keys():
+                share = f"{spec.speed(results['queuety'].median) / spec.speed(results['bare'].median):.0%}"
+            rows.append([spec.title, spec.unit, *medians, ratio, f"{spec.target}x{verdict}", share])
+        titles = [CONTENDERS[name].title for name in systems]
+        return table(["Workload", "Unit", *titles, "Ratio", "Target", "Of bare SQL"], rows)
 
     def _details(self) -> str:
         rows = []

@@ -42,7 +42,8 @@ async def _work_off(trial: Trial, calls: int, done: str) -> float:
     worker = await trial.start_worker()
     start = await worker.call("reach", 1)
     await worker.call("reach", calls)
-    return calls / (await seen(trial.watcher, done, every=0.002) - start)
+    # Not `answered`: proving a table empty means passing every dead row, which takes tens of milliseconds.
+    return calls / ((await seen(trial.watcher, done, every=0.002)).asked - start)
 
 
 async def drain(trial: Trial) -> Sample:
@@ -130,7 +131,7 @@ async def _time_run(trial: Trial, workflow: str, first: int, width: int, calls: 
     start = now()
     run_id = await trial.client.start(workflow, first, width)
     await worker.reply()
-    return await seen(trial.watcher, trial.system.RUN_COMPLETED, run_id) - start
+    return (await seen(trial.watcher, trial.system.RUN_COMPLETED, run_id)).answered - start
 
 
 async def run_latency(trial: Trial) -> Sample:
@@ -177,7 +178,10 @@ class Workload(NamedTuple):
 
     def cost(self, value: float) -> float:
         """Time taken, or slots wasted: less is better, and ratios are of these."""
-        return {"ms": value, "%": 100 - value}.get(self.unit, 1 / value)
+        return 100 - value if self.unit == "%" else 1 / self.speed(value)
+
+    def speed(self, value: float) -> float:
+        return 1 / value if self.unit == "ms" else value
 
 
 WORKLOADS = {

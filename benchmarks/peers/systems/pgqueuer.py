@@ -52,7 +52,7 @@ async def limited(job: Job) -> None:
 
 async def work(dsn: str, settings: Settings) -> None:
     manager = QueueManager(await _queries(dsn, settings["worker_pool"]))
-    # One entrypoint only: any limit among them gives the worker a slower claim.
+    # Only the entrypoint in use, so that the claim pays for no other.
     if settings.get("limited"):
         manager.entrypoint("limited", concurrency_limit=LIMIT)(limited)
     else:
