@@ -63,9 +63,9 @@ make_venv() {
 # A copied or moved environment still runs the code at the place where it was made.
 venv_works() { grep -qsF "$venv" "$venv/bin/activate" && "$venv/bin/python" -c 'import pip' 2>/dev/null; }
 
-# need_environment [EXTRA]: .venv has the package as pyproject.toml now describes it, and leads PATH.
+# need_environment base|dev: .venv has the package as pyproject.toml now describes it, and leads PATH.
 need_environment() {
-    local extra=${1:-} stamp=$venv/installed-${1:-base}.toml
+    local extra=${1#base} stamp=$venv/installed-$1.toml
     venv_works || make_venv
     if ! cmp -s "$root/pyproject.toml" "$stamp"; then
         say "Installing Queuety${extra:+ and its $extra extra} into $venv"
