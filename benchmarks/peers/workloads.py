@@ -40,7 +40,7 @@ async def _work_off(trial: Trial, calls: int, done: str) -> float:
     """Handler calls a second, from the first one's start until `done` is seen."""
     await trial.watcher.execute("ANALYZE")
     worker = await trial.start_worker()
-    start = await worker.call("reach", 1)
+    start: float = await worker.call("reach", 1)
     await worker.call("reach", calls)
     # Not `answered`: proving a table empty means passing every dead row, which takes tens of milliseconds.
     return calls / ((await seen(trial.watcher, done, every=0.002)).asked - start)
