@@ -1,0 +1,59 @@
+-- Commits moves of existing runs, sorted by id. `ids` has each run's id, or 0 where the move was
+-- refused: its run had moved on or was locked, a job's claim was gone, the deadline had passed unseen,
+-- or a tree had no room. Its sender then loads the run and decides again.
+CREATE OR REPLACE FUNCTION queuety.commit_moves(
+    moves jsonb, in_exchange boolean, OUT ids bigint[], OUT woken bigint[], OUT added bigint[]
+) LANGUAGE plpgsql AS $$
+DECLARE
+    v_now timestamptz := queuety.now();
+    v_changes queuety.run_change[] := ARRAY(SELECT jsonb_populate_recordset(NULL::queuety.run_change, moves -> 'runs'));
+    v_sorted bigint[];
+    v_use record;
+BEGIN
+    SELECT array_agg(c.id), array_agg(coalesce((
+        SELECT r.id FROM queuety.runs AS r
+        WHERE r.id = c.id AND r.revision = c.revision AND (r.deadline_at <= v_now AND c.is_overdue IS NULL) IS NOT TRUE
+            AND cardinality(coalesce(c.job_ids, '{}')) = (
+                SELECT count(*) FROM queuety.jobs AS j WHERE j.id = ANY (c.job_ids)
+                    AND j.claim = c.claims[width_bucket(j.id, c.job_ids)] AND j.stop_reason IS NULL)
+        FOR NO KEY UPDATE SKIP LOCKED), 0))
+    INTO v_sorted, ids FROM unnest(v_changes) AS c;
+
+    IF moves ? 'tree_uses' THEN
+        FOR v_use IN SELECT * FROM jsonb_to_recordset(moves -> 'tree_uses') AS u (
+            move integer, trees bigint[], cost bigint, held bigint, workflows bigint)
+        LOOP
+            CONTINUE WHEN ids[v_use.move] = 0;
+            IF queuety.count_in_trees(v_use.trees, v_use.cost, v_use.held, 0, v_use.workflows, true, NOT in_exchange) IS NOT NULL THEN
+                ids[v_use.move] := 0;
+            END IF;
+        END LOOP;
+    END IF;
+
+    -- A timer of NULL stays as it is, and a negative one is cleared.
+    UPDATE queuety.runs AS r SET
+        revision = r.revision + 1, updated_at = v_now,
+        (status, step_name, progress, state, result, error, finished_at, wake_at, deadline_at, trees) = (
+            SELECT (c).status, (c).step_name, (c).progress, coalesce((c).state, r.state), coalesce((c).result, r.result),
+                (c).error, CASE WHEN (c).has_ended THEN coalesce(r.finished_at, v_now) END,
+                CASE WHEN (c).wake_in IS NULL THEN r.wake_at ELSE queuety.timer(v_now, (c).wake_in) END,
+                CASE WHEN (c).deadline_in IS NULL THEN r.deadline_at ELSE queuety.timer(v_now, (c).deadline_in) END,
+                coalesce((c).trees, r.trees)
+            FROM (SELECT v_changes[width_bucket(r.id, v_sorted)] AS c OFFSET 0) AS change)
+    WHERE r.id = ANY (ids);
+
+    SELECT * INTO woken, added FROM queuety.apply_effects(moves, ids, v_now, in_exchange);
+END $$;
+
+CREATE OR REPLACE FUNCTION queuety.timer(at timestamptz, seconds double precision)
+RETURNS timestamptz LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN seconds >= 0 THEN at + seconds * interval '1 second' END
+$$;
+
+-- The same from outside a worker's exchange.
+CREATE OR REPLACE FUNCTION queuety.commit_alone(moves text, OUT ids bigint[], OUT woken bigint[])
+LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off
+SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    SELECT c.ids, c.woken INTO ids, woken FROM queuety.commit_moves(moves::jsonb, false) AS c;
+END $$;

@@ -1,0 +1,68 @@
+-- A worker's one call: settle what it has finished, do the chores if asked, and claim more. Rows with
+-- no id are JSON reports. It waits for rows first and takes the scopes' locks last.
+--
+-- The plans are pinned, because a queue's statistics are always stale.
+CREATE OR REPLACE FUNCTION queuety.exchange(
+    worker bigint, worker_connection integer, new_floor bigint,
+    done_ids bigint[], done_claims bigint[], done_results text[], outcomes text, moves text, freed bigint,
+    chores text,
+    room integer, queues text[], handlers text[], caps integer[], needs bigint[], memory bigint,
+    takes_suspect boolean, cursors text, hint_keys text[], hint_heads bigint[]
+) RETURNS SETOF queuety.claimed_job LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off SET enable_mergejoin = off
+SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    v_commit record;
+    v_added bigint[];
+    v_claim bigint;
+BEGIN
+    -- The row's lock keeps this worker from being reaped meanwhile. The shared lock lets a change of
+    -- limits wait for the claims that are under way.
+    SELECT CASE WHEN lease_until > queuety.now() THEN room ELSE 0 END INTO room
+    FROM queuety.workers, pg_advisory_xact_lock_shared(hashtext('queuety.limits'), 0)
+    WHERE id = worker AND connection = worker_connection FOR KEY SHARE OF workers;
+    IF NOT FOUND THEN
+        RETURN NEXT queuety.report_row('{"is_gone": true}');
+        RETURN;
+    END IF;
+    IF new_floor IS NOT NULL THEN
+        UPDATE queuety.workers SET claim_floor = new_floor WHERE id = worker;
+    END IF;
+
+    IF moves IS NOT NULL THEN
+        SELECT * INTO v_commit FROM queuety.commit_moves(moves::jsonb, true);
+        v_added := v_commit.added;
+        RETURN NEXT queuety.report_row(json_build_object('moved', v_commit.ids, 'woken', v_commit.woken));
+    END IF;
+    IF done_ids IS NOT NULL THEN
+        PERFORM queuety.finish_jobs(done_ids, done_claims, NULL, done_results, NULL, NULL);
+    END IF;
+    IF outcomes IS NOT NULL THEN
+        PERFORM queuety.settle_jobs(outcomes::jsonb);
+    END IF;
+    IF chores IS NOT NULL THEN
+        RETURN NEXT queuety.report_row(queuety.do_chores(worker, handlers, chores::jsonb));
+    END IF;
+
+    IF room > 0 THEN
+        v_claim := nextval('queuety.claims');
+        RETURN QUERY SELECT * FROM queuety.claim_jobs(
+            worker, v_claim, room, queues, handlers, caps, needs, memory, takes_suspect, cursors::jsonb, hint_keys, hint_heads);
+    END IF;
+
+    -- Wake the others only for what this worker left: jobs that it added, or units that it freed.
+    IF v_added IS NOT NULL AND (cardinality(v_added) > room OR EXISTS (
+        SELECT FROM queuety.jobs WHERE id = ANY (v_added) AND status || '' = 'pending'
+    )) THEN
+        PERFORM queuety.notify_workers('j', v_added[1]::text, worker);
+    END IF;
+    IF freed IS NULL THEN
+        RETURN;
+    END IF;
+    IF freed IS DISTINCT FROM (
+        SELECT sum(queuety.footprint(queue, concurrency_group, cost_units)) FROM queuety.jobs
+        WHERE status = 'processing' AND worker_id = worker AND claim = v_claim
+    ) THEN
+        PERFORM queuety.notify_workers('f', '0', worker);
+    END IF;
+END $$;

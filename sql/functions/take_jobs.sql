@@ -1,0 +1,35 @@
+-- The same for jobs that use the same units, so that a sum tells whether freed units were reused.
+CREATE OR REPLACE FUNCTION queuety.footprint(queue text, concurrency_group text, cost_units bigint)
+RETURNS integer LANGUAGE sql IMMUTABLE AS $$
+    SELECT hashtext(queue || coalesce(concurrency_group, '') || cost_units::text)
+$$;
+
+-- Claims the admitted rows that no other worker is claiming. A large payload or state is left for the
+-- job to fetch, and a fan-out's state is fetched once for all its branches.
+CREATE OR REPLACE FUNCTION queuety.take_jobs(
+    tids tid[], worker bigint, new_claim bigint, at timestamptz, is_limited boolean
+) RETURNS SETOF queuety.claimed_job LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN QUERY WITH taken AS (
+        UPDATE queuety.jobs SET
+            status = 'processing', worker_id = worker, claim = new_claim, started_at = at, attempts = attempts + 1
+        WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM queuety.jobs WHERE ctid = ANY (tids) AND status || '' = 'pending' FOR UPDATE SKIP LOCKED))
+        RETURNING *
+    )
+    SELECT j.id, j.handler COLLATE "default", CASE WHEN octet_length(j.payload) <= 65536 THEN j.payload END, j.attempts,
+        j.max_attempts, j.timeout, date_part('epoch', at - coalesce(j.run_at, j.created_at)),
+        CASE WHEN is_limited OR j.concurrency_group IS NOT NULL
+            THEN queuety.footprint(j.queue, j.concurrency_group, j.cost_units) END,
+        CASE WHEN coalesce(j.backoff, j.concurrency_group, j.trace, r.trace) IS NOT NULL OR j.is_suspect THEN
+            json_build_array(j.backoff, j.concurrency_group IS NOT NULL, j.is_suspect, coalesce(j.trace, r.trace))::text END,
+        j.run_id, j.role, j.step_name, j.epoch, j.index, j.cost_units,
+        r.revision, r.definition, r.progress, r.state, r.trees
+    FROM taken AS j
+    LEFT JOIN LATERAL (
+        SELECT revision, definition, progress, trees, trace,
+            CASE WHEN octet_length(coalesce(state, initial_state)) <= 65536 THEN coalesce(state, initial_state) END AS state
+        FROM queuety.runs WHERE id = j.run_id AND j.run_id IS NOT NULL AND j.index IS NULL OFFSET 0
+    ) AS r ON true
+    ORDER BY coalesce(j.place, j.id);
+END $$;
