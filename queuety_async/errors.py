@@ -1,5 +1,8 @@
 """The errors that Queuety raises, and the two that handlers raise to steer it."""
 
+from datetime import timedelta
+from typing import Literal
+
 
 class QueuetyError(Exception):
     """The base of every error that Queuety raises."""
@@ -49,3 +52,21 @@ class DatabaseUnavailable(QueuetyError):
 
 class SchemaMismatch(QueuetyError):
     """The schema in the database is missing, or is one that this code can't use."""
+
+
+class Abort(QueuetyError):
+    """Raise it in a handler to fail now, with no retry."""
+
+
+class RetryLater(QueuetyError):
+    """Raise it in a handler to run again after `seconds`, spending no attempt.
+
+    `pause="group"` or `"queue"` also holds the job's whole group or queue that long, on every worker.
+    """
+
+    def __init__(self, seconds: float | timedelta, *, pause: Literal["group", "queue"] | None = None) -> None:
+        if pause not in (None, "group", "queue"):
+            raise InvalidDefinition(f"RetryLater's pause must be 'group' or 'queue', not {pause!r}.")
+        super().__init__(seconds)
+        self.seconds = seconds
+        self.pause = pause

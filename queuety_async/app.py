@@ -1,0 +1,215 @@
+"""The app: wiring only."""
+
+import inspect
+from collections.abc import Callable, Coroutine, Mapping
+from contextlib import AbstractAsyncContextManager
+from datetime import timedelta
+from typing import Any, ParamSpec, Protocol, Self, TypeVar, Unpack, get_args, overload
+
+from queuety_async.errors import InvalidDefinition
+from queuety_async.jobs.catalog import Jobs
+from queuety_async.jobs.dispatch import JobCall
+from queuety_async.jobs.handler import HandlerOptions, Middleware, Registry
+from queuety_async.jobs.job import Job
+from queuety_async.jobs.options import one_of
+from queuety_async.machines.builder import Machine
+from queuety_async.machines.guard import Guard
+from queuety_async.machines.handle import MachineHandle, MachineStatus
+from queuety_async.machines.state import Event
+from queuety_async.resources.limits import Rate, Scopes, declared, write_limits
+from queuety_async.schedules.schedule import Overlap, Schedule, Schedules
+from queuety_async.schedules.timing import checked_timing
+from queuety_async.store.address import Pool, checked_schema
+from queuety_async.store.database import AnyConnection, Database, Session, Settings
+from queuety_async.store.schema import prepare_schema
+from queuety_async.text import checked_name
+from queuety_async.units import Duration, seconds, whole
+from queuety_async.worker.settings import WorkerOptions, WorkerSettings
+from queuety_async.worker.worker import Worker
+from queuety_async.workflows.blueprint import Draft
+from queuety_async.workflows.builder import Workflow
+from queuety_async.workflows.catalog import Runs
+from queuety_async.workflows.definition import FORMAT, Definition
+from queuety_async.workflows.dispatch import RunCall
+from queuety_async.workflows.handle import WorkflowHandle
+from queuety_async.workflows.status import WorkflowStatus
+from queuety_async.workflows.step_handler import StepHandler
+
+P = ParamSpec("P")
+R = TypeVar("R")
+S = TypeVar("S")
+M = TypeVar("M", bound=Middleware)
+
+
+class JobDecorator(Protocol):
+    @overload
+    def __call__(
+        self, function: Callable[P, Coroutine[Any, Any, R]], /
+    ) -> Job[P, R, Coroutine[Any, Any, R]]: ...
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> Job[P, R, R]: ...
+
+
+class Queuety:
+    """Jobs, workflows and machines in one PostgreSQL schema.
+
+    Building one does no I/O. `async with app:` opens it on the running loop: it installs or upgrades
+    the schema, and stores the handlers, budgets, rates and schedules that the app declares.
+
+    Args:
+        dsn: By default `QUEUETY_DSN`, read when the app opens.
+        pool: An asyncpg pool to use for calls and `transaction()`, in place of one of `pool_size`.
+        listen_dsn: A direct connection for wake-ups, when `dsn` is a transaction pooler.
+        migrate: `False` only checks the schema.
+        resources: A factory of an async context manager. Its value is `current().resources`.
+        retention: How long completed jobs and runs are kept; `None` keeps them.
+    """
+
+    def __init__(
+        self,
+        dsn: str | None = None,
+        *,
+        schema: str = "queuety",
+        pool: Pool | None = None,
+        pool_size: int = 10,
+        listen_dsn: str | None = None,
+        migrate: bool = True,
+        resources: Callable[[], AbstractAsyncContextManager[Any]] | None = None,
+        retention: Duration | None = timedelta(days=7),
+        queue_cost_budgets: Mapping[str, int] | None = None,
+        group_cost_budgets: Mapping[str, int] | None = None,
+        queue_rate_limits: Mapping[str, Rate] | None = None,
+        group_rate_limits: Mapping[str, Rate] | None = None,
+    ) -> None:
+        if not isinstance(dsn, str | None):
+            raise InvalidDefinition(
+                f"dsn must be a string, not a {type(dsn).__name__}. Pass a pool as pool=."
+            )
+        if resources is not None and not callable(resources):
+            raise InvalidDefinition("resources must be a function that returns an async context manager.")
+        self.db = Database(
+            Settings(dsn, checked_schema(schema), pool, listen_dsn, whole(pool_size, "pool_size"), migrate)
+        )
+        self.registry = Registry(self.db)
+        self.jobs = Jobs(self.registry)
+        self.workflows = Runs(self.registry, WorkflowHandle, WorkflowStatus)
+        self.machines = Runs(self.registry, MachineHandle, MachineStatus)
+        self.queues = Scopes(self.db, "queue")
+        self.groups = Scopes(self.db, "group")
+        self.schedules = Schedules(self.registry)
+        self._resources = resources
+        self._retention = None if retention is None else seconds(retention, "retention", allow_zero=True)
+        self._limits = declared("queue", queue_cost_budgets, queue_rate_limits) + declared(
+            "group", group_cost_budgets, group_rate_limits
+        )
+
+    def __repr__(self) -> str:
+        return f"<Queuety schema={self.db.settings.schema!r}>"
+
+    async def __aenter__(self) -> Self:
+        await self.db.open(self._prepare)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.db.close()
+
+    async def _prepare(self, session: Session) -> None:
+        async with session.link() as link:
+            await prepare_schema(link, migrate=session.settings.migrate)
+        await write_limits(session, self._limits)
+        await self.registry.publish(session)
+        await self.schedules.publish(session)
+        if self._resources is not None:
+            session.resources = await session.exits.enter_async_context(self._resources())
+
+    @overload
+    def job(
+        self, function: Callable[P, Coroutine[Any, Any, R]], /, **options: Unpack[HandlerOptions]
+    ) -> Job[P, R, Coroutine[Any, Any, R]]: ...
+    @overload
+    def job(self, function: Callable[P, R], /, **options: Unpack[HandlerOptions]) -> Job[P, R, R]: ...
+    @overload
+    def job(self, /, **options: Unpack[HandlerOptions]) -> JobDecorator: ...
+    def job(self, function: Any = None, /, **options: Unpack[HandlerOptions]) -> Any:
+        """Make a function a job handler. It runs at least once a dispatch; a plain `def` runs in a thread."""
+        if function is None:
+            return lambda function: Job(self.registry, function, options)
+        return Job(self.registry, function, options)
+
+    @overload
+    def step(self, function: Callable[P, R], /, **options: Unpack[HandlerOptions]) -> StepHandler[P, R]: ...
+    @overload
+    def step(self, /, **options: Unpack[HandlerOptions]) -> Callable[[Callable[P, R]], StepHandler[P, R]]: ...
+    def step(self, function: Any = None, /, **options: Unpack[HandlerOptions]) -> Any:
+        """Make a function a handler for workflow steps and machine actions."""
+        if function is None:
+            return lambda function: StepHandler(self.registry, function, options)
+        return StepHandler(self.registry, function, options)
+
+    @overload
+    def guard(self, function: Callable[[S, Event], bool], /, *, name: str | None = None) -> Guard[S]: ...
+    @overload
+    def guard(self, /, *, name: str | None = None) -> Callable[[Callable[[S, Event], bool]], Guard[S]]: ...
+    def guard(self, function: Any = None, /, *, name: str | None = None) -> Any:
+        """Make a pure, synchronous function of `(state, event)` a guard for machines' transitions."""
+        if function is None:
+            return lambda function: Guard(self.registry, function, name)
+        return Guard(self.registry, function, name)
+
+    def middleware(self, function: M) -> M:
+        """Run `function(context, call_next)` around every job, step and action. The first added is outermost."""
+        if not callable(function) or len(inspect.signature(function).parameters) != 2:
+            raise InvalidDefinition("A middleware is an async function that takes (context, call_next).")
+        self.registry.middleware.append(function)
+        return function
+
+    def workflow(self, name: str) -> Workflow:
+        """Begin a workflow's definition."""
+        return Workflow(
+            self.registry, Draft(Definition(format=FORMAT, name=checked_name(name, "a workflow's name")))
+        )
+
+    def machine(self, name: str) -> Machine:
+        """Begin a state machine's definition."""
+        return Machine(
+            self.registry,
+            Draft(Definition(format=FORMAT, name=checked_name(name, "a machine's name"), is_machine=True)),
+        )
+
+    def schedule(
+        self,
+        name: str,
+        call: JobCall[Any] | RunCall,
+        *,
+        every: Duration | None = None,
+        cron: str | None = None,
+        timezone: str = "UTC",
+        overlap: Overlap = "allow",
+    ) -> None:
+        """Dispatch `call` at each tick, once however many workers there are. Missed ticks collapse into one."""
+        timing = checked_timing(checked_name(name, "a schedule's name"), every, cron, timezone)
+        self.schedules.declare(
+            Schedule(name, call, timing, one_of(overlap, f"overlap of {name!r}", get_args(Overlap)))
+        )
+
+    def worker(self, **options: Unpack[WorkerOptions]) -> Worker:
+        """A worker for this app's handlers. Use it with `async with`, or await `run`, `flush` or `once`."""
+        return Worker(self, self.registry, self.schedules, WorkerSettings.checked(options), self._retention)
+
+    async def signal(
+        self,
+        run_id: int,
+        name: str,
+        payload: object = None,
+        *,
+        idempotency_key: str | None = None,
+        connection: AnyConnection = None,
+    ) -> None:
+        """The same as `app.workflows.get(run_id).signal(...)`."""
+        await self.workflows.get(run_id).signal(
+            name, payload, idempotency_key=idempotency_key, connection=connection
+        )
+
+    async def workflow_status(self, run_id: int) -> WorkflowStatus:
+        """The same as `app.workflows.get(run_id).status()`."""
+        return await self.workflows.get(run_id).status()

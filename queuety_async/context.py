@@ -1,0 +1,150 @@
+"""What a running handler can see and do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from inspect import isawaitable
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
+
+from queuety_async import codec
+from queuety_async.errors import InvalidPayload, InvalidTransition
+from queuety_async.text import checked_name
+from queuety_async.units import whole
+
+if TYPE_CHECKING:
+    import asyncpg
+
+T = TypeVar("T")
+AttachmentKind = Literal["checkpoint", "progress", "artifact"]
+
+
+class Charge:
+    """An amount that counts against the run's spend."""
+
+    def __init__(self, amount: int, store: Callable[[int], Awaitable[None]]) -> None:
+        self.amount = amount
+        self._store = store
+
+    async def settle(self, actual: int) -> None:
+        """Replace the amount with what it really came to. It is always stored, even past a limit."""
+        await self._store(whole(actual, "the settled amount", minimum=0))
+        self.amount = actual
+
+
+class Context(ABC):
+    """The job that is running: a plain job, or a step, branch or action of a run.
+
+    Once the job is no longer this worker's (cancelled, or taken back), what would store something
+    raises `InvalidTransition`. A plain `def` handler calls the methods with `anyio.from_thread.run`.
+    """
+
+    __slots__ = ()
+
+    job_id: int
+    name: str
+    """The handler's name."""
+    attempt: int
+    """1 on the first."""
+    workflow_id: int | None
+    """The id of the run or machine."""
+    step_name: str | None
+    index: int | None
+    """A branch's position among its items."""
+    error: str | None
+    """In a compensation or a hook: why the run is ending."""
+    resources: Any
+    """The value of the app's `resources=`."""
+    trace: str | None
+    """What the app's tracer gave when the work was dispatched."""
+
+    async def charge(self, amount: int) -> Charge:
+        """Count `amount` against `max_spend` and `max_tree_spend`, before spending it.
+
+        It is stored at once, and stays counted if the attempt fails or its worker dies. One that would
+        pass a limit is not stored, and raises `BudgetExceeded`, which fails the run unless it is caught.
+        """
+        return Charge(amount, await self._charge(whole(amount, "a charge", minimum=0)))
+
+    @overload
+    async def checkpoint(
+        self, key: str, make: Callable[[], Awaitable[T]], *, type: type[T] | None = None
+    ) -> T: ...
+    @overload
+    async def checkpoint(self, key: str, make: Callable[[], T], *, type: type[T] | None = None) -> T: ...
+    async def checkpoint(self, key: str, make: Callable[[], Any], *, type: type[Any] | None = None) -> Any:
+        """Call `make` and store its value, unless an earlier attempt of this job did.
+
+        Every attempt gets the value as read back from JSON; `type=` makes that a model.
+        """
+        key = checked_name(key, "a checkpoint's key", InvalidPayload)
+        what = f"the checkpoint {key!r}"
+        stored = await self._fetch("checkpoint", key)
+        if stored is None:
+            value = make()
+            stored = codec.encode(
+                await value if isawaitable(value) else value, what, is_typed=type is not None
+            )
+            await self._attach("checkpoint", key, stored)
+        return codec.decode(stored) if type is None else codec.reader(type, what)(stored)
+
+    @overload
+    async def transaction(self) -> "asyncpg.Connection[Any]": ...
+    @overload
+    async def transaction(self, session: T) -> T: ...
+    async def transaction(self, session: Any = None) -> Any:
+        """A connection whose writes commit together with this job's completion, or not at all.
+
+        Given a SQLAlchemy `AsyncSession` or `AsyncConnection`, the completion joins its transaction
+        instead. Leave it open and uncommitted: Queuety commits or rolls back, and closes it.
+        """
+        return await self._begin(session)
+
+    async def emit(self, data: object) -> None:
+        """Append a chunk to the `stream()` of this job's run or machine, or else of the job."""
+        await self._emit(codec.encode(data, "the chunk"))
+
+    async def progress(self, value: object) -> None:
+        """Show `value` in this job's status, in place of the last one."""
+        await self._attach("progress", "", codec.encode(value, "the progress"))
+
+    async def put_artifact(self, name: str, value: object) -> None:
+        """Store a value with the run, or else with the job, outside the state and its budget."""
+        name = checked_name(name, "an artifact's name", InvalidPayload)
+        await self._attach("artifact", name, codec.encode(value, f"the artifact {name!r}"))
+
+    async def get_artifact(self, name: str, default: Any = None) -> Any:
+        """The artifact that this run or job has under `name`, or `default`."""
+        stored = await self._fetch("artifact", checked_name(name, "an artifact's name", InvalidPayload))
+        return default if stored is None else codec.decode(stored)
+
+    def _parent_in(self, db: object) -> int | None:
+        """The run whose descendant a run dispatched to `db` from here is."""
+        return None
+
+    @abstractmethod
+    async def _charge(self, amount: int) -> Callable[[int], Awaitable[None]]: ...
+
+    @abstractmethod
+    async def _begin(self, session: Any) -> Any: ...
+
+    @abstractmethod
+    async def _emit(self, data: str) -> None: ...
+
+    @abstractmethod
+    async def _attach(self, kind: AttachmentKind, name: str, value: str) -> None: ...
+
+    @abstractmethod
+    async def _fetch(self, kind: AttachmentKind, name: str) -> str | None: ...
+
+
+running: ContextVar[Context | None] = ContextVar("queuety_context", default=None)
+
+
+def current() -> Context:
+    """The context of the handler that is running."""
+    context = running.get()
+    if context is None:
+        raise InvalidTransition(
+            "current() works only in a handler that a worker runs. To call one directly, use testing.context()."
+        )
+    return context

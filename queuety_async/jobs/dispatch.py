@@ -1,0 +1,194 @@
+"""Insert jobs."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, groupby
+from typing import Any, Generic, Protocol, TypeVar
+
+import msgspec
+
+from queuety_async import codec
+from queuety_async.errors import InvalidDefinition, NotFound
+from queuety_async.jobs.handle import JobHandle
+from queuety_async.jobs.handler import Registry
+from queuety_async.jobs.options import Spec
+from queuety_async.resources.ceilings import Ceilings
+from queuety_async.store.batcher import BATCH_BYTES, BATCH_ITEMS, Batcher
+from queuety_async.store.database import AnyConnection, Session
+from queuety_async.store.link import Queries
+
+R_co = TypeVar("R_co", covariant=True)
+R = TypeVar("R")
+
+# Jobs that are alike and due now skip add_jobs, whose JSON takes as long as the insert itself.
+ADD_ALIKE = """
+WITH added AS (
+    INSERT INTO queuety.jobs (
+        status, handler, queue, priority, max_attempts, timeout, cost_units, rate_units, backoff,
+        concurrency_group, concurrency_limit, trace, payload)
+    SELECT 'pending', $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, unnest($12::text[])
+    RETURNING id
+)
+SELECT array_agg(id), queuety.notify_workers('j', min(id)::text) FROM added
+"""
+ADD_ONE = """
+INSERT INTO queuety.jobs (
+    status, handler, queue, priority, max_attempts, timeout, cost_units, rate_units, backoff,
+    concurrency_group, concurrency_limit, trace, payload)
+VALUES ('pending', $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)
+RETURNING id, queuety.notify_workers('j', id::text)
+"""
+ADD_MIXED = """
+SELECT ids, CASE WHEN $3 THEN queuety.notify_workers('j', ids[1]::text) END
+FROM queuety.add_jobs($1::text::jsonb, $2::text::jsonb) AS ids
+"""
+ADD_UNIQUE = """
+SELECT array_agg(queuety.add_unique_job(jsonb_build_array(job -> 0), jsonb_build_array(jsonb_build_array(1, job -> 1))))
+FROM jsonb_array_elements($1::text::jsonb) AS job
+"""
+FIND_MISSING = "SELECT id FROM unnest($1::bigint[]) AS wanted (id) WHERE NOT EXISTS (SELECT FROM queuety.job_status WHERE id = wanted.id OFFSET 0)"
+
+
+class JobCall(Generic[R_co]):
+    """A job with its arguments and options, ready for `dispatch_many` or a schedule."""
+
+    __slots__ = ("connection", "decode", "payload", "spec")
+
+    def __init__(
+        self, spec: Spec, payload: str, decode: Callable[[str], Any], connection: AnyConnection = None
+    ) -> None:
+        self.spec = spec
+        self.payload = payload
+        self.decode = decode
+        self.connection = connection
+
+
+class Call(Protocol):
+    payload: str
+    connection: AnyConnection
+
+
+C = TypeVar("C", bound=Call)
+
+
+def _shared_inserts(session: Session) -> Batcher[JobCall[Any], int]:
+    return Batcher(session, lambda calls: _insert(session.line, calls))
+
+
+async def dispatch_job(registry: Registry, call: JobCall[R]) -> JobHandle[R]:
+    session, spec = registry.db.session, call.spec
+    if call.connection is not None or spec.unique_key or spec.after_id is not None:
+        # These may wait on a caller's transaction, so they share no insert.
+        return (await dispatch_jobs(registry, [call]))[0]
+    if spec.cost_units > 1 or spec.rate_units > 1:
+        await session.part(Ceilings).check([spec.need])
+    if registry.tracer is not None:
+        [call] = _traced([call], registry.tracer())
+    id = await session.part(_shared_inserts).submit(call, len(call.payload))
+    return JobHandle(registry.db, id, call.decode)
+
+
+async def dispatch_jobs(
+    registry: Registry, calls: Iterable[JobCall[R]], connection: AnyConnection = None
+) -> list[JobHandle[R]]:
+    db = registry.db
+    trace = registry.tracer and registry.tracer()
+
+    async def insert(link: Queries, chunk: list[JobCall[R]]) -> list[JobHandle[R]]:
+        specs = {call.spec for call in chunk}
+        await db.session.part(Ceilings).check(spec.need for spec in specs)
+        if parents := [spec.after_id for spec in specs if spec.after_id is not None]:
+            for (missing,) in await link.fetch(FIND_MISSING, parents):
+                raise NotFound(f"after= names job {missing}, which doesn't exist or isn't committed.")
+        ids: list[int] = []
+        for _, alike in groupby(_traced(chunk, trace), _is_unique):
+            ids += await _insert(link, list(alike))
+        return [JobHandle(db, id, call.decode) for id, call in zip(ids, chunk, strict=True)]
+
+    def is_one_statement(chunk: list[JobCall[R]]) -> bool:
+        return len({call.spec.unique_key is None for call in chunk}) == 1
+
+    return await all_or_none(db.session, calls, JobCall, connection, insert, is_one_statement)
+
+
+async def all_or_none(
+    session: Session,
+    calls: Iterable[C],
+    kind: type[Any],
+    connection: AnyConnection,
+    insert: Callable[[Queries, list[C]], Any],
+    is_one_statement: Callable[[list[C]], bool] = lambda _: True,
+) -> list[Any]:
+    """Insert `calls` a chunk at a time, in one transaction if it takes more than one statement."""
+    chunks = _chunks(calls, kind)
+    first, second = next(chunks, None), next(chunks, None)
+    if first is None:
+        return []
+    connection = first[0].connection if connection is None else connection
+    handles: list[Any] = []
+
+    async def insert_all(link: Queries, rest: Iterable[list[C]]) -> list[Any]:
+        for chunk in chain([first], rest):
+            if any(call.connection is not None and call.connection is not connection for call in chunk):
+                raise InvalidDefinition(
+                    "One dispatch_many can use only one connection. Pass it as connection=."
+                )
+            handles.extend(await insert(link, chunk))
+        return handles
+
+    async with session.link(connection) as link:
+        if second is None and is_one_statement(first):
+            return await insert_all(link, [])
+        async with link.transaction():
+            return await insert_all(link, chain([second] if second else [], chunks))
+
+
+def _chunks(calls: Iterable[C], kind: type[Any]) -> Iterator[list[C]]:
+    chunk: list[C] = []
+    size = 0
+    for call in calls:
+        if type(call) is not kind:
+            raise InvalidDefinition(
+                f"dispatch_many takes what .bind(...) returns, not a {type(call).__name__}."
+            )
+        chunk.append(call)
+        size += len(call.payload)
+        if size >= BATCH_BYTES or len(chunk) == BATCH_ITEMS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def _is_unique(call: JobCall[Any]) -> bool:
+    return call.spec.unique_key is not None
+
+
+def _traced(calls: list[JobCall[R]], trace: str | None) -> list[JobCall[R]]:
+    if trace is None:
+        return calls
+    return [
+        JobCall(msgspec.structs.replace(call.spec, trace=trace), call.payload, call.decode) for call in calls
+    ]
+
+
+async def _insert(link: Queries, calls: list[JobCall[Any]]) -> Sequence[int]:
+    spec = calls[0].spec
+    if spec.unique_key is not None:
+        rows = await link.fetch(ADD_UNIQUE, codec.dump([(call.spec, call.payload) for call in calls]))
+    elif _is_due(spec) and all(call.spec is spec or call.spec == spec for call in calls):
+        columns = (*msgspec.structs.astuple(spec)[:10], spec.trace)
+        if len(calls) == 1:
+            return [(await link.fetch(ADD_ONE, *columns, calls[0].payload))[0][0]]
+        rows = await link.fetch(ADD_ALIKE, *columns, [call.payload for call in calls])
+    else:
+        specs: dict[Spec, int] = {}
+        jobs = [(specs.setdefault(call.spec, len(specs) + 1), call.payload) for call in calls]
+        rows = await link.fetch(
+            ADD_MIXED, codec.dump(list(specs)), codec.dump(jobs), any(map(_is_due, specs))
+        )
+    ids: list[int] = rows[0][0]
+    return ids
+
+
+def _is_due(spec: Spec) -> bool:
+    return spec.delay is None and spec.run_at is None

@@ -1,0 +1,117 @@
+"""User code that a worker can run, and the registry of it."""
+
+import functools
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias
+
+from queuety_async import codec
+from queuety_async.context import Context
+from queuety_async.errors import InvalidDefinition
+from queuety_async.jobs.options import DEFAULTS, Options, WorkOptions, checked_options
+from queuety_async.jobs.signature import Signature
+from queuety_async.resources.limits import LimitChange, Rate, rate_change, write_limits
+from queuety_async.store.database import Database, Session
+from queuety_async.text import checked_name
+from queuety_async.units import whole
+
+Middleware: TypeAlias = Callable[[Context, Callable[[], Awaitable[object]]], Awaitable[object]]
+
+PUBLISH = """
+INSERT INTO queuety.handlers AS h
+SELECT * FROM jsonb_populate_recordset(NULL::queuety.handlers, $1::text::jsonb) ORDER BY name
+ON CONFLICT (name) DO UPDATE SET options = excluded.options, is_templated = excluded.is_templated,
+    defaults = excluded.defaults, is_step = excluded.is_step
+WHERE h IS DISTINCT FROM excluded
+"""
+
+
+class HandlerOptions(WorkOptions, total=False):
+    name: str
+    memory_mb: int
+    rate_limit: Rate
+
+
+class Handler:
+    is_step = False
+    loads_arguments = False
+    """Whether its arguments take I/O, and so come from `job_arguments`."""
+
+    def __init__(self, registry: "Registry", function: Callable[..., Any], given: HandlerOptions) -> None:
+        if not callable(function):
+            raise InvalidDefinition(
+                f"A handler must be a function, not {function!r}. Pass options by keyword."
+            )
+        functools.update_wrapper(self, function, updated=())  # type: ignore[arg-type]
+        options: dict[str, Any] = dict(given)
+        self.name = checked_name(options.pop("name", getattr(function, "__name__", None)), "a handler's name")
+        owner = f"the handler {self.name!r}"
+        memory_mb = options.pop("memory_mb", None)
+        self.memory_bytes = (
+            None if memory_mb is None else whole(memory_mb, f"memory_mb of {owner}", maximum=2**24) << 20
+        )
+        self.rate_limit: LimitChange = rate_change("handler", self.name, options.pop("rate_limit", None))
+        self.declared: Options = checked_options(options, owner)
+        self.declared.check_limit_has_group(owner.capitalize())
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise InvalidDefinition(
+                f"The handler {self.name!r} is a generator. Stream with current().emit() instead."
+            )
+        self.function = function
+        self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
+            type(function).__call__
+        )
+        self.signature = Signature(function, self.name)
+        self.registry = registry
+        self.buried_hook: Handler | None = None
+
+    async def job_arguments(self, payload: str) -> dict[str, Any]:
+        return self.signature.decode_arguments(payload)
+
+    def __repr__(self) -> str:
+        return f"<{'step' if self.is_step else 'job'} {self.name!r}>"
+
+
+class Registry:
+    """An app's database, and all the user code that it knows."""
+
+    def __init__(self, db: Database) -> None:
+        self.db = db
+        self.handlers: dict[str, Handler] = {}
+        self.guards: dict[str, Callable[[str, str, str], bool]] = {}
+        """Each takes the state, the event's name and its payload, the two values as JSON."""
+        self.middleware: list[Middleware] = []
+        self.tracer: Callable[[], str | None] | None = None
+        """Gives the text that work dispatched now will find in `current().trace`."""
+
+    def add(self, handler: Handler) -> None:
+        if handler.name in self.handlers:
+            raise InvalidDefinition(f"Two handlers are named {handler.name!r}. Give one of them name=.")
+        self.handlers[handler.name] = handler
+
+    async def publish(self, session: Session) -> None:
+        """Store the handlers that this session has not stored yet, for those who dispatch by name."""
+        published = session.part(_published)
+        fresh = [handler for name, handler in self.handlers.items() if name not in published]
+        if not fresh:
+            return
+        rows = [
+            {
+                "name": handler.name,
+                "options": handler.declared.over(DEFAULTS),
+                "is_templated": "{" in (handler.declared.concurrency_group or "")
+                or bool(handler.declared.reads),
+                "defaults": handler.signature.encode_defaults(handler.declared.reads),
+                "is_step": handler.is_step,
+            }
+            for handler in fresh
+        ]
+        await write_limits(
+            session, [handler.rate_limit for handler in fresh if handler.rate_limit["declared_rate"]]
+        )
+        await session.fetch(PUBLISH, codec.dump(rows))
+        published.update(handler.name for handler in fresh)
+
+
+def _published(_: Session) -> set[str]:
+    return set()

@@ -1,0 +1,155 @@
+"""What `@app.job` makes of a function."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Any, Generic, ParamSpec, TypeVar, Unpack
+
+import msgspec
+
+from queuety_async import codec
+from queuety_async.errors import InvalidDefinition
+from queuety_async.jobs.dispatch import JobCall, dispatch_job
+from queuety_async.jobs.handle import JobHandle
+from queuety_async.jobs.handler import Handler, HandlerOptions, Registry
+from queuety_async.jobs.options import Options, WorkOptions, checked_options
+from queuety_async.jobs.status import JobStatus
+from queuety_async.store.database import AnyConnection
+from queuety_async.store.paging import checked_id
+from queuety_async.text import checked_name
+from queuety_async.units import Duration, seconds
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Returned = TypeVar("Returned")
+Hook = TypeVar("Hook", bound=Callable[[JobStatus], Any])
+
+
+class DispatchOptions(WorkOptions, total=False):
+    delay: Duration
+    run_at: datetime
+    unique: bool | str
+    after: "JobHandle[Any] | int"
+    connection: AnyConnection
+
+
+class Recipe:
+    """Makes calls from payloads, for a handler's options with a dispatch's own on top."""
+
+    def __init__(
+        self,
+        name: str,
+        declared: Options,
+        given: Mapping[str, Any],
+        defaults: Callable[[set[str] | None], str],
+    ) -> None:
+        owner = f"a dispatch of {name!r}"
+        options = dict(given)
+        self._name = name
+        self._connection = options.pop("connection", None)
+        self._more = _timing(
+            options.pop("delay", None), options.pop("run_at", None), options.pop("after", None)
+        )
+        unique = options.pop("unique", None)
+        self._is_unique_by_arguments = unique is True
+        if unique is not None and not isinstance(unique, bool):
+            self._more["unique_key"] = "key:" + checked_name(unique, f"unique of {owner}")
+        self._options = (checked_options(options, owner).over(declared) if options else declared).complete()
+        self._options.check_limit_has_group(owner.capitalize())
+        self.reads = self._options.reads
+        self._spec = None if self.reads or unique is True else self._options.spec(name, {}, **self._more)
+        self._defaults = {} if self._spec else codec.decode(defaults(None if unique is True else self.reads))
+
+    def call(self, payload: str, decode: Callable[[str], Any]) -> JobCall[Any]:
+        spec = self._spec
+        if spec is None:
+            values = self._defaults | codec.decode(payload)
+            spec = self._options.spec(self._name, values, **self._more)
+            if self._is_unique_by_arguments:
+                digest = hashlib.sha256(msgspec.json.encode(values, order="sorted")).hexdigest()
+                spec = msgspec.structs.replace(spec, unique_key=digest)
+        return JobCall(spec, payload, decode, self._connection)
+
+
+def _timing(
+    delay: Duration | None, run_at: datetime | None, after: "JobHandle[Any] | int | None"
+) -> dict[str, Any]:
+    timing: dict[str, Any] = {}
+    if run_at is not None:
+        if delay is not None:
+            raise InvalidDefinition("Give delay or run_at, not both.")
+        if not isinstance(run_at, datetime) or run_at.utcoffset() is None:
+            raise InvalidDefinition(f"run_at must be a datetime with a time zone, not {run_at!r}.")
+        timing["run_at"] = run_at.astimezone(UTC)
+    elif delay is not None and (wait := seconds(delay, "delay", allow_zero=True)):
+        timing["delay"] = wait
+    if after is not None:
+        timing = (timing or {"delay": 0.0}) | {
+            "after_id": after.id if isinstance(after, JobHandle) else checked_id(after, "job")
+        }
+    return timing
+
+
+class JobWithOptions(Generic[P, R]):
+    """A job handler with options for one dispatch, or for many."""
+
+    def __init__(self, handler: Handler, given: DispatchOptions) -> None:
+        self._handler = handler
+        self._given = given
+        self.recipe = Recipe(handler.name, handler.declared, given, handler.signature.encode_defaults)
+        signature = handler.signature
+        if not signature.takes_any_name and (unknown := self.recipe.reads - signature.named.keys()):
+            raise InvalidDefinition(
+                f"A template of {handler.name!r} reads {min(unknown)!r}, which is not one of its parameters."
+            )
+
+    def options(self, **options: Unpack[DispatchOptions]) -> "JobWithOptions[P, R]":
+        """The same with further options, which win."""
+        return JobWithOptions(self._handler, self._given | options)
+
+    def bind(self, /, *args: P.args, **kwargs: P.kwargs) -> JobCall[R]:
+        """The job with these arguments, for `app.jobs.dispatch_many` or `app.schedule`."""
+        signature = self._handler.signature
+        return self.recipe.call(signature.encode_arguments(args, kwargs), signature.decode_result)
+
+    async def dispatch(self, /, *args: P.args, **kwargs: P.kwargs) -> JobHandle[R]:
+        """Store the job. When this returns it is committed, or is part of the given connection's transaction."""
+        return await dispatch_job(self._handler.registry, self.bind(*args, **kwargs))
+
+
+class Job(Handler, JobWithOptions[P, R], Generic[P, R, Returned]):
+    """A job handler. Calling it still runs the plain function, here and now."""
+
+    def __init__(self, registry: Registry, function: Callable[P, Returned], given: HandlerOptions) -> None:
+        Handler.__init__(self, registry, function, given)
+        self.signature.check_is_by_name()
+        JobWithOptions.__init__(self, self, {})
+        registry.add(self)
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Returned:
+        returned: Returned = self.function(*args, **kwargs)
+        return returned
+
+    def on_buried(self, hook: Hook) -> Hook:
+        """Run `hook(status)` as a job of its own, on the same queue, whenever such a job is buried."""
+        self.buried_hook = BuriedHook(self.registry, hook, {"name": f"{self.name}.on_buried"})
+        return hook
+
+
+class BuriedHook(Handler):
+    loads_arguments = True
+
+    def __init__(self, registry: Registry, function: Callable[..., Any], given: HandlerOptions) -> None:
+        super().__init__(registry, function, given)
+        if len(self.signature.named) != 1:
+            raise InvalidDefinition(f"The hook {self.name!r} must take one parameter, the job's status.")
+        registry.add(self)
+
+    @cached_property
+    def _read(self) -> Callable[[str], dict[str, int]]:
+        return codec.reader(dict[str, int], f"The payload of {self.name!r}")
+
+    async def job_arguments(self, payload: str) -> dict[str, Any]:
+        [name] = self.signature.named
+        return {name: await JobHandle(self.registry.db, self._read(payload)["job_id"]).status()}

@@ -1,0 +1,178 @@
+"""The options of any work, and the row that they resolve to."""
+
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from typing import Any, Literal, TypeAlias, TypedDict, get_args
+
+import msgspec
+
+from queuety_async import codec
+from queuety_async.errors import InvalidDefinition, InvalidPayload
+from queuety_async.jobs import templates
+from queuety_async.jobs.backoff import Backoff
+from queuety_async.resources.ceilings import Need
+from queuety_async.text import checked_name
+from queuety_async.units import Duration, seconds, whole
+
+Priority: TypeAlias = Literal["urgent", "high", "normal", "low"]
+PRIORITIES: tuple[Priority, ...] = get_args(Priority)
+BACKOFFS = ("exponential", "linear", "fixed")
+LARGEST_COUNT = 2**31 - 2
+
+
+class WorkOptions(TypedDict, total=False):
+    """What a handler, a dispatch and a step can each set. A string for units is a template."""
+
+    queue: str
+    priority: Priority
+    max_attempts: int
+    backoff: Literal["exponential", "linear", "fixed"] | Sequence[Duration]
+    timeout: Duration
+    concurrency_group: str
+    concurrency_limit: int
+    cost_units: int | str
+    rate_units: int | str
+
+
+class Spec(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False):
+    """A job's row but for its payload, as `queuety.job_spec` has it."""
+
+    handler: str
+    queue: str
+    priority: int
+    max_attempts: int
+    timeout: float
+    cost_units: int
+    rate_units: int
+    backoff: str | None = None
+    concurrency_group: str | None = None
+    concurrency_limit: int | None = None
+    delay: float | None = None
+    run_at: datetime | None = None
+    after_id: int | None = None
+    unique_key: str | None = None
+    role: str | None = None
+    step_name: str | None = None
+    trace: str | None = None
+
+    @property
+    def need(self) -> Need:
+        return Need(self.handler, self.queue, self.concurrency_group, self.cost_units, self.rate_units)
+
+
+class Options(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
+    """Checked options. `None` leaves one to the next layer."""
+
+    queue: str | None = None
+    priority: Priority | None = None
+    max_attempts: int | None = None
+    backoff: Backoff | None = None
+    timeout: float | None = None
+    concurrency_group: str | None = None
+    concurrency_limit: int | None = None
+    cost_units: int | str | None = None
+    rate_units: int | str | None = None
+
+    def over(self, lower: "Options") -> "Options":
+        given = {name: value for name, value in msgspec.structs.asdict(self).items() if value is not None}
+        return msgspec.structs.replace(lower, **given)
+
+    def complete(self) -> "Options":
+        """With the defaults filled in."""
+        full = self.over(DEFAULTS)
+        return full.over(Options(rate_units=full.cost_units))
+
+    def check_limit_has_group(self, owner: str) -> None:
+        if self.concurrency_limit is not None and self.concurrency_group is None:
+            raise InvalidDefinition(
+                f"{owner} has a concurrency_limit but no concurrency_group. Name the group."
+            )
+
+    @property
+    def reads(self) -> set[str]:
+        """The names that its templates read."""
+        return (
+            templates.roots(self.concurrency_group)
+            | templates.roots(self.cost_units)
+            | templates.roots(self.rate_units)
+        )
+
+    def spec(self, handler: str, values: Mapping[str, Any] | None, **more: Any) -> Spec:
+        """The row for complete options. With no `values`, templates are left at their lightest."""
+        full: Any = self
+        group, cost, rate = full.concurrency_group, full.cost_units, full.rate_units
+        if values is None:
+            group = None if templates.roots(group) else group
+            cost, rate = (1 if isinstance(units, str) else units for units in (cost, rate))
+        if group is not None:
+            group = checked_name(
+                templates.fill_text(group, values or {}), "concurrency_group", InvalidPayload
+            )
+        return Spec(
+            handler,
+            full.queue,
+            PRIORITIES.index(full.priority),
+            full.max_attempts,
+            full.timeout,
+            templates.fill_units(cost, values or {}, 1) if isinstance(cost, str) else cost,
+            templates.fill_units(rate, values or {}, 0) if isinstance(rate, str) else rate,
+            None if full.backoff is None else codec.dump(full.backoff),
+            group,
+            full.concurrency_limit,
+            **more,
+        )
+
+
+DEFAULTS = Options(queue="default", priority="normal", max_attempts=3, timeout=300.0, cost_units=1)
+
+
+def checked_options(given: Mapping[str, Any], owner: str, *, may_be_free: bool = False) -> Options:
+    checks: dict[str, Callable[[Any, str], Any]] = {
+        "queue": checked_name,
+        "priority": lambda value, what: one_of(value, what, PRIORITIES),
+        "max_attempts": lambda value, what: whole(value, what, maximum=LARGEST_COUNT),
+        "backoff": _backoff,
+        "timeout": seconds,
+        "concurrency_group": _group,
+        "concurrency_limit": lambda value, what: whole(value, what, maximum=LARGEST_COUNT),
+        "cost_units": lambda value, what: _units(value, what, 0 if may_be_free else 1),
+        "rate_units": lambda value, what: _units(value, what, 0),
+    }
+    if unknown := given.keys() - checks.keys():
+        raise InvalidDefinition(f"{owner} has no option {min(unknown)!r}. It takes {', '.join(checks)}.")
+    return Options(
+        **{
+            name: checks[name](value, f"{name} of {owner}")
+            for name, value in given.items()
+            if value is not None
+        }
+    )
+
+
+def one_of(value: Any, what: str, choices: Sequence[str]) -> Any:
+    choice = value.strip().lower() if isinstance(value, str) else value
+    if choice not in choices:
+        raise InvalidDefinition(f"{what} must be one of {', '.join(choices)}, not {value!r}.")
+    return choice
+
+
+def _backoff(value: Any, what: str) -> Any:
+    if isinstance(value, list | tuple) and value:
+        return tuple(seconds(delay, what, allow_zero=True) for delay in value)
+    return one_of(value, f"{what}, unless it is a list of seconds,", BACKOFFS)
+
+
+def _group(value: Any, what: str) -> str:
+    templates.parse(group := checked_name(value, what))
+    return group
+
+
+def _units(value: Any, what: str, minimum: int) -> int | str:
+    if not isinstance(value, str):
+        return whole(value, what, minimum=minimum)
+    parts = templates.parse(checked_name(value, what))
+    if len(parts) != 1 or isinstance(parts[0], str):
+        raise InvalidDefinition(
+            f"{what} must be a whole number or one field, such as '{{tokens}}', not {value!r}."
+        )
+    return value

@@ -1,0 +1,120 @@
+"""A handler's parameters and types."""
+
+import inspect
+import typing
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+import msgspec
+
+from queuety_async import codec
+from queuety_async.errors import InvalidDefinition, InvalidPayload
+
+Parameter = inspect.Parameter
+
+
+class Signature:
+    """Annotations are resolved on first use, so that they may name what is defined further down."""
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self._function = function
+        self._name = name
+        self.inspected = inspect.signature(function)
+        parameters = self.inspected.parameters.values()
+        self.named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+        self.takes_any_name = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        self._required = {p.name for p in self.named.values() if p.default is p.empty}
+        self._arguments = f"The arguments of {name!r}"
+
+    def check_is_by_name(self) -> None:
+        for parameter in self.inspected.parameters.values():
+            if parameter.kind in (Parameter.POSITIONAL_ONLY, Parameter.VAR_POSITIONAL):
+                raise InvalidDefinition(
+                    f"The job {self._name!r} can't take {parameter} by position only: arguments are stored by name."
+                )
+
+    @cached_property
+    def hints(self) -> dict[str, Any]:
+        function = self._function
+        try:
+            return typing.get_type_hints(
+                function if inspect.isroutine(function) else type(function).__call__, include_extras=True
+            )
+        except NameError as error:
+            raise InvalidDefinition(
+                f"An annotation of {self._name!r} can't be resolved: {error}. Import it at run time."
+            ) from error
+
+    @cached_property
+    def _typed_names(self) -> set[str]:
+        return {name for name, hint in self.hints.items() if codec.restores(hint)}
+
+    def reader(self, annotation: Any, what: str) -> Callable[[str], Any]:
+        try:
+            return codec.reader(annotation, what)
+        except TypeError as error:
+            raise InvalidDefinition(
+                f"The annotations of {self._name!r} can't be read from JSON: {error}"
+            ) from error
+
+    def encode_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+        arguments = dict(zip(self._positional, args, strict=False))
+        if kwargs:
+            arguments.update(kwargs)
+        if (
+            len(arguments) != len(args) + len(kwargs)
+            or not self._required <= arguments.keys()
+            or (kwargs and not kwargs.keys() <= self.named.keys())
+        ):
+            try:
+                self.inspected.bind(*args, **kwargs)
+            except TypeError as error:
+                raise InvalidPayload(f"{self._arguments} are wrong: {error}.") from None
+        for name, value in arguments.items():
+            if type(value) is not int or value.bit_length() > 64:
+                codec.check({name: value}, self._arguments, is_typed=name in self._typed_names, depth=-1)
+        return codec.encode_checked(arguments, self._arguments)
+
+    def encode_defaults(self, names: set[str] | None = None) -> str:
+        """The defaults of these parameters, or else of all, leaving out those that JSON can't hold."""
+        defaults = {}
+        for name, parameter in self.named.items():
+            if name not in self._required and (names is None or name in names):
+                try:
+                    defaults[name] = msgspec.Raw(codec.encode(parameter.default, name, is_typed=True))
+                except InvalidPayload:
+                    continue
+        return codec.dump(defaults)
+
+    @cached_property
+    def decode_arguments(self) -> Callable[[str], dict[str, Any]]:
+        fields = [
+            (
+                name,
+                self.hints.get(name, Any),
+                msgspec.NODEFAULT
+                if name in self._required
+                else msgspec.field(default_factory=partial(getattr, p, "default")),
+            )
+            for name, p in self.named.items()
+        ]
+        kind = msgspec.defstruct(
+            "Arguments", fields, kw_only=True, forbid_unknown_fields=not self.takes_any_name
+        )
+        read, as_dict = self.reader(kind, f"The payload of {self._name!r}"), msgspec.structs.asdict
+        if self.takes_any_name:
+            return lambda payload: (
+                as_dict(read(payload))
+                | {name: value for name, value in codec.decode(payload).items() if name not in self.named}
+            )
+        return lambda payload: as_dict(read(payload))
+
+    def encode_result(self, value: object) -> str:
+        return codec.encode(value, f"The result of {self._name!r}", is_typed="return" in self._typed_names)
+
+    @cached_property
+    def decode_result(self) -> Callable[[str], Any]:
+        hint = self.hints.get("return", Any)
+        return self.reader(Any if hint is typing.NoReturn else hint, f"The result of {self._name!r}")

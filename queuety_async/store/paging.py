@@ -1,0 +1,25 @@
+"""List the rows of a view, filtered, newest first and a page at a time."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from queuety_async.store.database import Database
+from queuety_async.units import whole
+
+LARGEST_PAGE = 10_000
+
+
+async def fetch_page(
+    db: Database, select: str, filters: Mapping[str, object], before: int | None, limit: int
+) -> list[Any]:
+    """`filters` maps conditions of ours, with `{}` for the value, to values; `None` leaves one out."""
+    given = {
+        condition: value for condition, value in {**filters, "id < {}": before}.items() if value is not None
+    }
+    where = " AND ".join(condition.format(f"${n}") for n, condition in enumerate(given, 1)) or "true"
+    page = whole(limit, "limit", maximum=LARGEST_PAGE)
+    return await db.fetch(f"{select} WHERE {where} ORDER BY id DESC LIMIT {page}", *given.values())
+
+
+def checked_id(id: object, what: str) -> int:
+    return whole(id, f"the id of a {what}", minimum=-(2**63))

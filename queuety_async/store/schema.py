@@ -1,0 +1,101 @@
+"""Install, upgrade and check the schema."""
+
+import asyncio
+import re
+from graphlib import TopologicalSorter
+from pathlib import Path
+
+import asyncpg
+
+from queuety_async.errors import SchemaMismatch
+from queuety_async.store.link import Link
+
+PACKAGE = Path(__file__).parent.parent
+# A wheel has the SQL inside the package; a checkout has it beside.
+SQL = PACKAGE / "sql" if (PACKAGE / "sql").is_dir() else PACKAGE.parent / "sql"
+# A migration that older code can't work with says so in a line `-- oldest code: N`.
+OLDEST_CODE = re.compile(r"^-- oldest code: (\d+)$", re.MULTILINE)
+TRIES = 30
+
+READ_VERSION = "SELECT version, oldest_code FROM queuety.schema_version"
+FIND = """
+SELECT EXISTS (SELECT FROM pg_namespace WHERE nspname = $1),
+    EXISTS (SELECT FROM pg_tables WHERE schemaname = $1 AND tablename = 'schema_version')
+"""
+CREATE_VERSION = """
+CREATE TABLE queuety.schema_version (version integer NOT NULL, oldest_code integer NOT NULL);
+INSERT INTO queuety.schema_version VALUES (0, 1);
+"""
+
+
+async def prepare_schema(link: Link, *, migrate: bool, folder: Path = SQL) -> None:
+    """Make sure that this code can use the schema. An upgrade is one transaction, under a lock."""
+    migrations = sorted((folder / "migrations").glob("*.sql"))
+    schema = link.address.schema
+    version = await _usable_version(link, len(migrations))
+    if version >= len(migrations):
+        return
+    if not migrate:
+        found = f"is at version {version}" if version else "is not installed"
+        raise SchemaMismatch(
+            f"The schema {schema!r} {found}, and this code needs version {len(migrations)}. Run `queuety migrate`."
+        )
+    for tries_left in reversed(range(TRIES)):
+        try:
+            async with link.transaction():
+                await _upgrade(link, migrations, folder)
+        except (asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError) as error:
+            if not tries_left:
+                raise SchemaMismatch(
+                    f"A long transaction keeps the schema {schema!r} from being upgraded."
+                ) from error
+            await asyncio.sleep(0.5)
+        except (asyncpg.InsufficientPrivilegeError, asyncpg.DuplicateTableError) as error:
+            raise SchemaMismatch(
+                f"Can't install the schema {schema!r}: {error}. Use an empty schema that this role owns."
+            ) from error
+        else:
+            return
+
+
+async def _usable_version(link: Link, code_version: int) -> int:
+    [(_, is_installed)] = await link.fetch(FIND, link.address.schema)
+    if not is_installed:
+        return 0
+    [(version, oldest_code)] = await link.fetch(READ_VERSION)
+    if oldest_code > code_version:
+        raise SchemaMismatch(
+            f"The schema {link.address.schema!r} is at version {version}, which needs code of schema version "
+            f"{oldest_code} or later; this is {code_version}. Upgrade queuety-async."
+        )
+    return int(version)
+
+
+async def _upgrade(link: Link, migrations: list[Path], folder: Path) -> None:
+    await link.fetch("SELECT pg_advisory_xact_lock(hashtext('queuety.migration'), 0)")
+    version = await _usable_version(link, len(migrations))
+    if version >= len(migrations):
+        return
+    # Waiting long for a table would stall every worker queued behind the wait.
+    script = ["SET LOCAL lock_timeout = '2s'; SET LOCAL check_function_bodies = off"]
+    [(has_schema, _)] = await link.fetch(FIND, link.address.schema)
+    if not has_schema:
+        script.append(f'CREATE SCHEMA "{link.address.schema}"')
+    if version == 0:
+        script.append(CREATE_VERSION)
+    for migration in migrations[version:]:
+        script.append(text := migration.read_text())
+        script += [f"UPDATE queuety.schema_version SET oldest_code = {n}" for n in OLDEST_CODE.findall(text)]
+    script += [path.read_text() for path in sorted((folder / "functions").glob("*.sql"))]
+    script += _views(folder / "views")
+    script.append(f"UPDATE queuety.schema_version SET version = {len(migrations)}")
+    await link.run_script("\n;\n".join(script))
+
+
+def _views(folder: Path) -> list[str]:
+    """Each view's SQL, after that of the views that it reads."""
+    texts = {path.stem: path.read_text() for path in sorted(folder.glob("*.sql"))}
+    reads = {
+        name: (texts.keys() & re.findall(r"queuety\.(\w+)", text)) - {name} for name, text in texts.items()
+    }
+    return [texts[name] for name in TopologicalSorter(reads).static_order()]

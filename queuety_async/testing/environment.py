@@ -1,0 +1,92 @@
+"""Run an app in a schema of its own, with a clock that can be moved."""
+
+import atexit
+import dataclasses
+import functools
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
+from datetime import datetime, timedelta
+
+import anyio
+
+from queuety_async.app import Queuety
+from queuety_async.errors import InvalidTransition
+from queuety_async.localdb import throwaway
+from queuety_async.store.address import Address
+from queuety_async.store.link import Line
+from queuety_async.units import Duration, seconds
+
+CLOCK = """
+CREATE OR REPLACE FUNCTION queuety.now() RETURNS timestamptz
+LANGUAGE sql VOLATILE AS $$ SELECT clock_timestamp() + interval '{offset:f} seconds' $$
+"""
+# A worker that is still connected has not missed a renewal; only the test's time has jumped.
+KEEP_LEASES = """
+UPDATE queuety.workers SET lease_until = lease_until + $1
+WHERE status <> 'stopped' AND backend_pid IN (SELECT pid FROM pg_stat_activity)
+"""
+
+
+class Environment:
+    """Where an isolated app lives. Give `dsn` and `schema` to any other process that is to join it."""
+
+    def __init__(self, app: Queuety, dsn: str, schema: str) -> None:
+        self.app = app
+        self.dsn = dsn
+        self.schema = schema
+        self._offset = 0.0
+
+    async def now(self) -> datetime:
+        """The database's time, as moved."""
+        now: datetime = (await self.app.db.fetch("SELECT queuety.now()"))[0][0]
+        return now
+
+    async def advance(self, duration: Duration) -> None:
+        """Move the clock of delays, backoffs, timeouts, rates, schedules and dead workers' leases."""
+        step = seconds(duration, "the time to advance", allow_zero=True)
+        self._offset += step
+        async with self.app.db.session.link() as link, link.transaction():
+            await link.fetch(KEEP_LEASES, timedelta(seconds=step))
+            await link.run_script(CLOCK.format(offset=self._offset))
+            await link.fetch("SELECT queuety.notify_due(0)")
+
+
+@functools.cache
+def throwaway_dsn() -> str:
+    """One server for the whole process, removed as it exits."""
+    stack = ExitStack()
+    atexit.register(stack.close)
+    return stack.enter_context(throwaway(settings={"fsync": "off"})).dsn
+
+
+@asynccontextmanager
+async def isolated(app: Queuety, dsn: str | None = None) -> AsyncIterator[Environment]:
+    """Open `app` on a fresh schema, which is dropped afterwards.
+
+    It is in a throwaway PostgreSQL unless `dsn` is given. The app's own DSN is never used.
+    """
+    if app.db.is_open:
+        raise InvalidTransition("The app is open already. Enter testing.isolated(app) first.")
+    dsn = dsn or await anyio.to_thread.run_sync(throwaway_dsn)
+    schema, own = f"queuety_test_{secrets.token_hex(6)}", app.db.settings
+    app.db.settings = dataclasses.replace(
+        own, dsn=dsn, schema=schema, pool=None, listen_dsn=None, migrate=True
+    )
+    try:
+        async with app:
+            yield Environment(app, dsn, schema)
+    finally:
+        app.db.settings = own
+        with anyio.CancelScope(shield=True):
+            await drop_schema(dsn, schema)
+
+
+async def drop_schema(dsn: str, schema: str) -> None:
+    address = Address.of(dsn, schema)
+    await address.probe()
+    line = Line(address)
+    try:
+        await line.fetch(f'DROP SCHEMA IF EXISTS "{schema}" CASCADE')
+    finally:
+        await line.close()

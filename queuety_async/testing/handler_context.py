@@ -1,0 +1,75 @@
+"""A context for calling a handler directly, with no database."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from queuety_async import codec
+from queuety_async.context import AttachmentKind, Context, running
+from queuety_async.errors import BudgetExceeded, InvalidTransition
+
+
+@dataclass
+class FakeContext(Context):
+    """Keeps in memory what the handler stores, for the test to look at."""
+
+    job_id: int = 1
+    name: str = "handler"
+    attempt: int = 1
+    workflow_id: int | None = None
+    step_name: str | None = None
+    index: int | None = None
+    error: str | None = None
+    resources: Any = None
+    trace: str | None = None
+    max_spend: int | None = None
+    connection: Any = None
+    """What `transaction()` returns."""
+    charges: list[int] = field(default_factory=list)
+    emitted: list[Any] = field(default_factory=list)
+    checkpoints: dict[str, Any] = field(default_factory=dict)
+    artifacts: dict[str, Any] = field(default_factory=dict)
+    last_progress: Any = None
+
+    async def _charge(self, amount: int) -> Callable[[int], Awaitable[None]]:
+        needed, position = sum(self.charges) + amount, len(self.charges)
+        if self.max_spend is not None and needed > self.max_spend:
+            raise BudgetExceeded("max_spend", self.max_spend, needed, f"for a charge of {amount}")
+        self.charges.append(amount)
+
+        async def settle(actual: int) -> None:
+            self.charges[position] = actual
+
+        return settle
+
+    async def _begin(self, session: Any) -> Any:
+        if session is None and self.connection is None:
+            raise InvalidTransition("The handler calls transaction(). Pass connection= to testing.context().")
+        return self.connection if session is None else session
+
+    async def _emit(self, data: str) -> None:
+        self.emitted.append(codec.decode(data))
+
+    async def _attach(self, kind: AttachmentKind, name: str, value: str) -> None:
+        if kind == "progress":
+            self.last_progress = codec.decode(value)
+        else:
+            self._named(kind)[name] = codec.decode(value)
+
+    async def _fetch(self, kind: AttachmentKind, name: str) -> str | None:
+        return codec.dump(self._named(kind)[name]) if name in self._named(kind) else None
+
+    def _named(self, kind: AttachmentKind) -> dict[str, Any]:
+        return self.checkpoints if kind == "checkpoint" else self.artifacts
+
+
+@contextmanager
+def context(**fields: Any) -> Iterator[FakeContext]:
+    """Make `current()` give a `FakeContext` with these fields, such as `attempt=2`."""
+    fake = FakeContext(**fields)
+    token = running.set(fake)
+    try:
+        yield fake
+    finally:
+        running.reset(token)

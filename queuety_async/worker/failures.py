@@ -1,0 +1,72 @@
+"""Decide what becomes of a job whose attempt raised."""
+
+import traceback
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from queuety_async.errors import Abort, BudgetExceeded, InvalidDefinition, RetryLater
+from queuety_async.jobs.backoff import Backoff, delay_after
+from queuety_async.jobs.handler import Handler
+from queuety_async.jobs.options import Spec
+from queuety_async.jobs.outcome import Outcome
+from queuety_async.text import described, storable
+from queuety_async.units import seconds
+
+if TYPE_CHECKING:
+    from queuety_async.worker.execution import Execution
+
+OWN_BUDGETS = ("max_spend", "max_tree_spend", "max_tree_workflows")
+LONGEST_TRACEBACK = 16_000
+
+
+def passes_run_limit(error: BaseException) -> bool:
+    error = _steering(error)
+    return isinstance(error, BudgetExceeded) and error.budget in OWN_BUDGETS
+
+
+def hook_spec(handler: Handler) -> Spec | None:
+    hook = handler.buried_hook
+    return hook.declared.complete().spec(hook.name, {}) if hook else None
+
+
+def outcome_of(job: "Execution", error: BaseException) -> Outcome:
+    if job.stop_reason in ("cancelled", "release"):
+        return Outcome(job.job_id, job.claim, None, "release")
+    cause = _steering(error)
+    if job.stop_reason == "timeout":
+        cause = TimeoutError(f"it ran past its timeout of {job.timeout:g} seconds")
+    elif isinstance(cause, RetryLater):
+        try:
+            delay = seconds(cause.seconds, "RetryLater's seconds", allow_zero=True)
+            if cause.pause == "group" and not job.has_group:
+                raise InvalidDefinition("RetryLater(pause='group') needs a job with a concurrency_group.")
+            return Outcome(job.job_id, job.claim, None, "release", delay=delay, pause=cause.pause)
+        except InvalidDefinition as mistake:
+            cause = mistake
+    outcome = Outcome(
+        job.job_id, job.claim, None, "buried", error=described(cause), traceback=_traceback(error)
+    )
+    if job.attempt < job.max_attempts and not isinstance(cause, Abort) and not passes_run_limit(cause):
+        backoff: Backoff = msgspec.json.decode(job.backoff or "null") or "exponential"
+        outcome.status, outcome.delay = "retry", delay_after(job.attempt, backoff)
+    else:
+        outcome.hook = hook_spec(job.handler)
+    return outcome
+
+
+def _steering(error: BaseException) -> BaseException:
+    """Inside an exception group, what steers a job still does."""
+    if isinstance(error, BaseExceptionGroup):
+        for kind in (BudgetExceeded, Abort, RetryLater):
+            for inner in map(_steering, error.exceptions):
+                if isinstance(inner, kind):
+                    return inner
+    return error
+
+
+def _traceback(error: BaseException) -> str | None:
+    try:
+        return storable("".join(traceback.format_exception(error)), LONGEST_TRACEBACK)
+    except Exception:
+        return None

@@ -1,0 +1,69 @@
+"""A handler's own transaction, which its completion joins."""
+
+import asyncio
+from contextlib import AsyncExitStack, suppress
+from typing import Any
+
+from queuety_async.errors import InvalidDefinition, InvalidTransition
+from queuety_async.store.database import Session
+from queuety_async.store.link import Link
+
+# A worker that freezes from here on must not keep its job and its run locked past its lease.
+LIMIT_IDLING = "SELECT set_config('idle_in_transaction_session_timeout', $1, true)"
+
+
+class _RollBack(Exception):
+    pass
+
+
+def _turns(session: Session) -> asyncio.Semaphore:
+    """Some of the pool stays free for what handlers do beside their transactions."""
+    size = session.pool.get_max_size()
+    return asyncio.Semaphore(max(1, size - max(1, size // 5)))
+
+
+class HandlerTransaction:
+    link: Link
+
+    def __init__(self, given: Any) -> None:
+        self.given = given
+        self._exits = AsyncExitStack()
+        self._is_begun = False
+        self._beginning = asyncio.Lock()
+
+    async def begin(self, session: Session) -> Any:
+        async with self._beginning:
+            if not self._is_begun:
+                if self.given is None:
+                    await self._exits.enter_async_context(session.part(_turns))
+                elif not hasattr(self.given, "commit"):
+                    raise InvalidDefinition(
+                        "transaction() takes a SQLAlchemy AsyncSession or AsyncConnection, or nothing."
+                    )
+                else:
+                    self._exits.push_async_callback(self.given.close)
+                self.link = await self._exits.enter_async_context(session.link(self.given))
+                if self.given is None:
+                    await self._exits.enter_async_context(self.link.transaction())
+                self._is_begun = True
+        return self.link.connection if self.given is None else self.given
+
+    async def prepare(self, lease_seconds: float) -> None:
+        """Get ready to write the completion."""
+        if not self._is_begun or self.link.is_closed or not self.link.connection.is_in_transaction():
+            raise InvalidTransition(
+                "The handler ended the transaction that its completion was to join. Leave it open."
+            )
+        if hasattr(self.given, "flush"):
+            await self.given.flush()
+        await self.link.fetch(LIMIT_IDLING, f"{min(lease_seconds, 86_400) * 1000:.0f}")
+
+    async def commit(self) -> None:
+        if self.given is not None:
+            await self.given.commit()
+        await self._exits.aclose()
+
+    async def roll_back(self) -> None:
+        with suppress(Exception):
+            async with self._exits:
+                raise _RollBack

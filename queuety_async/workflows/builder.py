@@ -1,0 +1,357 @@
+"""The workflow builder."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Self, TypedDict, Unpack, get_args
+
+from queuety_async import codec
+from queuety_async.errors import InvalidDefinition
+from queuety_async.jobs.options import WorkOptions, checked_options, one_of
+from queuety_async.store.database import AnyConnection
+from queuety_async.text import checked_name
+from queuety_async.units import Duration, seconds, whole
+from queuety_async.workflows import steps
+from queuety_async.workflows.blueprint import Blueprint
+from queuety_async.workflows.definition import Step, Work
+from queuety_async.workflows.dispatch import Bundle, dispatch_run
+from queuety_async.workflows.handle import WorkflowHandle
+from queuety_async.workflows.state import END, SELF, Itself, encode_object
+from queuety_async.workflows.step_handler import AnyStep, work
+from queuety_async.workflows.steps.children import INDEX_KEY
+from queuety_async.workflows.steps.modes import Mode
+
+
+class Naming(TypedDict, total=False):
+    """What every step takes: its name, and state keys to drop once it completes."""
+
+    name: str
+    forget: Sequence[str]
+
+
+class StepOptions(Naming, WorkOptions, total=False):
+    """What a step that runs a handler takes. These win over the handler's own options."""
+
+
+class WaitOptions(Naming, total=False):
+    match_payload: Mapping[str, Any]
+    correlation_key: str
+    timeout: Duration
+    on_timeout: str
+
+
+class Workflow(Blueprint):
+    """A workflow's definition. A run follows the one it was dispatched with, whatever is deployed later."""
+
+    async def dispatch(self, state: object = None, *, connection: AnyConnection = None) -> WorkflowHandle:
+        """Start a run from `state`, a dict or a model."""
+        id = await dispatch_run(self._registry, self._call(state, connection))
+        return WorkflowHandle(self._registry, abs(id), created=id > 0)
+
+    def max_for_each_items(self, limit: int) -> Self:
+        """At most this many items in one `for_each`."""
+        return self._limited("max_for_each_items", limit)
+
+    def max_started_workflows(self, limit: int) -> Self:
+        """At most this many children from `start_workflows` and `start_agents`."""
+        return self._limited("max_started_workflows", limit)
+
+    def max_tree_cost_units(self, limit: int) -> Self:
+        """At most this much cost in the run and all its descendants."""
+        return self._limited("max_tree_cost_units", limit)
+
+    def max_tree_spend(self, limit: int) -> Self:
+        """At most this much in the charges of the run and all its descendants."""
+        return self._limited("max_tree_spend", limit)
+
+    def max_tree_workflows(self, limit: int) -> Self:
+        """At most this many descendants."""
+        return self._limited("max_tree_workflows", limit)
+
+    def must_complete_within(self, duration: Duration) -> Self:
+        """Fail the run this long after its dispatch, waits included."""
+        return self._changed(deadline=seconds(duration, "must_complete_within"))
+
+    def defaults(self, **options: Unpack[WorkOptions]) -> Self:
+        """Options for the steps whose handler and definition set none."""
+        given = checked_options(options, f"the defaults of {self.name!r}", may_be_free=True)
+        defaults = given.over(self._draft.definition.defaults)
+        defaults.check_limit_has_group(f"The defaults of {self.name!r}")
+        return self._changed(defaults=defaults)
+
+    def on_failure(self, step: AnyStep, **options: Unpack[WorkOptions]) -> Self:
+        """Run `step(state)` last when the run fails. `current().error` has the cause."""
+        return self._changed(on_failure=self._work(step, "undo", options))
+
+    def on_cancel(self, step: AnyStep, **options: Unpack[WorkOptions]) -> Self:
+        """Run `step(state)` last when the run is cancelled."""
+        return self._changed(on_cancel=self._work(step, "undo", options))
+
+    def then(
+        self, step: AnyStep, *, compensate: AnyStep | None = None, **options: Unpack[StepOptions]
+    ) -> Self:
+        """Run `step(state)` and merge its output. Once started, `compensate(state)` undoes it if the run fails."""
+        task = self._work(step, "step", options)
+        return self._add(steps.Task, task.handler, options, compensate, work=task)
+
+    def parallel(
+        self, parts: Sequence[AnyStep], *, compensate: AnyStep | None = None, **options: Unpack[StepOptions]
+    ) -> Self:
+        """Run the steps side by side. All must succeed; their outputs are merged in this order."""
+        if not isinstance(parts, list | tuple) or not parts:
+            raise InvalidDefinition(f"parallel in {self.name!r} takes a list of at least one step.")
+        works = tuple(self._work(part, "step", options) for part in parts)
+        return self._add(steps.Parallel, "parallel", options, compensate, parts=works)
+
+    def for_each(
+        self,
+        items_key: str,
+        step: AnyStep,
+        result_key: str | None = None,
+        *,
+        mode: Mode = "all",
+        quorum: int | None = None,
+        reducer: AnyStep | None = None,
+        compensate: AnyStep | None = None,
+        **options: Unpack[StepOptions],
+    ) -> Self:
+        """Run `step(state, item)` for each item of a list in the state, then `reducer(state, aggregate)`."""
+        branch = self._work(step, "branch", options)
+        most = self._draft.definition.limits.get("max_for_each_items")
+        return self._add(
+            steps.ForEach, branch.handler, options, compensate,
+            items_key=_key(items_key, "items_key"), work=branch, result_key=_optional_key(result_key),
+            reducer=reducer and self._work(reducer, "reducer", {}), **_mode(mode, quorum, most, branch.handler),
+        )  # fmt: skip
+
+    def delay(self, duration: Duration, **naming: Unpack[Naming]) -> Self:
+        """Sleep, holding no worker."""
+        return self._add(
+            steps.Delay, "delay", _only(naming), seconds=seconds(duration, "delay", allow_zero=True)
+        )
+
+    def repeat_until(
+        self,
+        target_step: str,
+        state_key: str | None = None,
+        expected: object = True,
+        *,
+        condition: AnyStep | None = None,
+        max_iterations: int | None = None,
+        **options: Unpack[StepOptions],
+    ) -> Self:
+        """Jump back to an earlier step until the state's key, or `condition(state)`, equals `expected`."""
+        earlier = [step.name for step in self._draft.definition.steps]
+        if target_step not in earlier:
+            raise InvalidDefinition(
+                f"repeat_until in {self.name!r} must jump to an earlier step ({', '.join(earlier)}), not {target_step!r}."
+            )
+        if (state_key is None) == (condition is None):
+            raise InvalidDefinition(f"repeat_until({target_step!r}) needs either state_key or condition.")
+        return self._add(
+            steps.RepeatUntil, "repeat_until", options if condition else _only(options),
+            target=target_step, state_key=_optional_key(state_key, "state_key"), expected=codec.encode(expected, "expected"),
+            condition=condition and self._work(condition, "condition", options),
+            max_iterations=None if max_iterations is None else whole(max_iterations, "max_iterations"),
+        )  # fmt: skip
+
+    def end(self, **naming: Unpack[Naming]) -> Self:
+        """Complete the run here, so that later steps are reached only by a jump."""
+        return self._add(steps.End, "end", _only(naming))
+
+    def wait_for_signal(
+        self, signal: str, result_key: str | None = None, **options: Unpack[WaitOptions]
+    ) -> Self:
+        """Wait for the oldest matching signal. Its payload goes under `result_key`, or is merged."""
+        return self._wait(steps.WaitForSignal, [signal], "all", result_key, options)
+
+    def wait_for_signals(
+        self,
+        signals: Sequence[str],
+        mode: Literal["all", "any"] = "all",
+        result_key: str | None = None,
+        **options: Unpack[WaitOptions],
+    ) -> Self:
+        """Wait for all or any of the signals. `{signal: payload}` goes under `result_key`, or is merged."""
+        if not isinstance(signals, list | tuple) or not signals or len(set(signals)) < len(signals):
+            raise InvalidDefinition(
+                f"wait_for_signals in {self.name!r} takes a list of different names, not {signals!r}."
+            )
+        for signal in signals if result_key is None else ():
+            _key(signal, "with no result_key, a signal's name")
+        return self._wait(
+            steps.WaitForSignals, signals, one_of(mode, "mode", ("all", "any")), result_key, options
+        )
+
+    def run_workflow(
+        self, definition: "Workflow | Itself", result_key: str | None = None, **naming: Unpack[Naming]
+    ) -> Self:
+        """Run a child from this state, and take its result, or fail with it."""
+        name, hash, children = self._child(definition)
+        return self._changed(*children)._add(
+            steps.RunWorkflow, name, _only(naming), definition=hash, result_key=_optional_key(result_key)
+        )
+
+    def start_workflows(
+        self,
+        items_key: str,
+        definition: "Workflow | Itself",
+        result_key: str = "started_workflow_ids",
+        payload_key: str = "item",
+        inherit_state: bool = True,
+        **naming: Unpack[Naming],
+    ) -> Self:
+        """Start an independent run for each item, all or none, and put their ids under `result_key`."""
+        if payload_key == INDEX_KEY:
+            raise InvalidDefinition(f"payload_key can't be {INDEX_KEY!r}, which holds each child's index.")
+        name, hash, children = self._child(definition)
+        return self._changed(*children)._add(
+            steps.StartWorkflows, f"start_{name}", _only(naming),
+            items_key=_key(items_key, "items_key"), definition=hash, result_key=_key(result_key, "result_key"),
+            payload_key=_key(payload_key, "payload_key"), inherit_state=bool(inherit_state),
+        )  # fmt: skip
+
+    def wait_for_workflows(
+        self,
+        runs: str | Sequence[int],
+        mode: Mode = "all",
+        result_key: str | None = None,
+        quorum: int | None = None,
+        **naming: Unpack[Naming],
+    ) -> Self:
+        """Wait for runs, given by id or by a key of the state. `{"id": result}` goes under `result_key`."""
+        ids = (
+            _key(runs, "the key of the runs")
+            if isinstance(runs, str)
+            else tuple(whole(id, "a run's id") for id in runs)
+        )
+        modes = _mode(mode, quorum, None if isinstance(ids, str) else len(set(ids)), "wait_for_workflows")
+        return self._add(
+            steps.WaitForWorkflows,
+            "wait_for_workflows",
+            _only(naming),
+            runs=ids,
+            result_key=_optional_key(result_key),
+            **modes,
+        )
+
+    def start_agents(
+        self,
+        items_key: str,
+        definition: "Workflow | Itself",
+        result_key: str = "agent_workflow_ids",
+        payload_key: str = "agent_task",
+        inherit_state: bool = True,
+        **naming: Unpack[Naming],
+    ) -> Self:
+        """`start_workflows`, with the keys that `wait_for_agents` reads."""
+        return self.start_workflows(items_key, definition, result_key, payload_key, inherit_state, **naming)
+
+    def wait_for_agents(
+        self,
+        runs: str | Sequence[int] = "agent_workflow_ids",
+        mode: Mode = "all",
+        result_key: str | None = "agent_results",
+        quorum: int | None = None,
+        **naming: Unpack[Naming],
+    ) -> Self:
+        """`wait_for_workflows`, for the runs of `start_agents`."""
+        return self.wait_for_workflows(runs, mode, result_key, quorum, **naming)
+
+    def _work(self, handler: AnyStep, role: str, options: Mapping[str, Any]) -> Work:
+        own = {key: value for key, value in options.items() if key not in Naming.__annotations__}
+        return work(handler, role, own, self._draft.definition.defaults)
+
+    def _wait(
+        self,
+        kind: type[Step],
+        signals: Sequence[str],
+        mode: str,
+        result_key: str | None,
+        options: WaitOptions,
+    ) -> Self:
+        _only(options, WaitOptions)
+        names = tuple(checked_name(signal, "a signal's name") for signal in signals)
+        match, timeout, on_timeout = (
+            options.get("match_payload"),
+            options.get("timeout"),
+            options.get("on_timeout"),
+        )
+        if on_timeout is not None and timeout is None:
+            raise InvalidDefinition(f"The wait for {names[0]!r} has on_timeout but no timeout.")
+        return self._add(
+            kind, "+".join(names), options,
+            signals=names, mode=mode, result_key=_optional_key(result_key),
+            match_payload=None if match is None else encode_object(match, "match_payload"),
+            correlation_key=_optional_key(options.get("correlation_key"), "correlation_key"),
+            timeout=None if timeout is None else seconds(timeout, "timeout"),
+            on_timeout=None if on_timeout is None else checked_name(on_timeout, "on_timeout"),
+        )  # fmt: skip
+
+    def _child(self, definition: "Workflow | Itself") -> tuple[str, str | None, tuple[Bundle, ...]]:
+        if definition is SELF:
+            return self.name, None, ()
+        if not isinstance(definition, Workflow):
+            raise InvalidDefinition(
+                f"A child of {self.name!r} must be a workflow or SELF, not {definition!r}."
+            )
+        if definition._key is not None or definition._tags:
+            raise InvalidDefinition(
+                f"The child {definition.name!r} can't have an idempotency key or tags: it gets its parent's tags."
+            )
+        return definition.name, definition.definition_hash, (definition._draft.bundle,)
+
+    def _add(
+        self,
+        kind: type[Step],
+        stem: str,
+        options: Mapping[str, Any],
+        compensate: AnyStep | None = None,
+        **fields: Any,
+    ) -> Self:
+        existing = self._draft.definition.steps
+        taken = {END, *(step.name for step in existing)}
+        name = options.get("name")
+        if name is None:
+            candidates = (stem[:255] if n == 1 else f"{stem[:240]}_{n}" for n in range(1, len(taken) + 2))
+            name = next(candidate for candidate in candidates if candidate not in taken)
+        elif checked_name(name, "a step's name") in taken:
+            raise InvalidDefinition(f"{self.name!r} already has a step named {name!r}. Choose another name=.")
+        forget = options.get("forget") or ()
+        keys = tuple(
+            _key(key, "a key to forget") for key in ([forget] if isinstance(forget, str) else forget)
+        )
+        step = kind(
+            name=name,
+            forget=keys,
+            compensate=self._work(compensate, "undo", {}) if compensate else None,
+            **fields,
+        )
+        return self._changed(steps=(*existing, step))
+
+
+def _only(options: Mapping[str, Any], allowed: type = Naming) -> Mapping[str, Any]:
+    if unknown := options.keys() - allowed.__annotations__.keys():
+        raise InvalidDefinition(
+            f"This step has no option {min(unknown)!r}. It takes {', '.join(allowed.__annotations__)}."
+        )
+    return options
+
+
+def _key(key: object, what: str) -> str:
+    if (name := checked_name(key, what)).startswith("_"):
+        raise InvalidDefinition(f"{what} can't be {name!r}: keys that start with '_' are reserved.")
+    return name
+
+
+def _optional_key(key: object, what: str = "result_key") -> str | None:
+    return None if key is None else _key(key, what)
+
+
+def _mode(mode: Mode, quorum: int | None, most: int | None, step: str) -> dict[str, Any]:
+    mode = one_of(mode, f"the mode of {step!r}", get_args(Mode))
+    if (mode == "quorum") != (quorum is not None):
+        raise InvalidDefinition(f"The step {step!r} must have both mode='quorum' and quorum=, or neither.")
+    if quorum is not None and whole(quorum, f"the quorum of {step!r}") > (quorum if most is None else most):
+        raise InvalidDefinition(
+            f"The step {step!r} can never meet a quorum of {quorum}: it has at most {most}. Lower it."
+        )
+    return {"mode": mode, "quorum": quorum}

@@ -1,0 +1,234 @@
+"""A reference to one run."""
+
+from collections.abc import AsyncIterator
+from typing import Any, ClassVar, Generic, TypedDict, TypeVar, Unpack
+
+from queuety_async import codec
+from queuety_async.errors import (
+    InvalidDefinition,
+    InvalidPayload,
+    InvalidTransition,
+    NotFound,
+    WorkflowFailed,
+)
+from queuety_async.jobs import streams
+from queuety_async.jobs.handler import Registry
+from queuety_async.store.database import AnyConnection, Session
+from queuety_async.store.link import Queries
+from queuety_async.store.waiters import Endings
+from queuety_async.text import checked_name
+from queuety_async.units import Duration
+from queuety_async.workflows import events, history
+from queuety_async.workflows.blueprint import checked_limit
+from queuety_async.workflows.definition import LIMITS
+from queuety_async.workflows.dispatch import dispatch_run
+from queuety_async.workflows.mover import follow, move_run
+from queuety_async.workflows.state import State, encode_object
+from queuety_async.workflows.status import RunStatus, TimelineEntry, WorkflowStatus
+
+S = TypeVar("S", bound=RunStatus)
+
+FIND_ENDED = """
+SELECT wanted.id, r.status, r.error, CASE WHEN r.status = 'completed' THEN coalesce(r.state, r.initial_state) END
+FROM unnest($1::bigint[]) AS wanted (id)
+LEFT JOIN LATERAL (SELECT * FROM queuety.runs WHERE id = wanted.id OFFSET 0) AS r ON true
+WHERE r.id IS NULL OR r.finished_at IS NOT NULL
+"""
+DELETE = """
+SELECT CASE WHEN finished_at IS NULL THEN 'it has not ended; cancel it first'
+    WHEN EXISTS (SELECT FROM queuety.waits WHERE run_id = $1) THEN 'another run is waiting for it'
+    WHEN EXISTS (SELECT FROM queuety.jobs WHERE run_id = $1) THEN 'one of its handlers is still stopping'
+    WHEN queuety.delete_runs(ARRAY[id]) = 0 THEN 'it is being changed; try again' END
+FROM queuety.runs WHERE id = $1
+"""
+
+
+class Limits(TypedDict, total=False):
+    """`None` removes a limit."""
+
+    max_transitions: int | None
+    max_for_each_items: int | None
+    max_state_bytes: int | None
+    max_cost_units: int | None
+    max_started_workflows: int | None
+    max_spend: int | None
+    max_tree_cost_units: int | None
+    max_tree_spend: int | None
+    max_tree_workflows: int | None
+
+
+def _endings(session: Session) -> Endings:
+    return Endings(session, "runs", FIND_ENDED)
+
+
+class RunHandle(Generic[S]):
+    """What can be done with a workflow run and with a machine alike. Holding one costs nothing."""
+
+    __slots__ = ("_registry", "created", "id")
+
+    status_type: type[S]
+    view: ClassVar[str]
+    is_machine: ClassVar[bool]
+
+    def __init__(self, registry: Registry, id: int, *, created: bool = False) -> None:
+        self._registry = registry
+        self.id = id
+        self.created = created
+        """Whether the dispatch that returned this handle made the run."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.id})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RunHandle) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    async def status(self) -> S:
+        return await self._status(self._registry.db)
+
+    async def result(self, timeout: Duration | None = None) -> State:
+        """Wait for the final state. Raises `WorkflowFailed` if it fails or is cancelled, or `TimeoutError`."""
+        _, status, error, state = await self._registry.db.session.part(_endings).wait(self.id, timeout)
+        if status is None:
+            raise self._not_found()
+        if status != "completed":
+            raise WorkflowFailed(
+                f"Run {self.id} {'failed' if status == 'failed' else 'was cancelled'}: {error}"
+            )
+        final: State = codec.decode(state)
+        return final
+
+    async def cancel(self, *, descendants: bool = False) -> None:
+        """Stop it, and undo the steps that it started. With `descendants`, the whole tree below it too."""
+        await follow(self._registry, await self._move(events.Cancel("It was cancelled.", descendants)))
+
+    async def set_limits(self, **limits: Unpack[Limits]) -> None:
+        """Change its limits from now on. A tree limit changes the nearest tree that it counts against."""
+        if not limits or limits.keys() - LIMITS:
+            raise InvalidDefinition(
+                f"set_limits takes one or more of {', '.join(LIMITS)}; got {', '.join(limits) or 'none'}."
+            )
+        await self._move(
+            events.SetLimits(
+                {
+                    name: None if limit is None else checked_limit(name, limit)
+                    for name, limit in limits.items()
+                }
+            )
+        )
+
+    async def timeline(self) -> list[TimelineEntry]:
+        """All that has happened to it, in order."""
+        await self._root_id()
+        return await history.timeline(self._registry.db, self.id)
+
+    async def state_at(self, number: int) -> State:
+        """The state after a transition of the timeline. 0 is the initial state."""
+        await self._root_id()
+        state: State = codec.decode((await history.at_transition(self._registry.db, self.id, number)).payload)
+        return state
+
+    async def export(self) -> dict[str, Any]:
+        """One JSON document: the status, definition, state, history, signals and artifacts."""
+        async with self._registry.db.session.link() as link, link.snapshot():
+            return await history.export(link, await self._status(link))
+
+    async def artifacts(self) -> dict[str, Any]:
+        await self._root_id()
+        return await streams.read_artifacts(self._registry.db, "run_artifact", self.id)
+
+    async def stream(
+        self, *, after: int | None = None, descendants: bool = False
+    ) -> AsyncIterator[streams.Chunk]:
+        """What its handlers emit, in order, until it ends. Resuming with `after=` skips and repeats nothing."""
+        root_id = await self._root_id()
+        sql = (
+            streams.READ_RUN
+            if not descendants
+            else streams.READ_ROOT
+            if root_id == self.id
+            else streams.READ_SUBTREE
+        )
+        async for chunk in streams.read_stream(
+            self._registry.db, sql, self.id, after, runs=self.id, streams=root_id
+        ):
+            yield chunk
+
+    async def delete(self) -> None:
+        """Remove an ended run and all that it stored. Its idempotency key stays taken."""
+        await self._root_id()
+        for (why,) in await self._registry.db.fetch(DELETE, self.id):
+            if why is not None:
+                raise InvalidTransition(f"Run {self.id} can't be deleted: {why}.")
+
+    async def _send(self, name: str, payload: object, key: str | None, connection: AnyConnection) -> None:
+        noun = "event" if self.is_machine else "signal"
+        name = checked_name(name, f"the {noun}'s name", InvalidPayload)
+        key = None if key is None else checked_name(key, "idempotency_key", InvalidPayload)
+        await self._move(
+            events.Signal(name, encode_object(payload, f"The {noun} {name!r}"), key),
+            connection=connection,
+            key=key,
+        )
+
+    async def _move(self, event: events.Event, **more: Any) -> list[int]:
+        return await move_run(self._registry, self.id, event, is_machine=self.is_machine, **more)
+
+    async def _status(self, link: Queries) -> S:
+        for row in await link.fetch(
+            self.status_type.select(self.view, with_state=True) + " WHERE id = $1", self.id
+        ):
+            return self.status_type.of(row)
+        raise self._not_found()
+
+    async def _root_id(self) -> int:
+        for (root_id,) in await self._registry.db.fetch(
+            f"SELECT root_id FROM queuety.{self.view} WHERE id = $1", self.id
+        ):
+            return int(root_id)
+        raise self._not_found()
+
+    def _not_found(self) -> NotFound:
+        noun = "machine" if self.is_machine else "workflow run"
+        return NotFound(f"There is no {noun} {self.id}. It may be purged, or its transaction not committed.")
+
+
+class WorkflowHandle(RunHandle[WorkflowStatus]):
+    __slots__ = ()
+
+    status_type = WorkflowStatus
+    view = "workflow_status"
+    is_machine = False
+
+    async def signal(
+        self,
+        name: str,
+        payload: object = None,
+        *,
+        idempotency_key: str | None = None,
+        connection: AnyConnection = None,
+    ) -> None:
+        """Store a signal. One that ends a wait has moved the run on when this returns.
+
+        If that move would pass a limit, this raises `BudgetExceeded`, and the run keeps waiting.
+        """
+        await self._send(name, payload, idempotency_key, connection)
+
+    async def pause(self) -> None:
+        """Let the current step finish, and hold the next."""
+        await self._move(events.Pause())
+
+    async def resume(self) -> None:
+        await self._move(events.Resume())
+
+    async def retry(self) -> None:
+        """Restart a failed run at its failed step. Branches that succeeded are not run again."""
+        await self._move(events.Retry())
+
+    async def fork(self, at: int | None = None) -> "WorkflowHandle":
+        """Start a new run from a transition, by default the last, with the counters as they were."""
+        transitions = (await self.status()).budget.transitions
+        call = await history.at_transition(self._registry.db, self.id, transitions if at is None else at)
+        return WorkflowHandle(self._registry, await dispatch_run(self._registry, call), created=True)

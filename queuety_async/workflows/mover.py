@@ -1,0 +1,90 @@
+"""Move one run from outside a worker's exchange: a signal, a cancel, or a handler's transaction."""
+
+from contextlib import suppress
+from typing import Any
+
+import asyncpg
+
+from queuety_async import codec
+from queuety_async.errors import NotFound
+from queuety_async.jobs.handler import Registry
+from queuety_async.store.database import AnyConnection
+from queuety_async.store.link import Link
+from queuety_async.workflows.commit import document, is_idle
+from queuety_async.workflows.events import Event
+from queuety_async.workflows.move import Move
+from queuety_async.workflows.planner import Definitions, Errand, plan
+
+LOCK = "SELECT FROM queuety.runs WHERE id = $1 FOR NO KEY UPDATE"
+COMMIT = "SELECT ids, woken FROM queuety.commit_alone($1)"
+BATCH = 500
+
+
+async def move_run(
+    registry: Registry,
+    run_id: int,
+    event: Event,
+    *,
+    is_machine: bool,
+    connection: AnyConnection = None,
+    **wants: Any,
+) -> list[int]:
+    """Commit the move that `event` makes, and return the other runs that it gave something to see to."""
+    async with registry.db.session.link(connection) as link:
+        # In a caller's transaction, a deadlock is theirs to handle.
+        passing = () if link.connection.is_in_transaction() else (asyncpg.DeadlockDetectedError,)
+        with suppress(*passing):
+            # A first try takes no lock, and so no BEGIN. Only a busy run needs its turn.
+            if (
+                moved := await _try(registry, link, Errand(run_id, [event], **wants), is_machine)
+            ) is not None:
+                return moved[1]
+        while True:
+            with suppress(*passing):
+                async with link.transaction():
+                    return (await _take_turn(registry, link, run_id, event, is_machine, wants))[1]
+
+
+async def move_locked(registry: Registry, link: Link, run_id: int, event: Event) -> Move:
+    """Make the move in a transaction that is open, under the run's lock."""
+    return (await _take_turn(registry, link, run_id, event, None, {}))[0]
+
+
+async def _take_turn(
+    registry: Registry, link: Link, run_id: int, event: Event, is_machine: bool | None, wants: dict[str, Any]
+) -> tuple[Move, list[int]]:
+    await link.fetch(LOCK, run_id)
+    while (moved := await _try(registry, link, Errand(run_id, [event], **wants), is_machine)) is None:
+        pass  # a tree filled up, or the deadline passed, since the run was loaded
+    return moved
+
+
+async def _try(
+    registry: Registry, link: Link, errand: Errand, is_machine: bool | None
+) -> tuple[Move, list[int]] | None:
+    definitions = registry.db.session.part(Definitions)
+    await plan(link, definitions, registry.guards, [errand])
+    definition = errand.run and definitions.get(errand.run.definition)
+    if definition and is_machine is not None and definition.is_machine != is_machine:
+        raise NotFound(
+            f"{errand.run_id} is the id of a {'machine' if definition.is_machine else 'workflow run'}."
+        )
+    move = errand.decided()
+    if is_idle(move):
+        return move, []
+    [(ids, woken)] = await link.fetch(COMMIT, codec.dump(document([move])))
+    return (move, woken or []) if ids[0] else None
+
+
+async def follow(registry: Registry, run_ids: list[int]) -> None:
+    """See to runs that a move woke, and to those that they wake. Workers get to any that are busy."""
+    session = registry.db.session
+    waiting = set(run_ids)
+    while waiting:
+        errands = [Errand(id, []) for id in sorted(waiting.pop() for _ in range(min(BATCH, len(waiting))))]
+        await plan(session, session.part(Definitions), registry.guards, errands)
+        moves: list[Move] = [errand.move for errand in errands if errand.move and not is_idle(errand.move)]
+        if moves:
+            with suppress(asyncpg.DeadlockDetectedError):
+                [(_, woken)] = await session.fetch(COMMIT, codec.dump(document(moves)))
+                waiting.update(woken or ())

@@ -1,0 +1,181 @@
+"""Steps that start other runs, and wait for them."""
+
+from msgspec import UNSET, Raw
+
+from queuety_async import codec
+from queuety_async.text import brief
+from queuety_async.workflows import guardrails
+from queuety_async.workflows.definition import TREE_LIMITS, Done, Step, StepFailed
+from queuety_async.workflows.effects import AwaitRuns, StartChildren
+from queuety_async.workflows.events import Event, RunEnded
+from queuety_async.workflows.move import Move
+from queuety_async.workflows.run import Missing, Progress, Tally
+from queuety_async.workflows.state import Patch, raw, split
+from queuety_async.workflows.steps import modes
+
+INDEX_KEY = "start_item_index"
+
+
+def _start_children(
+    move: Move, definition: str | None, ids: list[int], inherited: Patch, own: list[Patch]
+) -> None:
+    """Start a run for each of `own`, which all have the same keys."""
+    if not own:
+        return
+    shared = codec.dump(inherited)[:-1] + ("," if inherited and own[0] else "")
+    size = len(shared.encode()) * len(own)
+    if size > guardrails.MOST_INHERITED_BYTES:
+        raise guardrails.exceeded(
+            move, "the bytes that children inherit", guardrails.MOST_INHERITED_BYTES, size
+        )
+    progress = Progress(own_keys=[codec.dump(key) for key in own[0]])
+    if definition is None:
+        # The tree that this run counts against has these limits already, so copies share its counters.
+        progress.limits = {budget: None for budget in TREE_LIMITS if budget in move.definition.limits} or None
+    guardrails.count_descendants(move, len(own))
+    texts = [codec.dump(part)[1:] for part in own]
+    move.effects.append(
+        StartChildren(ids, definition or move.run.definition, codec.dump(progress), shared, texts)
+    )
+
+
+def _await_runs(move: Move, ids: list[int]) -> None:
+    new = {id for effect in move.effects if isinstance(effect, StartChildren) for id in effect.ids}
+    move.progress.is_awaiting = True
+    move.effects.append(AwaitRuns(ids, move.progress.epoch, new.issuperset(ids)))
+
+
+def _ended(move: Move) -> dict[int, tuple[str, str | None, str | None]]:
+    """The status, error and result of each awaited run that has ended."""
+    if move.run.facts.awaited is None:
+        raise Missing(awaited=True, state=True)
+    return {run[0]: run[1:] for run in move.run.facts.awaited}
+
+
+def _result(move: Move, id: int, result: str | None) -> Raw:
+    if result is None:
+        raise StepFailed(
+            f"The step {move.step_name!r} can't take the result of run {id}: the results pass the limit of 64 MiB."
+        )
+    return Raw(result)
+
+
+def _why(move: Move, event: RunEnded) -> str:
+    if event.status == "missing":
+        return f"Run {event.id} doesn't exist."
+    _, error, _ = _ended(move).get(event.id, ("", "it has been retried since", None))
+    return f"Run {event.id} {'failed' if event.status == 'failed' else 'was cancelled'}: {error}"
+
+
+class Waiter(Step, frozen=True, tag="waiter"):
+    def status(self, progress: Progress) -> str:
+        return "waiting_for_workflows"
+
+
+class RunWorkflow(Waiter, frozen=True, tag="run_workflow"):
+    """`definition` is a hash, or `None` for the run's own."""
+
+    definition: str | None
+    result_key: str | None = None
+
+    def enter(self, move: Move) -> None:
+        ids = move.new_ids(1)
+        _start_children(move, self.definition, ids, move.state, [{}])
+        [move.progress.child] = ids
+        _await_runs(move, ids)
+
+    def on(self, move: Move, event: Event) -> Done | None:
+        if not isinstance(event, RunEnded):
+            return None
+        move.progress.child = None
+        if event.status != "completed":
+            raise StepFailed(f"The step {self.name!r} failed with its child. {_why(move, event)}")
+        if event.id not in _ended(move):
+            raise StepFailed(f"The step {self.name!r} lost its child: run {event.id} was deleted.")
+        result = _result(move, event.id, _ended(move)[event.id][2])
+        return Done(split(result) if self.result_key is None else {self.result_key: result})
+
+
+class StartWorkflows(Step, frozen=True, tag="start_workflows"):
+    items_key: str
+    definition: str | None
+    result_key: str
+    payload_key: str
+    inherit_state: bool = True
+
+    def enter(self, move: Move) -> Done:
+        progress, items = move.progress, move.items(self.items_key)
+        guardrails.check(move, "max_started_workflows", progress.started_workflows + len(items))
+        guardrails.check(move, "the items of one fan-out", len(items), guardrails.MOST_ITEMS)
+        withheld = (self.items_key, self.result_key, self.payload_key, INDEX_KEY)
+        inherited = (
+            {key: value for key, value in move.state.items() if key not in withheld}
+            if self.inherit_state
+            else {}
+        )
+        ids = move.new_ids(len(items))
+        patch = {self.result_key: raw(ids)}
+        move.check_merge(patch, self.forget)  # all or none: if their ids don't fit, no child starts
+        own = [{self.payload_key: item, INDEX_KEY: raw(index)} for index, item in enumerate(items)]
+        _start_children(move, self.definition, ids, inherited, own)
+        progress.started_workflows += len(ids)
+        return Done(patch)
+
+
+class WaitForWorkflows(Waiter, frozen=True, tag="wait_for_workflows"):
+    runs: str | tuple[int, ...]
+    mode: modes.Mode = "all"
+    quorum: int | None = None
+    result_key: str | None = None
+
+    @property
+    def spends(self) -> bool:
+        return False
+
+    def enter(self, move: Move) -> Done | None:
+        ids = self._ids(move)
+        tally = move.progress.tally = Tally(len(ids), move.progress.epoch)
+        if modes.is_hopeless(self.mode, self.quorum, tally):
+            raise StepFailed(
+                f"The step {self.name!r} {modes.shortfall(self.mode, self.quorum, tally)}: it has too few runs."
+            )
+        if not ids:
+            return Done(None if self.result_key is None else {self.result_key: raw({})})
+        _await_runs(move, ids)
+        return None
+
+    def on(self, move: Move, event: Event) -> Done | None:
+        tally = move.progress.tally
+        if not isinstance(event, RunEnded) or tally is None:
+            return None
+        if event.status == "completed":
+            tally.succeeded += 1
+        else:
+            tally.failed += 1
+        if modes.is_hopeless(self.mode, self.quorum, tally):
+            raise StepFailed(
+                f"The step {self.name!r} {modes.shortfall(self.mode, self.quorum, tally)}. {_why(move, event)}"
+            )
+        if not modes.is_met(self.mode, self.quorum, tally):
+            return None
+        if self.result_key is None:
+            return Done()
+        completed = {id: result for id, (status, _, result) in _ended(move).items() if status == "completed"}
+        return Done(
+            {
+                self.result_key: raw(
+                    {id: _result(move, id, completed[id]) for id in self._ids(move) if id in completed}
+                )
+            }
+        )
+
+    def _ids(self, move: Move) -> list[int]:
+        value = move.value(self.runs) if isinstance(self.runs, str) else list(self.runs)
+        ids = value if isinstance(value, list) else [value]
+        if not all(type(id) is int and 0 < id < 2**63 and id != move.run.id for id in ids):
+            found = "the state has no such key" if value is UNSET else f"found {brief(value)}"
+            raise StepFailed(
+                f"The step {self.name!r} needs the ids of other runs under {self.runs!r}, but {found}."
+            )
+        guardrails.check(move, "the items of one fan-out", len(ids), guardrails.MOST_ITEMS)
+        return list(dict.fromkeys(ids))

@@ -1,0 +1,24 @@
+"""When enough of many branches or runs have ended."""
+
+from typing import Literal, TypeAlias
+
+from queuety_async.workflows.run import Tally
+
+Mode: TypeAlias = Literal["all", "first_success", "quorum", "settled"]
+
+
+def needed(mode: Mode, quorum: int | None, total: int) -> int:
+    """How many must succeed; for `settled`, how many must end."""
+    return {"first_success": 1, "quorum": quorum or 1}.get(mode, total)
+
+
+def is_met(mode: Mode, quorum: int | None, tally: Tally) -> bool:
+    return tally.succeeded + (tally.failed if mode == "settled" else 0) >= needed(mode, quorum, tally.total)
+
+
+def is_hopeless(mode: Mode, quorum: int | None, tally: Tally) -> bool:
+    return mode != "settled" and tally.total - tally.failed < needed(mode, quorum, tally.total)
+
+
+def shortfall(mode: Mode, quorum: int | None, tally: Tally) -> str:
+    return f"needs {needed(mode, quorum, tally.total)} of {tally.total} to succeed, and {tally.failed} failed"

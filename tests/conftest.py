@@ -1,0 +1,54 @@
+import asyncio
+from contextlib import AsyncExitStack
+
+import asyncpg
+import pytest
+from hypothesis import settings
+
+from queuety_async import Queuety
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+async def env(queuety_env):
+    yield queuety_env
+
+
+@pytest.fixture
+def app(env):
+    """An open app on a fresh schema. Handlers may be added at any time."""
+    return env.app
+
+
+@pytest.fixture
+async def open_app(env):
+    """Opens another app on the same schema, as another process would."""
+    async with AsyncExitStack() as stack:
+        yield lambda **options: stack.enter_async_context(Queuety(env.dsn, schema=env.schema, **options))
+
+
+@pytest.fixture
+async def conn(env):
+    """A connection of the user's own, which finds the views without a schema's name."""
+    connection = await asyncpg.connect(env.dsn, server_settings={"search_path": env.schema})
+    yield connection
+    await connection.close()
+
+
+@pytest.fixture(autouse=True)
+def no_task_is_leaked():
+    """Closing a test's loop cancels what was left running, so that is where a leak shows."""
+    leaked = []
+    cancel_all = asyncio.runners._cancel_all_tasks
+
+    def note(loop):
+        tasks = asyncio.all_tasks(loop)
+        leaked.extend(task for task in tasks if "queuety_async" in repr(task))
+        cancel_all(loop)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(asyncio.runners, "_cancel_all_tasks", note)
+        yield
+    assert not leaked
