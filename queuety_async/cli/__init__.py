@@ -1,0 +1,5 @@
+"""The `queuety` command."""
+
+from queuety_async.cli.root import main
+
+__all__ = ["main"]

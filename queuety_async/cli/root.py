@@ -1,0 +1,59 @@
+"""Find the command that was typed, and import only that one."""
+
+import importlib
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand, TyperGroup
+
+from queuety_async.cli.mistakes import exit_code
+
+# Each is a module of this package, with a Typer named `cli`.
+COMMANDS = {
+    "work": "Run an app's jobs, in one process or in a pool.",
+}
+
+
+def load(name: str) -> Any:
+    """The command or group called `name`."""
+    module = importlib.import_module(f"queuety_async.cli.{name}")
+    command = typer.main.get_command(module.cli)
+    command.name, command.help = name, command.help or COMMANDS[name]
+    return command
+
+
+class LazyGroup(TyperGroup):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.commands = {name: TyperCommand(name, short_help=about) for name, about in COMMANDS.items()}
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
+        name, _, rest = super().resolve_command(ctx, args)
+        return name, load(name) if name else None, rest
+
+
+cli = typer.Typer(
+    cls=LazyGroup, rich_markup_mode=None, context_settings={"help_option_names": ["--help", "-h"]}
+)
+
+
+@cli.callback(invoke_without_command=True)
+def root(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Show the version and exit.")] = False,
+) -> None:
+    """Jobs, workflows and state machines on PostgreSQL, with hard budgets."""
+    if version:
+        from importlib import metadata
+
+        typer.echo(f"queuety {metadata.version('queuety-async')}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        typer.echo(context.get_help())
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command line, by default this process's, and return its exit code."""
+    command = typer.main.get_command(cli)
+    return exit_code(lambda: command.main(arguments, prog_name="queuety", standalone_mode=False))
