@@ -1,0 +1,28 @@
+"""What an operator can see: one reading for the command line, the dashboard and metrics alike."""
+
+from queuety_async.monitoring.diagram import Diagram, mermaid
+from queuety_async.monitoring.monitor import Monitor
+from queuety_async.monitoring.readings import (
+    BudgetUsage,
+    Count,
+    HandlerStats,
+    Holder,
+    QueueStatus,
+    StoredHandler,
+    Waiting,
+    WorkerStatus,
+)
+
+__all__ = [
+    "BudgetUsage",
+    "Count",
+    "Diagram",
+    "HandlerStats",
+    "Holder",
+    "Monitor",
+    "QueueStatus",
+    "StoredHandler",
+    "Waiting",
+    "WorkerStatus",
+    "mermaid",
+]

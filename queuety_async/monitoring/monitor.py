@@ -1,0 +1,129 @@
+"""Read the state of a schema. No reading grows slower with the backlog."""
+
+from collections import defaultdict
+from datetime import datetime
+from typing import TYPE_CHECKING, Literal, TypeVar
+
+import msgspec
+
+from queuety_async.errors import NotFound
+from queuety_async.monitoring.readings import (
+    BudgetUsage,
+    HandlerStats,
+    Holder,
+    QueueStatus,
+    StoredHandler,
+    Waiting,
+    WorkerStatus,
+)
+from queuety_async.resources.limits import ScopeKind
+from queuety_async.store.paging import checked_id
+from queuety_async.units import Duration, seconds
+from queuety_async.workflows.definition import Definition, read_definition
+
+if TYPE_CHECKING:
+    from queuety_async.app import Queuety
+
+T = TypeVar("T")
+
+QUEUES = """
+SELECT queue, processing, pending_since, active_units, budget, is_paused, workers,
+    json_build_object('value', pending, 'is_capped', 'pending' = ANY (capped)) AS pending,
+    json_build_object('value', scheduled, 'is_capped', 'scheduled' = ANY (capped)) AS scheduled,
+    json_build_object('value', buried, 'is_capped', 'buried' = ANY (capped)) AS buried
+FROM queuety.queue_status ORDER BY queue
+"""
+BUDGETS = """
+SELECT *, '[]'::json AS holders FROM queuety.budget_usage WHERE $1::text IS NULL OR kind = $1
+ORDER BY kind DESC, name
+"""
+HOLDERS = """
+SELECT handler AS name, queue, concurrency_group, count(*) AS jobs, sum(cost_units) AS units,
+    (array_agg(id ORDER BY started_at, id))[1] AS job_id, min(started_at) AS since
+FROM queuety.active_jobs GROUP BY handler, queue, concurrency_group ORDER BY units DESC, handler
+"""
+WAITING = """
+SELECT l.queue, l.handler AS name, w.concurrency_group, w.priority, l.since, l.job_id, w.scope, w.until,
+    json_build_object('value', l.jobs, 'is_capped', l.is_capped) AS jobs, coalesce(w.reason, 'more') AS reason,
+    coalesce(w.detail, 'they are in further groups of this queue, too many to list') AS detail
+FROM (
+    SELECT queue, handler, job_id, jobs, is_capped, since, false AS is_later FROM queuety.survey_lanes()
+    UNION ALL
+    SELECT queue, handler, job_id, jobs, is_capped, since, kind IN ('scheduled', 'blocked')
+    FROM queuety.survey_parked() WHERE kind <> 'buried'
+) AS l
+LEFT JOIN LATERAL (SELECT * FROM queuety.waiting_jobs WHERE id = l.job_id OFFSET 0) AS w ON true
+ORDER BY l.is_later, l.job_id IS NULL, l.jobs DESC, l.job_id
+"""
+STATS = """
+SELECT CASE WHEN $2 <> 'name' THEN minute END AS minute, CASE WHEN $2 <> 'minute' THEN name END AS name,
+    sum(completed) AS completed, sum(failed) AS failed, sum(total_seconds) AS total_seconds,
+    max(longest_seconds) AS longest_seconds, sum(waited_seconds) AS waited_seconds, max(peak_bytes) AS peak_bytes
+FROM queuety.handler_stats
+WHERE minute >= date_trunc('minute', queuety.stable_now() - $1 * interval '1 second') AND ($3::text IS NULL OR name = $3)
+GROUP BY 1, 2 ORDER BY 1, 2
+"""
+HANDLERS = """
+SELECT name, is_step, options, (SELECT count(*) FROM queuety.worker_status WHERE h.name = ANY (handlers)) AS workers
+FROM queuety.handlers AS h ORDER BY name
+"""
+DEFINITION = """
+SELECT d.document FROM queuety.runs AS r JOIN queuety.definitions AS d ON d.hash = r.definition WHERE r.id = $1
+"""
+
+
+class Monitor:
+    """Readings of an open app's schema. They change nothing and take no lock that a worker waits for."""
+
+    def __init__(self, app: "Queuety") -> None:
+        self._db = app.db
+
+    async def now(self) -> datetime:
+        """The database's clock, which every time in a reading follows."""
+        now: datetime = (await self._db.fetch("SELECT queuety.now()"))[0][0]
+        return now
+
+    async def queues(self) -> list[QueueStatus]:
+        return await self._read(list[QueueStatus], QUEUES)
+
+    async def budgets(self, kind: ScopeKind | None = None) -> list[BudgetUsage]:
+        """Each queue, group and handler that has a limit or is in use, and each pattern."""
+        budgets = await self._read(list[BudgetUsage], BUDGETS, kind)
+        holders: defaultdict[tuple[str, str | None], list[Holder]] = defaultdict(list)
+        for holder in await self._read(list[Holder], HOLDERS):
+            holders["queue", holder.queue].append(holder)
+            holders["group", holder.concurrency_group].append(holder)
+            holders["handler", holder.name].append(holder)
+        for budget in budgets:
+            budget.holders.extend(holders.get((budget.kind, budget.name), ()))
+        return budgets
+
+    async def waiting(self) -> list[Waiting]:
+        """What waits and why: the largest backlog first, and what is not due last."""
+        return await self._read(list[Waiting], WAITING)
+
+    async def workers(self) -> list[WorkerStatus]:
+        return await self._read(list[WorkerStatus], "SELECT * FROM queuety.worker_status ORDER BY id")
+
+    async def stats(
+        self,
+        last: Duration = 3600,
+        *,
+        by: Literal["name", "minute", "both"] = "name",
+        name: str | None = None,
+    ) -> list[HandlerStats]:
+        """Attempts that ended lately, by handler, by minute or by both. A minute with none is left out."""
+        return await self._read(list[HandlerStats], STATS, seconds(last, "last"), by, name)
+
+    async def handlers(self) -> list[StoredHandler]:
+        return await self._read(list[StoredHandler], HANDLERS)
+
+    async def definition(self, run_id: int) -> Definition:
+        """The definition that a workflow run or a machine follows."""
+        for (document,) in await self._db.fetch(DEFINITION, checked_id(run_id, "run")):
+            return read_definition(document)
+        raise NotFound(f"There is no run {run_id}. It may be purged, or its transaction not committed.")
+
+    async def _read(self, shape: type[T], sql: str, *args: object) -> T:
+        [(text,)] = await self._db.fetch(f"SELECT coalesce(json_agg(r), '[]')::text FROM ({sql}) AS r", *args)
+        return msgspec.json.decode(text, type=shape)
