@@ -19,7 +19,7 @@ class Report(msgspec.Struct):
     due_in: float | None = None
     profiles: dict[str, tuple[float | None, int | None]] | None = None
 
-    # From claim_jobs
+    # From the claim
     claim: int | None = None
     now: float = 0
     again: bool = False
@@ -30,8 +30,7 @@ class Report(msgspec.Struct):
     cut: list[str] | None = None
     walked: float = 0
     lanes: int = 0
-    lane_keys: list[str] = []
-    lane_heads: list[int] = []
+    heads: dict[str, int] | None = None
 
 
 _decode = msgspec.json.Decoder(Report).decode

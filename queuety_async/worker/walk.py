@@ -55,7 +55,7 @@ class Walk:
         """True if the claim left lanes that have not been seen since the last news."""
         if not self._is_hinted and report.walked > QUICK_WALK + QUICK_LANE * report.lanes:
             self._hint_until = now + max(1.0, report.walked * 10)
-        for key, place in zip(report.lane_keys, report.lane_heads, strict=True):
+        for key, place in (report.heads or {}).items():
             head = self._heads.get(key)
             if head is None:
                 self._heads[key] = _Head(place, place)

@@ -1,4 +1,4 @@
--- Claims up to `room` jobs. The last row has no id: its payload is a JSON report for the worker.
+-- Claims up to `room` jobs from the lanes that find_lanes saw. The last row has no id: its payload is a JSON report for the worker.
 --
 -- Candidates are chosen first, then their limited scopes are locked, and only then is their use summed,
 -- in a statement of its own whose snapshot is fresh. Lanes with no limit take no lock.
@@ -7,14 +7,10 @@
 -- that each takes, and the bytes to share out. Each is NULL where it can't bind.
 CREATE OR REPLACE FUNCTION queuety.claim_jobs(
     worker bigint, new_claim bigint, room integer, queues text[], handlers text[], caps integer[], needs bigint[],
-    memory bigint, takes_suspect boolean, cursors jsonb, hint_keys text[], hint_heads bigint[]
+    memory bigint, takes_suspect boolean, seen queuety.lane[], cut text[]
 ) RETURNS SETOF queuety.claimed_job LANGUAGE plpgsql AS $$
 DECLARE
-    v_began timestamptz := clock_timestamp();
-    v_walked interval;
     v_now timestamptz := queuety.now();
-    v_seen queuety.lane[];
-    v_cut text[];
     v_lane queuety.lane;
     -- The lanes that this worker can run. A closed lane's key is NULL.
     l_keys text[]; l_heads bigint[]; l_lanes queuety.lane[]; l_scopes integer[];
@@ -43,10 +39,7 @@ DECLARE
     v_deferred boolean := false;
     t integer; q integer; g integer; h integer; n integer := 0;
 BEGIN
-    SELECT * INTO v_seen, v_cut FROM queuety.find_lanes(queues, cursors, hint_keys, hint_heads);
-    v_walked := clock_timestamp() - v_began;
-
-    FOREACH v_lane IN ARRAY v_seen LOOP
+    FOREACH v_lane IN ARRAY seen LOOP
         CONTINUE WHEN v_lane.handler <> ALL (handlers);
         n := n + 1;
         l_keys[n] := v_lane.key; l_heads[n] := v_lane.head; l_lanes[n] := v_lane;
@@ -74,7 +67,7 @@ BEGIN
     IF n > 0 THEN
         v_scopes := queuety.find_limits(v_keys, v_now);
         FOREACH v_scope IN ARRAY v_scopes LOOP
-            IF coalesce(v_scope.budget, v_scope.rate) IS NOT NULL OR v_scope.paused_until IS NOT NULL THEN
+            IF queuety.is_limited(v_scope) THEN
                 v_locks := v_locks || v_scope.key;
             END IF;
         END LOOP;
@@ -118,6 +111,11 @@ BEGIN
             v_wanted := least(v_share, v_left);
             CONTINUE WHEN v_wanted = 0;
             g := t_groups[t];
+            IF v_locks IS NOT NULL THEN
+                -- One more than can fit, so that the job that doesn't is refused and gets its reservation.
+                v_wanted := least(v_wanted, 1 + greatest(0, least(v_wanted,
+                    (v_scopes[g]).budget - (v_scopes[g]).active_units, t_limits[t] - (v_scopes[g]).active_jobs)));
+            END IF;
 
             SELECT array_agg(tid), array_agg(id), array_agg(k), array_agg(cost_units), array_agg(rate_units),
                 count(*), sum(cost_units), sum(rate_units), max(place)
@@ -189,7 +187,7 @@ BEGIN
         END LOOP;
 
         CONTINUE WHEN cardinality(v_picked) = 0;
-        RETURN QUERY SELECT * FROM queuety.take_jobs(v_picked, worker, new_claim, v_now, v_locks IS NOT NULL);
+        RETURN QUERY SELECT * FROM queuety.take_jobs(v_picked, NULL, NULL, worker, new_claim, v_now, v_locks IS NOT NULL);
         GET DIAGNOSTICS v_count = ROW_COUNT;
         room := room - v_count;
         v_again := v_again OR v_count < cardinality(v_picked) AND (v_locks IS NOT NULL OR v_deferred);
@@ -216,26 +214,23 @@ BEGIN
         v_moved := v_moved || jsonb_build_object(queuety.band(v_lane), queuety.group_end(v_lane));
         IF queues IS NULL AND t_queues[1] <> t_queues[v_turns] THEN v_served_queue := v_lane.queue; END IF;
     END LOOP;
-    IF v_cut IS NOT NULL AND room > 0 THEN
-        FOREACH v_lane IN ARRAY v_seen LOOP
+    IF cut IS NOT NULL AND room > 0 THEN
+        FOREACH v_lane IN ARRAY seen LOOP
             IF v_lane.queue = ANY (v_full_queues) THEN
-                v_cut := array_remove(v_cut, queuety.band(v_lane));
-            ELSIF queuety.band(v_lane) = ANY (v_cut) THEN
+                cut := array_remove(cut, queuety.band(v_lane));
+            ELSIF queuety.band(v_lane) = ANY (cut) THEN
                 v_moved := v_moved || jsonb_build_object(queuety.band(v_lane), queuety.group_end(v_lane));
             END IF;
         END LOOP;
-        IF '' = ANY (v_cut) THEN v_served_queue := v_lane.queue; END IF;
+        IF '' = ANY (cut) THEN v_served_queue := v_lane.queue; END IF;
     END IF;
     IF v_served_queue IS NOT NULL THEN
         v_moved := v_moved || jsonb_build_object('', v_served_queue || E'\x02');
     END IF;
 
     RETURN NEXT queuety.report_row(json_build_object(
-        'claim', new_claim, 'now', date_part('epoch', v_now), 'again', v_again, 'blocked', v_refusals IS NOT NULL,
-        'deferred', v_deferred, 'frees_in', date_part('epoch', v_frees_at - v_now), 'cursors', v_moved,
-        'cut', CASE WHEN room > 0 THEN v_cut END, 'walked', date_part('epoch', v_walked),
-        'lanes', cardinality(v_seen), 'lane_keys', ARRAY(SELECT key FROM unnest(v_seen[:64])),
-        'lane_heads', ARRAY(SELECT head FROM unnest(v_seen[:64]))));
+        'again', v_again, 'blocked', v_refusals IS NOT NULL, 'deferred', v_deferred,
+        'frees_in', date_part('epoch', v_frees_at - v_now), 'cursors', v_moved, 'cut', CASE WHEN room > 0 THEN cut END));
 END $$;
 
 -- Takes jobs that need more than a whole budget or rate out of their lane, a batch at a time.
@@ -250,11 +245,28 @@ BEGIN
         FOR UPDATE SKIP LOCKED));
 END $$;
 
-CREATE OR REPLACE FUNCTION queuety.report_row(report json)
-RETURNS queuety.claimed_job LANGUAGE plpgsql IMMUTABLE AS $$
+-- Whether nothing limits a lane. A claim that sees only such a lane has no turns to work out.
+CREATE OR REPLACE FUNCTION queuety.is_unlimited(lane queuety.lane, handler integer, caps integer[], needs bigint[])
+RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    v_row queuety.claimed_job;
+    v_scope queuety.scope;
 BEGIN
-    v_row.payload := report::text;
-    RETURN v_row;
+    IF handler IS NULL OR lane.is_suspect OR coalesce(lane.concurrency_limit, caps[handler], needs[handler]) IS NOT NULL THEN
+        RETURN false;
+    ELSIF NOT EXISTS (SELECT FROM queuety.limits) THEN
+        RETURN true;
+    END IF;
+    FOREACH v_scope IN ARRAY queuety.find_limits(
+        ARRAY['handler:' || lane.handler, coalesce('group:' || lane.concurrency_group, ''), 'queue:' || lane.queue], queuety.now())
+    LOOP
+        IF queuety.is_limited(v_scope) THEN
+            RETURN false;
+        END IF;
+    END LOOP;
+    RETURN true;
 END $$;
+
+CREATE OR REPLACE FUNCTION queuety.is_limited(s queuety.scope)
+RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
+    SELECT coalesce(s.budget, s.rate) IS NOT NULL OR s.paused_until IS NOT NULL
+$$;

@@ -9,6 +9,7 @@ DECLARE
     v_changes queuety.run_change[] := ARRAY(SELECT jsonb_populate_recordset(NULL::queuety.run_change, moves -> 'runs'));
     v_sorted bigint[];
     v_use record;
+    v_effects record;
 BEGIN
     SELECT array_agg(c.id), array_agg(coalesce((
         SELECT r.id FROM queuety.runs AS r
@@ -42,7 +43,9 @@ BEGIN
             FROM (SELECT v_changes[width_bucket(r.id, v_sorted)] AS c OFFSET 0) AS change)
     WHERE r.id = ANY (ids);
 
-    SELECT * INTO woken, added FROM queuety.apply_effects(moves, ids, v_now, in_exchange);
+    v_effects := queuety.apply_effects(moves, ids, v_now, in_exchange);
+    woken := v_effects.woken;
+    added := v_effects.added;
 END $$;
 
 CREATE OR REPLACE FUNCTION queuety.timer(at timestamptz, seconds double precision)

@@ -43,7 +43,9 @@ BEGIN
     RETURN json_build_object(
         'chores_at', date_part('epoch', v_now),
         'due', v_woken,
-        'stopped', ARRAY(SELECT id FROM queuety.jobs WHERE worker_id = worker AND stop_reason IS NOT NULL),
+        'stopped', ARRAY(
+            SELECT id FROM queuety.jobs WHERE status = 'processing' AND worker_id = worker AND stop_reason IS NOT NULL
+                AND claim >= (SELECT claim_floor FROM queuety.workers WHERE id = worker)),
         'has_unfilled', EXISTS (SELECT FROM queuety.jobs WHERE status = 'unfilled' AND handler = ANY (own_handlers)),
         'schedules', ARRAY(
             SELECT name FROM queuety.schedules WHERE chores -> 'schedules' ? name AND (

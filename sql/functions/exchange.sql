@@ -14,7 +14,12 @@ SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     v_commit record;
     v_added bigint[];
+    v_done integer;
     v_claim bigint;
+    v_began timestamptz;
+    v_walked double precision;
+    v_walk record;
+    v_lanes queuety.lane[];
 BEGIN
     -- The row's lock keeps this worker from being reaped meanwhile. The shared lock lets a change of
     -- limits wait for the claims that are under way.
@@ -30,12 +35,12 @@ BEGIN
     END IF;
 
     IF moves IS NOT NULL THEN
-        SELECT * INTO v_commit FROM queuety.commit_moves(moves::jsonb, true);
+        v_commit := queuety.commit_moves(moves::jsonb, true);
         v_added := v_commit.added;
         RETURN NEXT queuety.report_row(json_build_object('moved', v_commit.ids, 'woken', v_commit.woken));
     END IF;
     IF done_ids IS NOT NULL THEN
-        PERFORM queuety.finish_jobs(done_ids, done_claims, NULL, done_results, NULL, NULL);
+        v_done := queuety.finish_jobs(done_ids, done_claims, NULL, done_results, NULL, NULL);
     END IF;
     IF outcomes IS NOT NULL THEN
         PERFORM queuety.settle_jobs(outcomes::jsonb);
@@ -46,8 +51,22 @@ BEGIN
 
     IF room > 0 THEN
         v_claim := nextval('queuety.claims');
-        RETURN QUERY SELECT * FROM queuety.claim_jobs(
-            worker, v_claim, room, queues, handlers, caps, needs, memory, takes_suspect, cursors::jsonb, hint_keys, hint_heads);
+        v_began := clock_timestamp();
+        v_walk := queuety.find_lanes(queues, cursors::jsonb, hint_keys, hint_heads);
+        v_walked := date_part('epoch', clock_timestamp() - v_began);
+        v_lanes := v_walk.lanes;
+        IF cardinality(v_lanes) = 1 AND queuety.is_unlimited(v_lanes[1], array_position(handlers, (v_lanes[1]).handler), caps, needs) THEN
+            RETURN QUERY SELECT * FROM queuety.take_jobs(NULL, v_lanes[1], room, worker, v_claim, queuety.now(), false);
+        ELSIF cardinality(v_lanes) > 0 THEN
+            RETURN QUERY SELECT * FROM queuety.claim_jobs(
+                worker, v_claim, room, queues, handlers, caps, needs, memory, takes_suspect, v_lanes, v_walk.cut);
+        END IF;
+        RETURN NEXT queuety.report_row(json_build_object(
+            'claim', v_claim, 'now', date_part('epoch', queuety.now()), 'walked', v_walked, 'lanes', cardinality(v_lanes)));
+        IF hint_keys IS NOT NULL OR v_walked > 0.0002 THEN
+            RETURN NEXT queuety.report_row(json_build_object('heads', (
+                SELECT json_object_agg(key, head) FROM unnest(v_lanes[:64]))));
+        END IF;
     END IF;
 
     -- Wake the others only for what this worker left: jobs that it added, or units that it freed.
@@ -65,4 +84,13 @@ BEGIN
     ) THEN
         PERFORM queuety.notify_workers('f', '0', worker);
     END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION queuety.report_row(report json)
+RETURNS queuety.claimed_job LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    v_row queuety.claimed_job;
+BEGIN
+    v_row.payload := report::text;
+    RETURN v_row;
 END $$;

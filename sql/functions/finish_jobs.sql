@@ -13,7 +13,9 @@ BEGIN
     WITH gone AS (
         DELETE FROM queuety.jobs
         WHERE id = ANY (ids) AND (claims IS NULL OR claim = claims[width_bucket(id, ids)])
-        RETURNING *, CASE WHEN claims IS NULL THEN 1 ELSE width_bucket(id, ids) END AS k
+        RETURNING id, created_at, cost_units, rate_units, timeout, max_attempts, attempts, priority, handler, queue,
+            payload, started_at, concurrency_group, concurrency_limit, run_id, epoch, index, role, step_name, backoff,
+            after_id, unique_key, stop_reason, trace, CASE WHEN claims IS NULL THEN 1 ELSE width_bucket(id, ids) END AS k
     ), kept AS (
         INSERT INTO queuety.finished_jobs (
             id, created_at, finished_at, cost_units, rate_units, timeout, max_attempts, attempts, priority,

@@ -35,6 +35,7 @@ DECLARE
     v_special jsonb[];
     v_outcome jsonb;
     v_job record;
+    v_count integer;
 BEGIN
     SELECT array_agg(id) FILTER (WHERE ends), array_agg((o ->> 1)::bigint) FILTER (WHERE ends),
         array_agg(status) FILTER (WHERE ends), array_agg(o ->> 4) FILTER (WHERE ends),
@@ -66,6 +67,6 @@ BEGIN
     END LOOP;
 
     IF v_ids IS NOT NULL THEN
-        PERFORM queuety.finish_jobs(v_ids, v_claims, v_statuses, v_results, v_errors, v_tracebacks);
+        v_count := queuety.finish_jobs(v_ids, v_claims, v_statuses, v_results, v_errors, v_tracebacks);
     END IF;
 END $$;

@@ -4,21 +4,29 @@ RETURNS integer LANGUAGE sql IMMUTABLE AS $$
     SELECT hashtext(queue || coalesce(concurrency_group, '') || cost_units::text)
 $$;
 
--- Claims the admitted rows that no other worker is claiming. A large payload or state is left for the
--- job to fetch, and a fan-out's state is fetched once for all its branches.
+-- Claims the admitted rows, or else the first `room` of a lane, that no other worker is claiming.
+-- A large payload or state is left for the job to fetch, and a fan-out's state is fetched once for all its branches.
 CREATE OR REPLACE FUNCTION queuety.take_jobs(
-    tids tid[], worker bigint, new_claim bigint, at timestamptz, is_limited boolean
+    tids tid[], from_lane queuety.lane, room integer, worker bigint, new_claim bigint, at timestamptz, is_limited boolean
 ) RETURNS SETOF queuety.claimed_job LANGUAGE plpgsql AS $$
 BEGIN
+    IF tids IS NULL THEN
+        tids := ARRAY(
+            SELECT tid FROM queuety.pending_jobs WHERE lane = from_lane.key AND place >= from_lane.head
+            ORDER BY place LIMIT room FOR UPDATE SKIP LOCKED);
+    ELSE
+        tids := ARRAY(SELECT ctid FROM queuety.jobs WHERE ctid = ANY (tids) AND status || '' = 'pending' FOR UPDATE SKIP LOCKED);
+    END IF;
     RETURN QUERY WITH taken AS (
         UPDATE queuety.jobs SET
             status = 'processing', worker_id = worker, claim = new_claim, started_at = at, attempts = attempts + 1
-        WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM queuety.jobs WHERE ctid = ANY (tids) AND status || '' = 'pending' FOR UPDATE SKIP LOCKED))
-        RETURNING *
+        WHERE ctid = ANY (tids)
+        RETURNING id, handler, payload, attempts, max_attempts, timeout, coalesce(run_at, created_at) AS due_at, queue,
+            concurrency_group, cost_units, backoff, trace, is_suspect, run_id, role, step_name, epoch, index,
+            coalesce(place, id) AS place
     )
     SELECT j.id, j.handler COLLATE "default", CASE WHEN octet_length(j.payload) <= 65536 THEN j.payload END, j.attempts,
-        j.max_attempts, j.timeout, date_part('epoch', at - coalesce(j.run_at, j.created_at)),
+        j.max_attempts, j.timeout, date_part('epoch', at - j.due_at),
         CASE WHEN is_limited OR j.concurrency_group IS NOT NULL
             THEN queuety.footprint(j.queue, j.concurrency_group, j.cost_units) END,
         CASE WHEN coalesce(j.backoff, j.concurrency_group, j.trace, r.trace) IS NOT NULL OR j.is_suspect THEN
@@ -31,5 +39,5 @@ BEGIN
             CASE WHEN octet_length(coalesce(state, initial_state)) <= 65536 THEN coalesce(state, initial_state) END AS state
         FROM queuety.runs WHERE id = j.run_id AND j.run_id IS NOT NULL AND j.index IS NULL OFFSET 0
     ) AS r ON true
-    ORDER BY coalesce(j.place, j.id);
+    ORDER BY j.place;
 END $$;

@@ -74,10 +74,8 @@ CREATE INDEX jobs_pending ON queuety.jobs (
     coalesce(place, id)
 ) WHERE status = 'pending';
 CREATE INDEX jobs_processing ON queuety.jobs (worker_id, claim) WHERE status = 'processing';
-CREATE INDEX jobs_scheduled ON queuety.jobs (run_at, id) WHERE status = 'scheduled';
-CREATE INDEX jobs_unfilled ON queuety.jobs (handler, id) WHERE status = 'unfilled';
-CREATE INDEX jobs_oversized ON queuety.jobs (queue) WHERE status = 'oversized';
-CREATE INDEX jobs_stopping ON queuety.jobs (worker_id) WHERE stop_reason IS NOT NULL;
+-- Every statement that writes a job opens every index, so the statuses that wait aside share one.
+CREATE INDEX jobs_aside ON queuety.jobs (status, run_at, id) WHERE status IN ('scheduled', 'unfilled', 'oversized');
 CREATE INDEX jobs_after ON queuety.jobs (after_id) WHERE after_id IS NOT NULL;
 CREATE INDEX jobs_of_run ON queuety.jobs (run_id) WHERE run_id IS NOT NULL;
 CREATE UNIQUE INDEX jobs_unique ON queuety.jobs (handler, unique_key)
