@@ -1,82 +1,16 @@
 """Jobs, durable workflows and state machines for asyncio on PostgreSQL, with hard budgets."""
 
-from queuety_async.app import Queuety
-from queuety_async.context import Charge, Context, current
-from queuety_async.errors import (
-    Abort,
-    BudgetExceeded,
-    DatabaseUnavailable,
-    InvalidDefinition,
-    InvalidPayload,
-    InvalidTransition,
-    JobFailed,
-    NotFound,
-    QueuetyError,
-    RetryLater,
-    SchemaMismatch,
-    WorkflowFailed,
-)
-from queuety_async.jobs.dispatch import JobCall
-from queuety_async.jobs.handle import JobHandle
-from queuety_async.jobs.job import Job
-from queuety_async.jobs.status import Explanation, JobState, JobStatus
-from queuety_async.jobs.streams import Chunk
-from queuety_async.machines.builder import Machine
-from queuety_async.machines.guard import Guard
-from queuety_async.machines.handle import MachineHandle, MachinePhase, MachineStatus
-from queuety_async.machines.state import Event
-from queuety_async.resources.limits import Rate
-from queuety_async.schedules.schedule import ScheduleStatus
-from queuety_async.worker.worker import Worker
-from queuety_async.workflows.builder import Workflow
-from queuety_async.workflows.dispatch import RunCall
-from queuety_async.workflows.handle import WorkflowHandle
-from queuety_async.workflows.state import END, SELF, State
-from queuety_async.workflows.status import Budget, TimelineEntry, WorkflowState, WorkflowStatus
-from queuety_async.workflows.step_handler import StepHandler
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "END",
-    "SELF",
-    "Abort",
-    "Budget",
-    "BudgetExceeded",
-    "Charge",
-    "Chunk",
-    "Context",
-    "DatabaseUnavailable",
-    "Event",
-    "Explanation",
-    "Guard",
-    "InvalidDefinition",
-    "InvalidPayload",
-    "InvalidTransition",
-    "Job",
-    "JobCall",
-    "JobFailed",
-    "JobHandle",
-    "JobState",
-    "JobStatus",
-    "Machine",
-    "MachineHandle",
-    "MachinePhase",
-    "MachineStatus",
-    "NotFound",
-    "Queuety",
-    "QueuetyError",
-    "Rate",
-    "RetryLater",
-    "RunCall",
-    "ScheduleStatus",
-    "SchemaMismatch",
-    "State",
-    "StepHandler",
-    "TimelineEntry",
-    "Worker",
-    "Workflow",
-    "WorkflowFailed",
-    "WorkflowHandle",
-    "WorkflowState",
-    "WorkflowStatus",
-    "current",
-]
+if TYPE_CHECKING:
+    from queuety_async.api import *  # noqa: F403
+else:
+    # Imported on first use, so that `queuety --help` doesn't load the engine.
+    def __getattr__(name):
+        if name[0].isupper() or name in ("current", "__all__"):
+            return getattr(import_module("queuety_async.api"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return __getattr__("__all__")

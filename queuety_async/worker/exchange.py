@@ -39,6 +39,7 @@ RESUME = "SELECT queuety.resume_worker($1, $2)"
 EXCHANGE = f"SELECT * FROM queuety.exchange({', '.join(f'${n}' for n in range(1, 21))})"
 PASSING_ERRORS = (asyncpg.TransactionRollbackError, asyncpg.LockNotAvailableError, asyncpg.QueryCanceledError)
 BAD_VALUE_ERRORS = (asyncpg.DataError, asyncpg.ProgramLimitExceededError)
+WORTH_OVERLAPPING = 32
 FLOOR_EVERY = 1000
 PROFILES_EVERY = 5.0
 
@@ -64,6 +65,8 @@ class Exchange:
         """In `once()`: the time by which jobs must be expected to have ended."""
         self.found_nothing = False
         """Whether the last exchange did the chores and looked everywhere, in vain."""
+        self.starting = 0
+        """Jobs that are claimed, and start as soon as the loop turns."""
         self._services = services
         self._schedules = schedules
         self._walk = Walk()
@@ -169,9 +172,9 @@ class Exchange:
             return 0
         # Outcomes that wait for a run which someone else has locked take no slot, up to a point.
         unsettled = outbox.size - leaving - min(outbox.resting_jobs, max(1000, settings.concurrency))
-        room = settings.concurrency - len(self.runner.running) - unsettled
+        room = settings.concurrency - len(self.runner.running) - self.starting - unsettled
         if settings.max_jobs is not None:
-            room = min(room, settings.max_jobs - self.runner.started)
+            room = min(room, settings.max_jobs - self.runner.started - self.starting)
         # With half at a time, handlers run while the database works on the other half.
         return max(0, min(room, max(32, (settings.concurrency + 1) // 2), 1000))
 
@@ -181,7 +184,8 @@ class Exchange:
         seconds_left = None if self.last_start is None else self.last_start - now
         # The first exchange only fetches the profiles that the claims go by.
         room = 0 if is_first else self._room(len(parcel.jobs), now)
-        offer = self.headroom.offer(room, not self.runner.running, seconds_left, now) if room else Offer(0)
+        is_idle = not self.runner.running and not self.starting
+        offer = self.headroom.offer(room, is_idle, seconds_left, now) if room else Offer(0)
         floor = None
         if self.runner.started >= self._floor_at + FLOOR_EVERY:
             self._floor_at, floor = self.runner.started, min(self.outbox.claims, default=self._last_claim)
@@ -196,7 +200,7 @@ class Exchange:
             rows = await self.line.fetch(
                 EXCHANGE, self.lease.worker_id, self._connection, floor, *arguments, chores,
                 offer.room, self.settings.queues, self._names, offer.caps, offer.needs, offer.memory,
-                not self.runner.suspects, *self._walk.arguments(now),
+                not self.runner.suspects and not self.starting, *self._walk.arguments(now),
             )  # fmt: skip
         finally:
             self._is_sending = False
@@ -214,29 +218,46 @@ class Exchange:
         self.outbox.wake(report.woken or ())
         if report.chores_at is not None:
             self._after_chores(report, now)
-        has_more = report.claim is not None and self._after_claim(report, claimed, offer.room, began, now)
+        has_more = report.claim is not None and self._after_claim(report, claimed, offer, began, now)
         is_settled = (
             report.chores_at is not None and (report.due_in is None or report.due_in > 0) and not report.due
         )
         self.found_nothing = is_settled and report.claim is not None and not claimed and not has_more
 
-    def _after_claim(self, report: Report, claimed: list[Any], room: int, began: float, now: float) -> bool:
+    def _after_claim(
+        self, report: Report, claimed: list[Any], offer: Offer, began: float, now: float
+    ) -> bool:
         assert report.claim is not None
         self._last_claim, self._is_blocked = report.claim, report.blocked
         if claimed:
             self.outbox.claims[report.claim] = len(claimed)
-            self.runner.start(claimed, report.claim, self.lease.worker_id, report.now)
             self._walk.news()
-            if not self.lease.holds(now) or not self.is_claiming:
-                self.runner.stop("release", {row[0] for row in claimed})
+            if len(claimed) >= WORTH_OVERLAPPING and self.is_claiming and self._are_light(claimed, offer):
+                # The next exchange is sent first, so that the database works while these are started.
+                self.starting += len(claimed)
+                asyncio.get_running_loop().call_soon(self._start, claimed, report, len(claimed))
+            else:
+                self._start(claimed, report, 0)
         has_more = self._walk.learn(report, now) or report.again
-        if len(claimed) == room or (claimed and report.deferred):
+        if len(claimed) == offer.room or (claimed and report.deferred):
             self.hurry_claim()
         elif has_more:
             self.hurry_claim(0 if claimed else now - began)
         if report.frees_in is not None:
             self.hurry_claim(max(report.frees_in, 0.001))
         return has_more
+
+    def _are_light(self, claimed: list[Any], offer: Offer) -> bool:
+        """Whether the next offer can do without counting these jobs."""
+        profiles = self.headroom.profiles
+        return offer.needs is None and all(profiles[name].is_known for name in {row[1] for row in claimed})
+
+    def _start(self, claimed: list[Any], report: Report, counted: int) -> None:
+        assert report.claim is not None
+        self.starting -= counted
+        self.runner.start(claimed, report.claim, self.lease.worker_id, report.now)
+        if not self.lease.holds(time.monotonic()) or not self.is_claiming:
+            self.runner.stop("release", {row[0] for row in claimed})
 
     def _chores(self, now: float) -> str:
         self._chores_at = now + POLL

@@ -94,14 +94,14 @@ def document(moves: Sequence[Move]) -> dict[str, Any]:
             use = {
                 "cost_units": progress.cost_units,
                 "held_units": progress.held_units,
-                "workflows": move.new_descendants,
+                "workflows": move.planted.workflows + move.new_descendants,
             }
             rare.append(PlantTree(msgspec.structs.replace(move.planted, **use), move=number))
         for effect in move.effects:
             effect.move = number
             rare.append(effect)
             if (isinstance(effect, AwaitRuns) and not effect.are_new) or (
-                isinstance(effect, StartChildren) and len(effect.ids) > 500
+                type(effect) is StartChildren and len(effect.ids) > 500
             ):
                 timers.append(0.0)
         if move.wake_in is not None and move.wake_in >= 0:

@@ -9,6 +9,7 @@ from queuety_async.store.database import Session
 from queuety_async.store.link import Queries
 from queuety_async.workflows.definition import Definition, read_definition
 from queuety_async.workflows.events import Event, JobEnded
+from queuety_async.workflows.head_start import give_head_start
 from queuety_async.workflows.move import Guards, Move
 from queuety_async.workflows.run import Missing, Run, read_facts
 from queuety_async.workflows.transition import transition
@@ -55,6 +56,8 @@ class Errand:
             self.move = transition(
                 definitions[self.run.definition], self.run, self.events, guards, self.spare_ids
             )
+            if self.move.effects:
+                give_head_start(self.move, definitions)
         except Missing as missing:
             self.wants |= missing.wants
             self.is_stale = "ids" not in missing.wants

@@ -83,17 +83,26 @@ BEGIN
             UPDATE queuety.trees AS t SET (max_tree_cost_units, max_tree_spend, max_tree_workflows) = (
                 SELECT n.max_tree_cost_units, n.max_tree_spend, n.max_tree_workflows FROM jsonb_populate_record(t, e -> 'limits') AS n)
             WHERE id = v_ids[1];
-        WHEN 'StartChildren' THEN
-            -- What they all inherit is sent once. Each is due, so a worker makes its first move.
+        WHEN 'StartChildren', 'StartedChildren' THEN
+            -- What they all inherit is sent once. One that has not made its first move is due.
             v_inherited := e ->> 'inherited';
             SELECT root_id, trees, tags, trace INTO v_parent FROM queuety.runs WHERE id = v_run;
-            INSERT INTO queuety.runs (id, created_at, updated_at, definition, status, progress, initial_state, wake_at,
-                parent_id, root_id, trees, tags, trace)
-            SELECT v_ids[k], at, at, child.definition, 'running', child.progress, v_inherited || own, at, v_run,
+            INSERT INTO queuety.runs (id, created_at, updated_at, definition, status, step_name, progress, initial_state,
+                wake_at, parent_id, root_id, trees, tags, trace)
+            SELECT child_id, at, at, child.definition, coalesce(child.status, 'running'), child.step_name, child.progress,
+                v_inherited || own, CASE WHEN child.status IS NULL THEN at END, v_run,
                 coalesce(v_parent.root_id, v_run), v_parent.trees, v_parent.tags, v_parent.trace
-            FROM (SELECT e ->> 'definition' AS definition, e ->> 'progress' AS progress OFFSET 0) AS child,
-                jsonb_array_elements_text(e -> 'own') WITH ORDINALITY AS given (own, k);
-            v_woken := v_woken || v_ids[:500];
+            FROM jsonb_to_record(e) AS child (definition text, progress text, status text, step_name text),
+                ROWS FROM (unnest(v_ids), jsonb_array_elements_text(e -> 'own')) AS given (child_id, own);
+            IF NOT e ? 'status' THEN
+                v_woken := v_woken || v_ids[:500];
+            ELSIF e -> 'jobs' <> '[]' THEN
+                PERFORM queuety.notify_workers('j', (queuety.add_jobs(e -> 'specs', (
+                    SELECT jsonb_agg(jsonb_build_array(spec, job -> 0, k, job -> 1, job -> 2) ORDER BY k, spec)
+                    FROM jsonb_array_elements(e -> 'jobs') WITH ORDINALITY AS first (job, spec),
+                        generate_series(1, cardinality(v_ids)) AS k
+                ), v_ids))[1]::text);
+            END IF;
         WHEN 'AwaitRuns' THEN
             -- Runs made in this transaction can't have ended unseen.
             INSERT INTO queuety.waits SELECT v_run, unnest(v_ids), (e -> 'epoch')::integer,
@@ -104,6 +113,9 @@ BEGIN
             INSERT INTO queuety.inbox (run_id, kind) SELECT id, 'cancel' FROM queuety.runs WHERE id = v_ids[1];
             v_woken := v_woken || v_ids;
         WHEN 'CancelDescendants' THEN
+            -- A handler can dispatch runs until it has stopped, so the sweep is repeated until then.
+            INSERT INTO queuety.inbox (run_id, kind) SELECT v_run, 'cancel_tree' WHERE EXISTS (
+                SELECT FROM queuety.jobs WHERE run_id = v_run AND status || '' = 'processing' AND role <> 'undo');
             -- It passes through runs that have ended. Each unfinished one passes it on in its own move,
             -- and so also to children that it is starting just now.
             WITH RECURSIVE below AS (

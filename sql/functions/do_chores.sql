@@ -14,6 +14,7 @@ BEGIN
     ) AS dead;
     PERFORM queuety.promote_jobs(v_now);
     PERFORM queuety.arm_waits();
+    PERFORM queuety.uncount_rolled_back(false);
 
     IF chores ? 'report' THEN
         UPDATE queuety.workers SET handlers = own_handlers, status = chores -> 'report' ->> 'status',

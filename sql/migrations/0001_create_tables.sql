@@ -255,6 +255,13 @@ CREATE TABLE queuety.trees (
 ) WITH (fillfactor = 50);
 CREATE INDEX trees_of_root ON queuety.trees (root_id);
 
+-- Descendants that were counted in their trees ahead of a caller's commit.
+CREATE TABLE queuety.uncommitted_descendants (
+    transaction xid8 NOT NULL,
+    trees bigint[] NOT NULL,
+    workflows bigint NOT NULL
+);
+
 CREATE TABLE queuety.history (
     run_id bigint NOT NULL,
     at timestamptz NOT NULL,
