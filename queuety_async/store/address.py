@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 else:
     Connection, Pool = asyncpg.Connection, asyncpg.Pool
 
+DRIVER_ERRORS = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 CONNECT_TIMEOUT = 10
 NO_DSN = (
     "No database is configured. Pass a DSN or set QUEUETY_DSN; "
@@ -74,7 +75,7 @@ class Address:
             raise DatabaseUnavailable(
                 f"The DSN has a wrong option ({type(error).__name__}). {DSN_FORM}"
             ) from None
-        except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError) as error:
+        except DRIVER_ERRORS as error:
             raise self.unavailable("Can't connect to", error) from error
 
     async def probe(self) -> None:
@@ -88,7 +89,7 @@ class Address:
             assert row is not None
             self.is_pooled = row[0] != connection.get_server_pid()
             self.needs_begin = row[1] != "read committed"
-        except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError) as error:
+        except DRIVER_ERRORS as error:
             raise self.unavailable("Can't query", error) from error
         finally:
             await close(connection)
@@ -106,7 +107,7 @@ DSN_FORM = (
 async def close(connection: Connection) -> None:
     try:
         await connection.close(timeout=1)
-    except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError):
+    except DRIVER_ERRORS:
         connection.terminate()
 
 

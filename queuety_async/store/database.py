@@ -11,8 +11,8 @@ import anyio
 import asyncpg
 
 from queuety_async.errors import DatabaseUnavailable, InvalidDefinition
-from queuety_async.store.address import Address, Connection, Pool
-from queuety_async.store.link import DRIVER_ERRORS, Line, Link
+from queuety_async.store.address import DRIVER_ERRORS, Address, Connection, Pool
+from queuety_async.store.link import Line, Link
 
 T = TypeVar("T")
 AnyConnection: TypeAlias = Any

@@ -5,16 +5,28 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any, Protocol
 
+import anyio
 import asyncpg
 
 from queuety_async.errors import DatabaseUnavailable
-from queuety_async.store.address import Address, Connection, close, in_schema
+from queuety_async.store.address import DRIVER_ERRORS, Address, Connection, close, in_schema
 
-LOST = (OSError, asyncpg.PostgresConnectionError, asyncpg.AdminShutdownError, asyncpg.CrashShutdownError)
-DRIVER_ERRORS = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
+LOST = (
+    OSError,
+    asyncpg.PostgresConnectionError,
+    asyncpg.AdminShutdownError,
+    asyncpg.CrashShutdownError,
+    asyncpg.IdleInTransactionSessionTimeoutError,
+    # What asyncpg raises once it has read the server's last words, and not yet the end of the stream.
+    asyncpg.InternalClientError,
+)
 TRANSACTION = ("BEGIN ISOLATION LEVEL READ COMMITTED", "COMMIT", "ROLLBACK")
 SAVEPOINT = ("SAVEPOINT queuety", "RELEASE queuety", "ROLLBACK TO queuety; RELEASE queuety")
 SNAPSHOT = ("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", "COMMIT", "ROLLBACK")
+# A process that freezes before its COMMIT must not keep the statement's locks.
+ONE_STATEMENT = (f"{TRANSACTION[0]}; SET LOCAL idle_in_transaction_session_timeout = '10s'", *TRANSACTION[1:])
+ALWAYS_READ_COMMITTED = "SET default_transaction_isolation = 'read committed'"
+ROLLBACK_TIMEOUT = 5
 
 
 class Queries(Protocol):
@@ -25,12 +37,13 @@ class Link:
     def __init__(self, address: Address, connection: Connection) -> None:
         self.address = address
         self.connection = connection
+        self.needs_begin = address.needs_begin
 
     async def fetch(self, sql: str, *args: Any, timeout: float | None = None) -> list[Any]:
         sql = in_schema(sql, self.address.schema)
         try:
-            if self.address.needs_begin and not self.connection.is_in_transaction():
-                async with self.transaction():
+            if self.needs_begin and not self.connection.is_in_transaction():
+                async with self.transaction(ONE_STATEMENT):
                     return await self.connection.fetch(sql, *args, timeout=timeout)
             return await self.connection.fetch(sql, *args, timeout=timeout)
         except DRIVER_ERRORS as error:
@@ -55,14 +68,20 @@ class Link:
                 await self.connection.execute(begin)
                 yield
             except BaseException:
-                with suppress(*DRIVER_ERRORS):
-                    await self.connection.execute(rollback)
+                await self._roll_back(rollback)
                 raise
             await self.connection.execute(commit)
         except DRIVER_ERRORS as error:
             if self.is_closed:
                 self._raise_if_lost(error)
             raise
+
+    async def _roll_back(self, statement: str) -> None:
+        with suppress(*DRIVER_ERRORS):
+            with anyio.move_on_after(ROLLBACK_TIMEOUT, shield=True):
+                await self.connection.execute(statement)
+                return
+            self.connection.terminate()  # the peer is silent, and this rolls back too
 
     @property
     def is_closed(self) -> bool:
@@ -91,9 +110,12 @@ class Line:
 
     async def fetch(self, sql: str, *args: Any) -> list[Any]:
         async with self._turn:
-            if self._link is None or self._link.connection.is_closed():
+            if self._link is None or self._link.is_closed:
                 self._link = Link(self._address, await self._address.connect())
             try:
+                if self._link.needs_begin and not self._address.is_pooled:
+                    self._link.needs_begin = False
+                    await self._link.fetch(ALWAYS_READ_COMMITTED, timeout=self.timeout)
                 return await self._link.fetch(sql, *args, timeout=self.timeout)
             except asyncio.CancelledError:
                 # Its next query would wait for the cancellation, for ever if the peer is silent.

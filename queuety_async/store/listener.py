@@ -7,9 +7,8 @@ from contextlib import suppress
 from typing import Literal
 
 from queuety_async.errors import DatabaseUnavailable
-from queuety_async.store.address import Address, Connection, in_schema
+from queuety_async.store.address import DRIVER_ERRORS, Address, Connection, in_schema
 from queuety_async.store.database import Session
-from queuety_async.store.link import DRIVER_ERRORS
 
 log = logging.getLogger("queuety")
 
@@ -54,7 +53,7 @@ class Listener:
                     connection.terminate()
             except (DatabaseUnavailable, *DRIVER_ERRORS) as error:
                 if was_heard:
-                    log.warning("Wake-ups are lost, so polling stands in: %s", error or "no answer")
+                    log.warning("Wake-ups are lost, so polling stands in: %s", str(error) or "no answer")
                 was_heard = False
                 await asyncio.sleep(POLL / 2)
 

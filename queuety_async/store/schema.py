@@ -38,7 +38,8 @@ async def prepare_schema(link: Link, *, migrate: bool, folder: Path = SQL) -> No
     if not migrate:
         found = f"is at version {version}" if version else "is not installed"
         raise SchemaMismatch(
-            f"The schema {schema!r} {found}, and this code needs version {len(migrations)}. Run `queuety migrate`."
+            f"The schema {schema!r} {found}, and this code needs version {len(migrations)}. "
+            "Run `queuety migrate`."
         )
     for tries_left in reversed(range(TRIES)):
         try:

@@ -16,6 +16,7 @@ from queuety_async.store.link import Line
 log = logging.getLogger("queuety")
 
 RENEW = "UPDATE queuety.workers SET lease_until = queuety.now() + lease WHERE id = $1 RETURNING id"
+END_STALLED = "SELECT queuety.end_stalled_exchanges($1)"
 BLOCK_WORTH_A_WARNING = 5.0
 
 
@@ -79,6 +80,8 @@ class Lease:
         worker_id, asked_at = self.worker_id, time.monotonic()
         try:
             async with asyncio.timeout(self.seconds / 4):
+                # First, since this worker's row may be locked by an exchange that waits for a stalled one.
+                await line.fetch(END_STALLED, self.seconds / 4)
                 rows = await line.fetch(RENEW, worker_id)
         except (DatabaseUnavailable, TimeoutError, asyncpg.PostgresError):
             return False

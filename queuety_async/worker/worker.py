@@ -33,7 +33,7 @@ TIME_TO_STOP = 1.0
 # Handlers that would not stop keep their units until the lease ends, or until the process does.
 LEAVE = """
 UPDATE queuety.workers SET status = 'stopped',
-    lease_until = CASE WHEN $2 THEN least(lease_until, queuety.now() + interval '1 second') ELSE lease_until END
+    lease_until = least(lease_until, CASE WHEN $2 THEN queuety.now() + interval '1 second' END)
 WHERE id = $1
 """
 
@@ -101,11 +101,14 @@ class Worker:
         return await self._wait()
 
     def stop(self, *, drain: bool = True) -> None:
-        """Stop claiming. Running jobs get `drain_timeout` to end; the rest are released, spending no attempt."""
+        """Stop claiming. Jobs that outlast `drain_timeout` are released, and spend no attempt."""
+        allowed = self.settings.drain_timeout if drain else 0
+        self._drain_until = min(self._drain_until, time.monotonic() + allowed)
+        self.retire()
+
+    def retire(self) -> None:
+        """Stop claiming, and stop once the running jobs have ended, however long they take."""
         self._is_stopping = True
-        self._drain_until = min(
-            self._drain_until, time.monotonic() + (self.settings.drain_timeout if drain else 0)
-        )
         if self._exchange is not None:
             self._exchange.is_claiming = False
             self._exchange.report_now()
@@ -129,10 +132,8 @@ class Worker:
         exchange.is_claiming = not self._is_stopping
         context = contextvars.copy_context()
         context.run(running.set, None)
-        self._exchange, self._task = (
-            exchange,
-            asyncio.create_task(self._live(exchange, until_idle), context=context),
-        )
+        self._exchange = exchange
+        self._task = asyncio.create_task(self._live(exchange, until_idle), context=context)
         return exchange
 
     async def _wait(self) -> int:
@@ -147,12 +148,8 @@ class Worker:
                         self.stop(drain=False)
                         await asyncio.wait([task])
                 finally:
-                    self._exchange, self._task, self._is_stopping, self._drain_until = (
-                        None,
-                        None,
-                        False,
-                        math.inf,
-                    )
+                    self._exchange = self._task = None
+                    self._is_stopping, self._drain_until = False, math.inf
                     await self._exits.aclose()
 
     async def _live(self, exchange: Exchange, until_idle: bool) -> int:
@@ -212,9 +209,8 @@ class Worker:
                 exchange.is_claiming = False
                 runner.stop("release")
                 exchange.wake()
-                if now >= self._drain_until + TIME_TO_STOP * (
-                    1 if exchange.outbox.is_empty and runner.running else 2
-                ):
+                has_only_stragglers = exchange.outbox.is_empty and runner.running
+                if now >= self._drain_until + TIME_TO_STOP * (1 if has_only_stragglers else 2):
                     give_up()
 
     async def _leave(self, exchange: Exchange) -> None:

@@ -38,3 +38,20 @@ BEGIN
     WHERE worker_id = worker AND claim <> ALL (known_claims);
     RETURN v_connection;
 END $$;
+
+-- An exchange commits only after its reply is written, and a frozen or cut-off worker reads none. With
+-- a reply larger than the socket's buffer it would hold its scopes, and its own row against the reaper,
+-- for ever: no timeout of PostgreSQL's covers that. Ending it rolls it back, and its worker sends it again.
+CREATE OR REPLACE FUNCTION queuety.end_stalled_exchanges(seconds double precision)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pg_terminate_backend(stalled.pid) FROM (
+        SELECT pid FROM pg_stat_activity
+        WHERE datname = current_database() AND usename = current_user AND wait_event = 'ClientWrite'
+            AND starts_with(query, 'SELECT * FROM queuety.exchange(')
+            AND xact_start < clock_timestamp() - seconds * interval '1 second'
+        OFFSET 0
+    ) AS stalled
+    WHERE EXISTS (SELECT FROM queuety.workers WHERE lease_until < queuety.now()) OR EXISTS (
+        SELECT FROM pg_locks AS waiter WHERE NOT waiter.granted AND stalled.pid = ANY (pg_blocking_pids(waiter.pid)));
+END $$;
