@@ -1,0 +1,197 @@
+"""The app under test. Every handler writes to the ledger."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import psutil
+
+from benchmarks.soak.ledger import VARIABLE, note
+from queuety_async import Abort, Queuety, Rate, State, current
+
+BUDGETS = {"providers": 14, "tenant": 6, "serial": 2}
+"""A queue's units, the units of each of its groups, and another group's concurrency_limit."""
+RATE_UNITS, RATE_SECONDS = 15, 0.5
+MAX_SPEND, MAX_COST_UNITS = 10, 7
+BRANCHES, CHILDREN = 6, 2
+BEAT = 1.0
+CREATE_EFFECTS = "CREATE TABLE effects (name text NOT NULL)"  # no key, so that a repeat is stored
+
+
+@asynccontextmanager
+async def vitals() -> AsyncIterator[None]:
+    async def sample() -> None:
+        process = psutil.Process()
+        while True:
+            note("vitals", process.memory_info().rss, len(asyncio.all_tasks()), process.num_fds())
+            await asyncio.sleep(1)
+
+    sampler = asyncio.create_task(sample()) if VARIABLE in os.environ else None
+    try:
+        yield
+    finally:
+        if sampler:
+            sampler.cancel()
+
+
+app = Queuety(
+    resources=vitals,
+    queue_cost_budgets={"providers": BUDGETS["providers"]},
+    group_cost_budgets={"tenant:*": BUDGETS["tenant"]},
+    group_rate_limits={"metered": Rate(RATE_UNITS, per=RATE_SECONDS)},
+)
+# Each fault may spend an attempt, and a burial must mean that the queue went wrong.
+job = app.job(max_attempts=50, backoff=[0.2])
+step = app.step(max_attempts=50, backoff=[0.2])
+
+
+def ran(key: int) -> int:
+    """Every job returns its attempt, so that a stored result says which execution made it."""
+    context = current()
+    note("ran", key, context.job_id, context.attempt)
+    return context.attempt
+
+
+async def hold(seconds: float, scopes: dict[str, int]) -> None:
+    token = f"{current().job_id}@{time.monotonic_ns()}"
+    note("take", token, *(f"{scope}={units}" for scope, units in scopes.items()))
+    try:
+        await asyncio.sleep(seconds)
+    finally:
+        note("give", token)
+
+
+async def write_once(name: str) -> None:
+    connection = await current().transaction()
+    await connection.execute("INSERT INTO effects VALUES ($1)", name)
+
+
+@job
+async def plain(key: int) -> int:
+    return ran(key)
+
+
+@job
+def threaded(key: int) -> int:
+    """A thread can't be stopped, so a worker that thaws has a late result to offer."""
+    attempt = ran(key)
+    time.sleep(4)
+    return attempt
+
+
+@job
+async def pay(key: int) -> int:
+    await write_once(f"pay:{key}")
+    await asyncio.sleep(0.02)
+    return ran(key)
+
+
+@job
+async def flaky(key: int) -> int:
+    if (attempt := ran(key)) == 1:
+        await write_once(f"rolled-back:{key}")
+        raise ValueError("meant to fail")
+    return attempt
+
+
+@job
+async def doomed(key: int) -> int:
+    ran(key)
+    raise Abort("meant to fail")
+
+
+@app.job(queue="providers", concurrency_group="tenant:{tenant}", cost_units="{cost}", max_attempts=50)
+async def call_provider(key: int, tenant: int, cost: int) -> int:
+    await hold(0.015, {"providers": cost, f"tenant:{tenant}": cost})
+    return ran(key)
+
+
+@app.job(concurrency_group="serial", concurrency_limit=BUDGETS["serial"], max_attempts=50)
+async def serial(key: int) -> int:
+    await hold(0.015, {"serial": 1})
+    return ran(key)
+
+
+@app.job(concurrency_group="metered", max_attempts=50, backoff=[0.2])
+async def metered(key: int) -> int:
+    admitted = (await app.jobs.get(current().job_id).status()).started_at
+    assert admitted is not None
+    note("admitted", current().job_id, admitted.timestamp())
+    return ran(key)
+
+
+@job
+async def beat() -> None:
+    note("beat", current().job_id)
+
+
+app.schedule("beat", beat.bind(), every=BEAT)
+
+
+def moved(state: State) -> State:
+    return {"trail": [*state.get("trail", []), current().step_name]}
+
+
+@step
+async def reserve(state: State) -> State:
+    await write_once(f"reserve:{state['key']}")
+    return {**moved(state), "items": list(range(BRANCHES)), "parts": list(range(CHILDREN))}
+
+
+@app.step(queue="providers", concurrency_group="tenant:0{tenant}", cost_units=2, max_attempts=50)
+async def quote(state: State, item: int) -> State:
+    await hold(0.01, {"providers": 2, f"tenant:0{state['tenant']}": 2})
+    return {"square": item * item}
+
+
+@step
+async def pack(state: State) -> State:
+    await write_once(f"pack:{state['key']}:{state['item']}")
+    return {"packed": state["item"]}
+
+
+@step
+async def ship(state: State) -> State:
+    return moved(state)
+
+
+order = (
+    app.workflow("order")
+    .then(reserve)
+    .for_each("items", quote, "quotes")
+    .wait_for_signal("approval", "approval")
+    .start_workflows("parts", app.workflow("part").then(pack), "part_ids")
+    .wait_for_workflows("part_ids", result_key="packs")
+    .then(ship)
+)
+
+
+@step
+async def spend(state: State, item: int) -> None:
+    await current().charge(3)
+    note("charged", state["key"], 3)
+
+
+@step
+async def wander(state: State) -> State:
+    note("wandered", state["key"], len(state.get("trail", [])), 2)
+    return {**moved(state), "_next_step": "wander"}
+
+
+spender = app.workflow("spender").max_spend(MAX_SPEND).for_each("items", spend)
+wanderer = app.workflow("wanderer").max_cost_units(MAX_COST_UNITS).then(wander, cost_units=2)
+
+
+@step
+async def count(state: State, event: object) -> State:
+    return {"count": state["count"] + 1, "_event": "counted"}
+
+
+counter = (
+    app.machine("counter")
+    .state("idle").on("add", "counting").on("close", "closed")
+    .state("counting").action(count).on("counted", "idle")
+    .state("closed", terminal="completed")
+)  # fmt: skip

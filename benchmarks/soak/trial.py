@@ -1,0 +1,85 @@
+"""One trial: load and faults together, then quiet until the work is done, then the verdict."""
+
+import asyncio
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from benchmarks.harness.output import table
+from benchmarks.harness.server import connected
+from benchmarks.soak.account import Account
+from benchmarks.soak.app import CREATE_EFFECTS, app
+from benchmarks.soak.fleet import LEASE, Fleet
+from benchmarks.soak.judge import Judge
+from benchmarks.soak.load import Load
+
+PATIENCE = 5 * LEASE
+"""With no job or run ending for this long, whatever is left is stuck."""
+UNFINISHED = """
+SELECT (SELECT count(*) FROM queuety.jobs WHERE handler <> 'beat')
+    + (SELECT count(*) FROM queuety.runs WHERE finished_at IS NULL)
+    + (SELECT greatest(0, count(*) - $1) FROM queuety.workers)
+"""
+
+Faults = Callable[[float], Awaitable[Mapping[str, object]]]
+"""Makes trouble for so many seconds, and returns figures about it."""
+
+
+@contextmanager
+def fleet_on(dsn: str) -> Iterator[Fleet]:
+    """Its ledger and log are kept if the block raises."""
+    fleet = Fleet(dsn, Path(tempfile.mkdtemp(prefix="queuety-soak-")))
+    try:
+        yield fleet
+    except BaseException:
+        print(f"The ledger and the workers' log are in {fleet.directory}")
+        raise
+    finally:
+        fleet.kill_all()
+    shutil.rmtree(fleet.directory)
+
+
+async def run_trial(
+    dsn: str, fleet: Fleet, prefixes: Sequence[Sequence[str]], load: Load, faults: Faults, seconds: float
+) -> None:
+    """Start a worker behind each of the command `prefixes`. Exits with 1 if any guarantee is broken."""
+    os.environ["QUEUETY_DSN"] = dsn
+    async with connected(dsn) as admin:
+        await admin.execute(CREATE_EFFECTS)
+    async with app, asyncio.TaskGroup() as tasks:
+        fleet.members += map(fleet.spawn, prefixes)
+        veteran = fleet.members[0].pid
+        keeper = tasks.create_task(fleet.replace_the_dead())
+        loading = tasks.create_task(load.run(seconds))
+        figures = await faults(seconds)
+        await loading
+        await _quiet(dsn, len(prefixes))
+        keeper.cancel()
+    await fleet.stop()
+    await asyncio.sleep(1)  # for the server to see the connections close
+    async with connected(dsn) as admin:
+        judge = Judge(load, Account(fleet, len(load.kinds)), admin)
+        await judge.hear_all(veteran)
+    rows = {"Minutes of faults": f"{seconds / 60:.3g}", **figures, **judge.figures}
+    print(
+        table(["Figure", "Value"], [[name[0].upper() + name[1:], str(value)] for name, value in rows.items()])
+    )
+    findings = [f"{name} ({len(cases)}), such as {cases[:3]}" for name, cases in judge.findings.items()]
+    if findings := findings + fleet.findings:
+        raise SystemExit("\n".join(f"BROKEN: {finding}" for finding in findings))
+    print("Nothing was lost, doubled, overspent or leaked.")
+
+
+async def _quiet(dsn: str, workers: int) -> None:
+    async with connected(dsn) as admin:
+        fewest, progress_at = None, time.monotonic()
+        while time.monotonic() < progress_at + PATIENCE:
+            if not (left := await admin.fetchval(UNFINISHED, workers)):
+                return
+            if fewest is None or left < fewest:
+                fewest, progress_at = left, time.monotonic()
+            await asyncio.sleep(1)
