@@ -1,0 +1,1 @@
+"""Times Queuety alone: with its features on, as things grow, and one feature at a time."""
