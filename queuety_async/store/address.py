@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, TypeAlias
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import parse_qs, urlencode, urlsplit
 
 import asyncpg
 
@@ -21,6 +21,13 @@ else:
 
 DRIVER_ERRORS = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 CONNECT_TIMEOUT = 10
+ENGINE_ONLY = {
+    "prepared_statement_cache_size",
+    "statement_cache_size",
+    "command_timeout",
+    "timeout",
+    "async_fallback",
+}
 NO_DSN = (
     "No database is configured. Pass a DSN or set QUEUETY_DSN; "
     "for development, `queuety db start` starts a local one and prints its DSN."
@@ -60,9 +67,10 @@ class Address:
         dsn = (dsn or os.environ.get("QUEUETY_DSN", "")).strip()
         if not dsn:
             raise DatabaseUnavailable(NO_DSN)
-        dsn = re.sub(r"^postgres(ql)?\+\w+://", "postgresql://", dsn)
+        host = _host(plain := re.sub(r"^postgres(ql)?\+\w+://", "postgresql://", dsn))
+        dsn = dsn if plain == dsn else _without_engine_options(plain)
         settings = {"application_name": "queuety"} if "application_name" not in dsn else {}
-        return cls(schema, _host(dsn), partial(asyncpg.connect, dsn, server_settings=settings))
+        return cls(schema, host, partial(asyncpg.connect, dsn, server_settings=settings))
 
     async def connect(self, *_: object, **__: object) -> Connection:
         # A transaction pooler can't keep named statements.
@@ -109,6 +117,17 @@ async def close(connection: Connection) -> None:
         await connection.close(timeout=1)
     except DRIVER_ERRORS:
         connection.terminate()
+
+
+def _without_engine_options(dsn: str) -> str:
+    """The options in a SQLAlchemy URL are the driver's arguments, and it repeats `host` for several."""
+    base, _, query = dsn.partition("?")
+    options = {
+        "sslmode" if name == "ssl" else name: ",".join(values)
+        for name, values in parse_qs(query).items()
+        if name not in ENGINE_ONLY
+    }
+    return f"{base}?{urlencode(options)}" if options else base
 
 
 def _host(dsn: str) -> str:

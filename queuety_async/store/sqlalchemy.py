@@ -17,4 +17,9 @@ async def begun_connection(given: AsyncSession | AsyncConnection) -> Connection:
     if not driver.is_in_transaction():
         # SQLAlchemy sends BEGIN only with its own first statement. Ours would commit at once.
         await connection.exec_driver_sql("SELECT")
+    if not driver.is_in_transaction():
+        raise InvalidDefinition(
+            "The SQLAlchemy session is in AUTOCOMMIT, so it has no transaction to join. "
+            "Use one with another isolation level."
+        )
     return driver
