@@ -70,6 +70,9 @@ def _refusal(need: Need, limits: dict[str, Any]) -> BudgetExceeded | None:
             ("rate_limit", rate, need.rate_units),
         ):
             if limit is not None and needed > limit:
-                cure = f"by {need.handler!r} in {kind} {name!r}, so it could never start. Lower its units or raise the limit."
+                cure = (
+                    f"by {need.handler!r} in {kind} {name!r}, so it could never start. "
+                    "Lower its units or raise the limit."
+                )
                 return BudgetExceeded(f"{kind}_{setting}", limit, needed, cure)
     return None

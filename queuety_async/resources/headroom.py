@@ -1,20 +1,18 @@
-"""A worker's own admission: what its memory and its time allow it to start.
-
-Jobs share one heap, so a job's memory can't be read. It is inferred in two ways: growth that the
-running jobs' profiles don't explain is shared among them, and a drop as a job ends was that job's.
-"""
+"""A worker's own admission: what its memory and its time allow it to start."""
 
 import math
-from collections.abc import Iterable
 from typing import NamedTuple
 
-from queuety_async.resources.memory import SystemMemory, process_memory
+from queuety_async.resources.gauge import MB, SAMPLE_EVERY, Gauge
+from queuety_async.resources.memory import SystemMemory
 from queuety_async.resources.profile import Profile
 
-MB = 1 << 20
-SAMPLE_EVERY = 0.02
+__all__ = ["SAMPLE_EVERY", "Headroom", "Offer"]
+
 SYSTEM_EVERY = 0.2
-RAMP_TIME = 0.7
+RAMP_TIME = 0.65
+Deferral = tuple[str, str]
+"""A reason of `explain()`, and what it says of the worker."""
 
 
 class Offer(NamedTuple):
@@ -31,62 +29,45 @@ class Headroom:
         self, concurrency: int, most_bytes: int | None, headroom_bytes: int, system_headroom_bytes: int | None
     ) -> None:
         self.profiles: dict[str, Profile] = {}
-        self.deferrals: dict[str, tuple[str, str]] = {}
-        """The handlers that the last offer left out, each with the reason and its detail."""
-        self.rss = self._baseline = process_memory()
-        self._ceiling = None if most_bytes is None else most_bytes - headroom_bytes
+        self.deferrals: dict[str, Deferral] = {}
+        """The handlers that the last offer left out."""
+        self._gauge = Gauge(self.profiles.values())
+        self._ceiling = math.inf if most_bytes is None else most_bytes - headroom_bytes
         self._system = None if system_headroom_bytes is None else SystemMemory()
         self._system_headroom = system_headroom_bytes or 0
-        self._system_ceiling: int | None = None
+        self._system_ceiling = math.inf
+        self._system_at = -math.inf
         self._is_watching = most_bytes is not None or self._system is not None
-        self._ramp_step = RAMP_TIME / max(1, math.ceil(math.log2(concurrency)))
-        self._sampled_at = self._system_at = -math.inf
-        self._is_growing = False
+        self._ramp_step = RAMP_TIME / max(7, math.ceil(math.log2(concurrency)))
+
+    @property
+    def rss(self) -> int:
+        return self._gauge.rss
 
     @property
     def is_exhausted(self) -> bool:
         """Whether the process has reached `max_memory_mb`, with what its jobs will give back left out."""
-        return self._ceiling is not None and self._baseline >= self._ceiling
+        return self._gauge.baseline >= self._ceiling
 
     def sample(self, now: float) -> bool:
         """Read the memory and learn from it. True if a handler may now run more jobs at once."""
-        self._sampled_at = now
-        rss = process_memory()
-        growth, self.rss = rss - self.rss, rss
-        self._is_growing = growth > 2 * MB
-        active = [profile for profile in self.profiles.values() if profile.running]
-        unexplained = min(growth, rss - self._baseline - _expected(active))
-        learners = [profile for profile in active if profile.declared_bytes is None]
-        learners = [profile for profile in learners if not profile.is_known] or learners
-        if unexplained > 0 and learners:
-            share = unexplained // sum(profile.running for profile in learners)
-            for profile in learners:
-                profile.measure(profile.peak_bytes + share)
-        self._baseline = min(rss, max(self._baseline, rss - _expected(active)))
-        if self._system is not None and now - self._system_at >= SYSTEM_EVERY:
-            self._system_at, available = now, self._system.available()
-            self._system_ceiling = None if available is None else rss + available - self._system_headroom
-        return sum(self._widen_ramp(profile, now) for profile in active if not profile.is_known) > 0
+        self._gauge.sample(now)
+        ramping = [profile for profile in self.profiles.values() if profile.running and not profile.is_known]
+        return sum(self._widen_ramp(profile, now) for profile in ramping) > 0
 
     def ended(
-        self, profile: Profile, seconds: float, has_completed: bool, in_thread: bool, now: float
+        self, profile: Profile, started: float, has_completed: bool, in_thread: bool, now: float
     ) -> None:
         """Call it as a job ends, while it still counts as running."""
-        if not profile.is_known or (seconds > SAMPLE_EVERY / 2 and self.rss - self._baseline > 4 * MB):
-            before = self.rss
-            self.sample(now)
-            if before - self.rss > MB:
-                # Threads free their memory side by side, so one drop may be several jobs'.
-                profile.measure((before - self.rss) // (profile.running if in_thread else 1))
-            profile.is_known = profile.is_known or has_completed
+        gauge = self._gauge
+        gauge.ended(profile, started, in_thread, now)
+        if has_completed and not profile.is_known:
+            profile.is_known = True
+            if profile.running == 1:
+                profile.kept_bytes = min(profile.peak_bytes, gauge.rss - gauge.baseline)
 
     def offer(self, room: int, is_idle: bool, seconds_left: float | None, now: float) -> Offer:
-        if now - self._sampled_at >= SAMPLE_EVERY:
-            self.sample(now)
-        profiles = self.profiles.values()
-        projected = max(self.rss, self._baseline + _expected(profiles))
-        own = math.inf if self._ceiling is None else self._ceiling - projected
-        system = math.inf if self._system_ceiling is None else self._system_ceiling - projected
+        own, system = self._left(now)
         free = min(own, system)
         if is_idle and own < 0:
             room = min(room, 1)
@@ -94,20 +75,18 @@ class Headroom:
         caps: list[int | None] = []
         needs: list[int | None] = []
         unmetered = 0
-        for profile in profiles:
-            need = profile.peak_bytes
-            deferral = _deferral(profile, math.inf if is_idle else own, system, seconds_left)
+        for profile in self.profiles.values():
+            need, cap = profile.peak_bytes, None
+            if need > system and profile.kept_bytes and not profile.running:
+                need, cap = max(0, need - profile.kept_bytes), 1
+            deferral = _deferral(profile, need, math.inf if is_idle else own, system, seconds_left)
             if deferral is None and self._is_watching and not profile.is_known:
-                caps.append(max(0, profile.ramp - profile.running))
-                if not caps[-1]:
-                    deferral = (
-                        "ramp",
-                        f"runs {profile.running} of its jobs while it learns how much memory they take",
-                    )
-            else:
-                caps.append(None if deferral is None else 0)
+                cap = profile.ramp - profile.running
+                if cap <= 0:
+                    deferral = "ramp", f"runs {profile.running} of its jobs while it learns their memory"
             if deferral is not None:
-                self.deferrals[profile.name] = deferral
+                self.deferrals[profile.name], cap = deferral, 0
+            caps.append(cap)
             # A need that can't bind is left out, which lets the claim take such jobs in bulk.
             if need * room * 8 <= free:
                 unmetered = max(unmetered, need * room)
@@ -120,36 +99,42 @@ class Headroom:
         # With nothing running, one job is admitted whatever it needs, so that none waits for ever.
         return Offer(room, caps, [min(need, memory) if need and is_idle else need for need in needs], memory)
 
+    def _left(self, now: float) -> tuple[float, float]:
+        """The bytes that further jobs may take: under `max_memory_mb`, and in the container or host."""
+        gauge = self._gauge
+        if self._system is not None and now - self._system_at >= SYSTEM_EVERY:
+            gauge.sample(now)
+            self._system_at, available = now, self._system.available()
+            self._system_ceiling = (
+                math.inf if available is None else gauge.rss + available - self._system_headroom
+            )
+        elif now - gauge.sampled_at >= SAMPLE_EVERY:
+            gauge.sample(now)
+        projected = gauge.projected()
+        return self._ceiling - projected, self._system_ceiling - projected
+
     def _widen_ramp(self, profile: Profile, now: float) -> bool:
         if profile.ramp_at is None or profile.running < profile.ramp:
             profile.ramp_at = now + self._ramp_step - SAMPLE_EVERY
-        elif now >= profile.ramp_at and not self._is_growing:
+        elif now >= profile.ramp_at and now - self._gauge.grew_at > 2 * SAMPLE_EVERY:
             profile.ramp, profile.ramp_at = profile.ramp * 2, now + self._ramp_step - SAMPLE_EVERY / 2
             return True
         return False
 
 
-def _expected(profiles: Iterable[Profile]) -> int:
-    return sum([profile.running * profile.peak_bytes for profile in profiles if profile.running])
-
-
 def _deferral(
-    profile: Profile, own: float, system: float, seconds_left: float | None
-) -> tuple[str, str] | None:
-    need = profile.peak_bytes
-    if need > own:
-        return (
-            "memory",
-            f"has {max(0, own) // MB:.0f} MB left under max_memory_mb; this job needs about {need // MB} MB",
-        )
-    if need > system:
-        return (
-            "system_memory",
-            f"has {max(0, system) // MB:.0f} MB left in its container or host; this job needs about {need // MB} MB",
-        )
+    profile: Profile, need: int, own: float, system: float, seconds_left: float | None
+) -> Deferral | None:
+    for reason, left, where in (
+        ("memory", own, "under max_memory_mb"),
+        ("system_memory", system, "in its container or host"),
+    ):
+        if need > left:
+            return (
+                reason,
+                f"has {max(0, left) // MB:.0f} MB left {where}; this job needs about {need // MB} MB",
+            )
     if seconds_left is not None and (seconds := max(profile.seconds, profile.longest)) > seconds_left:
-        return (
-            "time",
-            f"has {max(0, seconds_left):.1f} seconds left of its time budget; this job takes about {seconds:.1f}",
-        )
+        left = max(0, seconds_left)
+        return "time", f"has {left:.1f} seconds left of its time budget; this job takes about {seconds:.1f}"
     return None

@@ -41,23 +41,32 @@ def budget_change(kind: ScopeKind, name: str, units: int | None, layer: str = "d
     }
 
 
-def rate_change(kind: ScopeKind, name: str, rate: Rate | None, layer: str = "declared") -> LimitChange:
-    if rate is not None and not isinstance(rate, Rate):
+def _checked_rate(kind: ScopeKind, name: str, rate: object) -> Rate:
+    if not isinstance(rate, Rate):
         raise InvalidDefinition(
             f"The rate of {kind} {name!r} must be a Rate, such as Rate(100, per=60), not {rate!r}."
         )
+    return rate
+
+
+def rate_change(kind: ScopeKind, name: str, rate: Rate | None, layer: str = "declared") -> LimitChange:
+    if rate is not None:
+        _checked_rate(kind, name, rate)
     return _scope(kind, name) | {f"{layer}_rate": rate and rate.units, f"{layer}_per": rate and rate.per}
 
 
 def declared(
     kind: ScopeKind, budgets: Mapping[str, int] | None, rates: Mapping[str, Rate] | None
 ) -> list[LimitChange]:
+    for setting, given in (("cost_budgets", budgets), ("rate_limits", rates)):
+        if not isinstance(given, Mapping | None):
+            raise InvalidDefinition(f"{kind}_{setting} must be a dict by name, not a {type(given).__name__}.")
     return [
         *(
             budget_change(kind, name, whole(units, f"the budget of {kind} {name!r}"))
             for name, units in (budgets or {}).items()
         ),
-        *(rate_change(kind, name, rate) for name, rate in (rates or {}).items()),
+        *(rate_change(kind, name, _checked_rate(kind, name, rate)) for name, rate in (rates or {}).items()),
     ]
 
 

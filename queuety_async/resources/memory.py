@@ -2,6 +2,7 @@
 
 import os
 import re
+import resource
 import sys
 from collections.abc import Iterator
 from functools import lru_cache
@@ -15,6 +16,11 @@ UNLIMITED = 2**62  # cgroup v1 writes "no limit" as 2**63 rounded down to a page
 def process_memory() -> int:
     """This process's resident memory, in bytes."""
     return _process(os.getpid()).memory_info().rss
+
+
+def highest_process_memory() -> int:
+    """The most that has been resident so far, in bytes."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 @lru_cache(maxsize=1)

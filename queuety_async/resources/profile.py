@@ -2,11 +2,15 @@
 
 from typing import Any
 
+DOUBT = 2 << 20
+"""While a suspicion is larger, no peak is reported, so that other workers ramp up with care."""
+
 
 class Profile:
     __slots__ = (
-        "completed", "declared_bytes", "failed", "is_known", "longest", "measured_bytes", "name", "peak_bytes",
-        "ramp", "ramp_at", "running", "seconds", "total", "waited",
+        "completed", "declared_bytes", "failed", "is_known", "kept_bytes", "last_drop", "longest",
+        "measured_bytes", "name", "ramp", "ramp_at", "running", "seconds", "sure_bytes", "suspected_bytes",
+        "total", "waited",
     )  # fmt: skip
 
     def __init__(self, name: str, declared_bytes: int | None) -> None:
@@ -14,7 +18,14 @@ class Profile:
         self.declared_bytes = declared_bytes
         self.running = 0
         self.is_known = declared_bytes is not None
-        self.peak_bytes = declared_bytes or 0
+        self.sure_bytes = declared_bytes or 0
+        self.measured_bytes = 0
+        """The most that this worker has seen and not yet reported."""
+        self.suspected_bytes = 0
+        """What a job takes if growth that several handlers may have caused was all this one's."""
+        self.kept_bytes = 0
+        """What its first job left in the process, such as a model that the next needn't load."""
+        self.last_drop = 0
         self.seconds = 0.0
         self.ramp = 1
         """Until its memory is known, the most of its jobs that may run at once."""
@@ -22,19 +33,28 @@ class Profile:
         self._reset()
 
     def _reset(self) -> None:
-        self.completed = self.failed = self.measured_bytes = 0
+        self.completed = self.failed = 0
         self.total = self.longest = self.waited = 0.0
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(self.sure_bytes, self.suspected_bytes)
+
+    def suspect(self, size: int) -> None:
+        if self.declared_bytes is None:
+            self.suspected_bytes = max(self.suspected_bytes, size)
 
     def measure(self, size: int) -> None:
         """One of its jobs was seen to take this much."""
         self.measured_bytes = max(self.measured_bytes, size)
         if self.declared_bytes is None:
-            self.peak_bytes = max(self.peak_bytes, size)
+            self.sure_bytes = max(self.sure_bytes, size)
 
     def take_report(self) -> dict[str, Any] | None:
         """What its jobs did since the last report, as a row of `handler_minutes`."""
         if not self.completed and not self.failed:
             return None
+        is_sure = self.is_known and self.suspected_bytes <= self.sure_bytes * 1.1 + DOUBT
         report = {
             "handler": self.name,
             "completed": self.completed,
@@ -42,9 +62,11 @@ class Profile:
             "total_seconds": self.total,
             "longest_seconds": self.longest,
             "waited_seconds": self.waited,
-            "peak_bytes": self.measured_bytes if self.is_known else None,
+            "peak_bytes": self.measured_bytes if is_sure else None,
         }
         self.seconds = max(self.seconds, self.longest)
+        if is_sure:
+            self.measured_bytes = 0
         self._reset()
         return report
 
@@ -54,6 +76,6 @@ class Profile:
         if self.declared_bytes is not None:
             return
         if peak_bytes is not None:
-            self.is_known, self.peak_bytes = True, max(peak_bytes, self.measured_bytes)
+            self.is_known, self.sure_bytes = True, max(peak_bytes, self.measured_bytes)
         elif not self.running and not self.completed:
-            self.is_known, self.peak_bytes, self.ramp, self.ramp_at = False, self.measured_bytes, 1, None
+            self.is_known, self.sure_bytes, self.ramp, self.ramp_at = False, self.measured_bytes, 1, None

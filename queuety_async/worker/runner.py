@@ -109,7 +109,9 @@ class Runner:
         profile.waited += job.waited
         if seconds > profile.longest:
             profile.longest = seconds
-        if seconds > 0.01 or not profile.is_known:
-            self._headroom.ended(profile, seconds, job.outcome is None, not job.handler.is_async, now)
+        if seconds > 0.01 or not profile.is_known or profile.suspected_bytes:
+            self._headroom.ended(
+                profile, job.batch.started, job.outcome is None, not job.handler.is_async, now
+            )
         profile.running -= 1
         self._on_end(job)

@@ -1,12 +1,13 @@
 """A worker's options."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypedDict
+from functools import partial
+from typing import Any, TypedDict
 
 from queuety_async.errors import InvalidDefinition
 from queuety_async.text import checked_name
-from queuety_async.units import Duration, seconds, whole
+from queuety_async.units import MOST_MEGABYTES, Duration, seconds, whole
 
 SHORTEST_LEASE = 0.5
 
@@ -43,36 +44,49 @@ class WorkerSettings:
 
     @classmethod
     def checked(cls, options: WorkerOptions) -> "WorkerSettings":
-        if unknown := options.keys() - WorkerOptions.__annotations__.keys():
-            raise InvalidDefinition(
-                f"A worker has no option {min(unknown)!r}. It takes {', '.join(WorkerOptions.__annotations__)}."
-            )
-        given = cls(**options)  # type: ignore[arg-type]
-        queues = [given.queues] if isinstance(given.queues, str) else given.queues
-        if queues is not None and not queues:
-            raise InvalidDefinition("queues is empty. Name some, or leave it out to serve all.")
-        settings = cls(
-            queues and list(dict.fromkeys(checked_name(queue, "a queue's name") for queue in queues)),
-            whole(given.concurrency, "concurrency", maximum=100_000),
-            seconds(given.lease, "lease"),
-            seconds(given.drain_timeout, "drain_timeout", allow_zero=True),
-            None if given.max_jobs is None else whole(given.max_jobs, "max_jobs"),
-            None
-            if given.max_memory_mb is None
-            else whole(given.max_memory_mb, "max_memory_mb", maximum=2**24),
-            whole(given.memory_headroom_mb, "memory_headroom_mb", minimum=0, maximum=2**24),
-            bool(given.system_memory_awareness),
-            whole(given.system_memory_headroom_mb, "system_memory_headroom_mb", minimum=0, maximum=2**24),
-            None
-            if given.time_headroom is None
-            else seconds(given.time_headroom, "time_headroom", allow_zero=True),
-        )
+        given: dict[str, Any] = {}
+        for name, value in options.items():
+            if name not in CHECKS:
+                raise InvalidDefinition(f"A worker has no option {name!r}. It takes {', '.join(CHECKS)}.")
+            if value is not None or getattr(cls, name) is not None:
+                given[name] = CHECKS[name](value, name)
+        settings = cls(**given)
         if settings.lease < SHORTEST_LEASE:
             raise InvalidDefinition(
                 f"lease must be at least {SHORTEST_LEASE} seconds, not {settings.lease:g}."
             )
-        if settings.max_memory_mb is not None and settings.max_memory_mb <= settings.memory_headroom_mb:
+        most, headroom = settings.max_memory_mb, settings.memory_headroom_mb
+        if most is not None and most <= headroom:
             raise InvalidDefinition(
-                f"max_memory_mb ({settings.max_memory_mb}) must be more than memory_headroom_mb ({settings.memory_headroom_mb})."
+                f"max_memory_mb ({most}) must be more than memory_headroom_mb ({headroom})."
             )
         return settings
+
+
+def _queues(value: object, setting: str) -> list[str]:
+    if not isinstance(value, Iterable):
+        raise InvalidDefinition(f"{setting} must be a list of names, not {value!r}.")
+    names = [checked_name(name, "a queue's name") for name in ([value] if isinstance(value, str) else value)]
+    if not names:
+        raise InvalidDefinition(f"{setting} is empty. Name some, or leave it out to serve all.")
+    return list(dict.fromkeys(names))
+
+
+def _switch(value: object, setting: str) -> bool:
+    if not isinstance(value, bool):
+        raise InvalidDefinition(f"{setting} must be True or False, not {value!r}.")
+    return value
+
+
+CHECKS: dict[str, Callable[[Any, str], object]] = {
+    "queues": _queues,
+    "concurrency": partial(whole, maximum=100_000),
+    "lease": seconds,
+    "drain_timeout": partial(seconds, allow_zero=True),
+    "max_jobs": whole,
+    "max_memory_mb": partial(whole, maximum=MOST_MEGABYTES),
+    "memory_headroom_mb": partial(whole, minimum=0, maximum=MOST_MEGABYTES),
+    "system_memory_awareness": _switch,
+    "system_memory_headroom_mb": partial(whole, minimum=0, maximum=MOST_MEGABYTES),
+    "time_headroom": partial(seconds, allow_zero=True),
+}

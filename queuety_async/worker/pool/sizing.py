@@ -42,7 +42,7 @@ class PoolSettings:
             raise InvalidDefinition(f"min_workers ({fewest}) can't be more than max_workers ({most}).")
         object.__setattr__(self, "min_workers", fewest)
         object.__setattr__(self, "max_workers", most)
-        object.__setattr__(self, "idle_grace", seconds(idle_grace, "idle_grace"))
+        object.__setattr__(self, "idle_grace", seconds(idle_grace, "idle_grace", allow_zero=True))
 
 
 class Sizing:
