@@ -157,9 +157,11 @@ class Queuety:
         return Guard(self.registry, function, name)
 
     def middleware(self, function: M) -> M:
-        """Run `function(context, call_next)` around every job, step and action. The first added is outermost."""
-        if not callable(function) or len(inspect.signature(function).parameters) != 2:
-            raise InvalidDefinition("A middleware is an async function that takes (context, call_next).")
+        """Run `function(context, call_next)` around every job, step and action. The first is outermost."""
+        try:
+            inspect.signature(function).bind("context", "call_next")
+        except TypeError:
+            raise InvalidDefinition("A middleware is an async function of (context, call_next).") from None
         self.registry.middleware.append(function)
         return function
 
@@ -186,7 +188,7 @@ class Queuety:
         timezone: str = "UTC",
         overlap: Overlap = "allow",
     ) -> None:
-        """Dispatch `call` at each tick, once however many workers there are. Missed ticks collapse into one."""
+        """Dispatch `call` once a tick, however many workers there are. Missed ticks collapse into one."""
         timing = checked_timing(checked_name(name, "a schedule's name"), every, cron, timezone)
         self.schedules.declare(
             Schedule(name, call, timing, one_of(overlap, f"overlap of {name!r}", get_args(Overlap)))

@@ -145,6 +145,7 @@ def current() -> Context:
     context = running.get()
     if context is None:
         raise InvalidTransition(
-            "current() works only in a handler that a worker runs. To call one directly, use testing.context()."
+            "current() works only in a handler that a worker runs. "
+            "To call one directly, use testing.context()."
         )
     return context

@@ -1,6 +1,7 @@
 """Check names, and make any text safe to store."""
 
 import re
+import reprlib
 
 from queuety_async.errors import InvalidDefinition, QueuetyError
 
@@ -8,6 +9,10 @@ LONGEST_NAME = 255
 LONGEST_ERROR = 4000
 # PostgreSQL's text holds neither NUL nor a surrogate, and \x01 separates the parts of a lane's key.
 UNFIT = re.compile("[\x00\x01\ud800-\udfff]")
+
+# A plain repr of a value that shares references can take longer than anyone will wait.
+_shallow = reprlib.Repr()
+_shallow.maxlevel, _shallow.maxlong, _shallow.maxother = 3, 80, 80
 
 
 def checked_name(value: object, what: str, error: type[QueuetyError] = InvalidDefinition) -> str:
@@ -22,7 +27,9 @@ def checked_name(value: object, what: str, error: type[QueuetyError] = InvalidDe
 
 def brief(value: object) -> str:
     """A value's repr, cut to fit in a message."""
-    shown = repr(value[:200] if isinstance(value, str) else value)
+    if isinstance(value, int) and value.bit_length() > 256:  # repr() refuses the longest integers
+        return f"a number of {value.bit_length()} bits"
+    shown = repr(value[:200]) if isinstance(value, str) else _shallow.repr(value)
     return shown if len(shown) <= 80 else shown[:77] + "..."
 
 

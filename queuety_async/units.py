@@ -6,6 +6,7 @@ from decimal import Decimal
 from typing import TypeAlias
 
 from queuety_async.errors import InvalidDefinition
+from queuety_async.text import brief
 
 Duration: TypeAlias = float | timedelta
 
@@ -99,7 +100,7 @@ def _amounts(text: str, setting: str, expected: str) -> list[tuple[Decimal, str]
     if not rest or len(rest) > LONGEST_TEXT:
         raise _refusal(setting, expected, text)
     if rest.startswith("-"):
-        raise InvalidDefinition(f"{setting} can't be negative, but is {_shown(text)}.")
+        raise InvalidDefinition(f"{setting} can't be negative, but is {brief(text)}.")
     if re.search(r"[0-9],[0-9]", rest):
         raise _ambiguity(setting, text, "a comma may mark decimals or thousands. Write 1.5 or 1500")
     if re.search(r"[0-9]:[0-9]", rest):
@@ -115,15 +116,8 @@ def _amounts(text: str, setting: str, expected: str) -> list[tuple[Decimal, str]
 
 
 def _refusal(setting: str, expected: str, value: object) -> InvalidDefinition:
-    return InvalidDefinition(f"{setting} must be {expected}, not {_shown(value)}.")
+    return InvalidDefinition(f"{setting} must be {expected}, not {brief(value)}.")
 
 
 def _ambiguity(setting: str, text: str, reason: str) -> InvalidDefinition:
-    return InvalidDefinition(f"{setting} is {_shown(text)}, which is ambiguous: {reason}.")
-
-
-def _shown(value: object) -> str:
-    if isinstance(value, int) and value.bit_length() > 128:  # repr() refuses the longest integers
-        return f"a number of {value.bit_length()} bits"
-    shown = repr(value)
-    return shown if len(shown) <= LONGEST_TEXT else f"{shown[:LONGEST_TEXT]}..."
+    return InvalidDefinition(f"{setting} is {brief(text)}, which is ambiguous: {reason}.")

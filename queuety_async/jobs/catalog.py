@@ -59,6 +59,7 @@ class Jobs:
             raise InvalidPayload(f"The payload of {name!r} must map its parameters' names to their values.")
         if isinstance(local := self._registry.handlers.get(name), Job):
             recipe = local.options(**options).recipe if options else local.recipe
+            text = local.signature.encode_payload(dict(payload or {}))
         else:
             rows = await self._db.session.line.fetch(FIND_HANDLER, name)
             if not rows:
@@ -66,7 +67,7 @@ class Jobs:
             recipe = Recipe(
                 name, msgspec.json.decode(rows[0][0], type=Options), options, lambda _: rows[0][1]
             )
-        text = codec.encode(dict(payload or {}), f"The payload of {name!r}", is_typed=True)
+            text = codec.encode(dict(payload or {}), f"The payload of {name!r}")
         return await dispatch_job(self._registry, recipe.call(text, codec.decode))
 
     async def dispatch_many(
@@ -89,11 +90,10 @@ class Jobs:
         """The newest jobs that match. For the next page, pass the last one's id as `before`."""
         filters = {
             "status = {}": status and one_of(status, "status", tuple(JobState)),
-            "name = {}": name and checked_name(name, "name"),
-            "queue = {}": queue and checked_name(queue, "queue"),
-            "concurrency_group = {}": concurrency_group
-            and checked_name(concurrency_group, "concurrency_group"),
-            "workflow_id = {}": workflow_id,
+            "name = {}": _filter(name, "name"),
+            "queue = {}": _filter(queue, "queue"),
+            "concurrency_group = {}": _filter(concurrency_group, "concurrency_group"),
+            "workflow_id = {}": None if workflow_id is None else checked_id(workflow_id, "run"),
         }
         return [job_status(row) for row in await fetch_page(self._db, LIST_STATUSES, filters, before, limit)]
 
@@ -131,6 +131,7 @@ class Jobs:
         on_progress: Callable[[int], object] | None,
     ) -> int:
         age = seconds(age, "older_than", allow_zero=True)
+        name, queue = _filter(name, "name"), _filter(queue, "queue")
         [(until,)] = await self._db.fetch("SELECT queuety.now() - $1 * interval '1 second'", age)
         last = count = 0
         while rows := await self._db.fetch(sql, last, status, until, name, queue):
@@ -138,3 +139,7 @@ class Jobs:
             if on_progress is not None:
                 on_progress(count)
         return count
+
+
+def _filter(value: str | None, what: str) -> str | None:
+    return None if value is None else checked_name(value, what)

@@ -16,7 +16,9 @@ R_co = TypeVar("R_co", covariant=True)
 FIND_ENDED = """
 SELECT wanted.id, j.status, j.error, j.result::text
 FROM unnest($1::bigint[]) AS wanted (id)
-LEFT JOIN LATERAL (SELECT status, error, result FROM queuety.job_status WHERE id = wanted.id OFFSET 0) AS j ON true
+LEFT JOIN LATERAL (
+    SELECT status, error, result FROM queuety.job_status WHERE id = wanted.id OFFSET 0
+) AS j ON true
 WHERE j.status IS NULL OR j.status IN ('completed', 'buried', 'cancelled')
 """
 EXPLAIN = """
@@ -24,7 +26,8 @@ SELECT j.status, w.reason, w.detail, w.scope, w.used, w.reserved, w.allowed, w.n
 FROM queuety.job_status AS j LEFT JOIN queuety.waiting_jobs AS w ON w.id = $1 WHERE j.id = $1
 """
 CANCEL = """
-SELECT queuety.cancel_jobs(ARRAY(SELECT id FROM queuety.jobs WHERE id = $1 AND run_id IS NULL), 'it was cancelled')
+SELECT queuety.cancel_jobs(
+    ARRAY(SELECT id FROM queuety.jobs WHERE id = $1 AND run_id IS NULL), 'cancel() was called')
 """
 
 

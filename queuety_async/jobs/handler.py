@@ -52,7 +52,7 @@ class Handler:
         )
         self.rate_limit: LimitChange = rate_change("handler", self.name, options.pop("rate_limit", None))
         self.declared: Options = checked_options(options, owner)
-        self.declared.check_limit_has_group(owner.capitalize())
+        self.declared.check_limit_has_group(f"The handler {self.name!r}")
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise InvalidDefinition(
                 f"The handler {self.name!r} is a generator. Stream with current().emit() instead."
@@ -99,8 +99,7 @@ class Registry:
             {
                 "name": handler.name,
                 "options": handler.declared.over(DEFAULTS),
-                "is_templated": "{" in (handler.declared.concurrency_group or "")
-                or bool(handler.declared.reads),
+                "is_templated": handler.declared.is_templated,
                 "defaults": handler.signature.encode_defaults(handler.declared.reads),
                 "is_step": handler.is_step,
             }

@@ -56,7 +56,7 @@ class Recipe:
         if unique is not None and not isinstance(unique, bool):
             self._more["unique_key"] = "key:" + checked_name(unique, f"unique of {owner}")
         self._options = (checked_options(options, owner).over(declared) if options else declared).complete()
-        self._options.check_limit_has_group(owner.capitalize())
+        self._options.check_limit_has_group(f"A dispatch of {name!r}")
         self.reads = self._options.reads
         self._spec = None if self.reads or unique is True else self._options.spec(name, {}, **self._more)
         self._defaults = {} if self._spec else codec.decode(defaults(None if unique is True else self.reads))
@@ -64,12 +64,20 @@ class Recipe:
     def call(self, payload: str, decode: Callable[[str], Any]) -> JobCall[Any]:
         spec = self._spec
         if spec is None:
-            values = self._defaults | codec.decode(payload)
-            spec = self._options.spec(self._name, values, **self._more)
+            arguments = codec.decode(payload)
+            spec = self._options.spec(self._name, self._defaults | arguments, **self._more)
             if self._is_unique_by_arguments:
-                digest = hashlib.sha256(msgspec.json.encode(values, order="sorted")).hexdigest()
-                spec = msgspec.structs.replace(spec, unique_key=digest)
+                spec = msgspec.structs.replace(spec, unique_key=self._digest(arguments))
         return JobCall(spec, payload, decode, self._connection)
+
+    def _digest(self, arguments: dict[str, Any]) -> str:
+        """Defaults are left out rather than filled in, since a dispatch by name may not know them."""
+        chosen = {
+            name: value
+            for name, value in arguments.items()
+            if name not in self._defaults or not codec.is_same(value, self._defaults[name])
+        }
+        return hashlib.sha256(msgspec.json.encode(chosen, order="sorted")).hexdigest()
 
 
 def _timing(
@@ -114,7 +122,7 @@ class JobWithOptions(Generic[P, R]):
         return self.recipe.call(signature.encode_arguments(args, kwargs), signature.decode_result)
 
     async def dispatch(self, /, *args: P.args, **kwargs: P.kwargs) -> JobHandle[R]:
-        """Store the job. When this returns it is committed, or is part of the given connection's transaction."""
+        """Store the job. On return it is committed, or is part of the given connection's transaction."""
         return await dispatch_job(self._handler.registry, self.bind(*args, **kwargs))
 
 

@@ -11,7 +11,7 @@ from queuety_async.errors import InvalidDefinition, InvalidPayload
 from queuety_async.jobs import templates
 from queuety_async.jobs.backoff import Backoff
 from queuety_async.resources.ceilings import Need
-from queuety_async.text import checked_name
+from queuety_async.text import brief, checked_name
 from queuety_async.units import Duration, seconds, whole
 
 Priority: TypeAlias = Literal["urgent", "high", "normal", "low"]
@@ -97,6 +97,11 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
             | templates.roots(self.rate_units)
         )
 
+    @property
+    def is_templated(self) -> bool:
+        """Also if its group has only doubled braces, which filling turns into single ones."""
+        return bool(self.reads or {"{", "}"} & set(self.concurrency_group or ""))
+
     def spec(self, handler: str, values: Mapping[str, Any] | None, **more: Any) -> Spec:
         """The row for complete options. With no `values`, templates are left at their lightest."""
         full: Any = self
@@ -152,7 +157,7 @@ def checked_options(given: Mapping[str, Any], owner: str, *, may_be_free: bool =
 def one_of(value: Any, what: str, choices: Sequence[str]) -> Any:
     choice = value.strip().lower() if isinstance(value, str) else value
     if choice not in choices:
-        raise InvalidDefinition(f"{what} must be one of {', '.join(choices)}, not {value!r}.")
+        raise InvalidDefinition(f"{what} must be one of {', '.join(choices)}, not {brief(value)}.")
     return choice
 
 

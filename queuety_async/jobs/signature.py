@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from queuety_async import codec
+from queuety_async import codec, value_checks
 from queuety_async.errors import InvalidDefinition, InvalidPayload
 
 Parameter = inspect.Parameter
@@ -32,12 +32,15 @@ class Signature:
         for parameter in self.inspected.parameters.values():
             if parameter.kind in (Parameter.POSITIONAL_ONLY, Parameter.VAR_POSITIONAL):
                 raise InvalidDefinition(
-                    f"The job {self._name!r} can't take {parameter} by position only: arguments are stored by name."
+                    f"The job {self._name!r} can't take {parameter} by position only: "
+                    "arguments are stored by name."
                 )
 
     @cached_property
     def hints(self) -> dict[str, Any]:
         function = self._function
+        while isinstance(function, partial):
+            function = function.func
         try:
             return typing.get_type_hints(
                 function if inspect.isroutine(function) else type(function).__call__, include_extras=True
@@ -49,7 +52,14 @@ class Signature:
 
     @cached_property
     def _typed_names(self) -> set[str]:
-        return {name for name, hint in self.hints.items() if codec.restores(hint)}
+        restored = {name for name, hint in self.hints.items() if value_checks.restores(hint)}
+        return restored & {*self.named, "return"}
+
+    @cached_property
+    def _typed_arguments(self) -> set[str]:
+        """Annotations that no worker could read are refused here, before a job is stored."""
+        _ = self.decode_arguments
+        return self._typed_names
 
     def reader(self, annotation: Any, what: str) -> Callable[[str], Any]:
         try:
@@ -72,9 +82,15 @@ class Signature:
                 self.inspected.bind(*args, **kwargs)
             except TypeError as error:
                 raise InvalidPayload(f"{self._arguments} are wrong: {error}.") from None
+        return self.encode_payload(arguments)
+
+    def encode_payload(self, arguments: dict[str, Any]) -> str:
+        size = 0
         for name, value in arguments.items():
             if type(value) is not int or value.bit_length() > 64:
-                codec.check({name: value}, self._arguments, is_typed=name in self._typed_names, depth=-1)
+                size += value_checks.check(value, self._arguments, name in self._typed_arguments, name)
+                if size > codec.LARGEST_VALUE:
+                    raise InvalidPayload(f"{self._arguments} take more than the limit of 64 MiB as JSON.")
         return codec.encode_checked(arguments, self._arguments)
 
     def encode_defaults(self, names: set[str] | None = None) -> str:

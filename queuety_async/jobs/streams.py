@@ -26,7 +26,8 @@ READ_SUBTREE = READ.format(
     over=RUN_IS_OVER,
     where="""stream_id = (SELECT root_id FROM queuety.runs WHERE id = $1) AND run_id IN (
         WITH RECURSIVE below AS (
-            SELECT $1::bigint AS id UNION ALL SELECT r.id FROM queuety.runs AS r JOIN below ON r.parent_id = below.id
+            SELECT $1::bigint AS id
+            UNION ALL SELECT r.id FROM queuety.runs AS r JOIN below ON r.parent_id = below.id
         ) SELECT id FROM below)""",
 )
 JOB_IS_OVER = "SELECT status IN ('completed', 'buried', 'cancelled') FROM queuety.job_status WHERE id = $1"

@@ -57,7 +57,8 @@ def fill_units(template: str, values: Mapping[str, Any], minimum: int) -> int:
     value = _follow(path, values, template)
     if isinstance(value, bool) or not isinstance(value, int) or not minimum <= value < 2**63:
         raise InvalidPayload(
-            f"The template {template!r} needs a 64-bit whole number of at least {minimum}, not {brief(value)}."
+            f"The template {template!r} needs a 64-bit whole number of at least {minimum}, "
+            f"not {brief(value)}."
         )
     return value
 

@@ -23,12 +23,17 @@ Overlap: TypeAlias = Literal["allow", "skip", "buffer"]
 
 # A new timing starts afresh. The same one keeps its next tick, so that a restart misses none.
 PUBLISH = """
-INSERT INTO queuety.schedules AS s (name, timing, target, overlap, next_at) VALUES ($1, $2::text::jsonb, $3, $4, $5)
-ON CONFLICT (name) DO UPDATE SET timing = excluded.timing, target = excluded.target, overlap = excluded.overlap,
+INSERT INTO queuety.schedules AS s (name, timing, target, overlap, next_at)
+VALUES ($1, $2::text::jsonb, $3, $4, $5)
+ON CONFLICT (name) DO UPDATE SET
+    timing = excluded.timing, target = excluded.target, overlap = excluded.overlap,
     next_at = CASE WHEN s.timing = excluded.timing THEN s.next_at ELSE excluded.next_at END
 WHERE (s.timing, s.target, s.overlap) IS DISTINCT FROM (excluded.timing, excluded.target, excluded.overlap)
 """
-LOCK = "SELECT timing::text, overlap, next_at, is_buffered, last_job_id, last_run_id FROM queuety.schedules WHERE name = $1 FOR UPDATE SKIP LOCKED"
+LOCK = """
+SELECT timing::text, overlap, next_at, is_buffered, last_job_id, last_run_id
+FROM queuety.schedules WHERE name = $1 FOR UPDATE SKIP LOCKED
+"""
 LOOK = "SELECT queuety.now(), queuety.is_unfinished($1, $2)"
 ADVANCE = "UPDATE queuety.schedules SET next_at = $2, is_buffered = $3 WHERE name = $1"
 FIRED = (
@@ -110,7 +115,7 @@ class Schedules:
             published.add(name)
 
     async def fire(self, link: Link, name: str) -> None:
-        """Fire a schedule that is due, in a transaction. Its row's lock makes that once, however many workers try."""
+        """Fire a schedule that is due. The transaction's lock on its row lets only one worker do so."""
         for timing, overlap, next_at, is_buffered, *last in await link.fetch(LOCK, name):
             [(now, is_busy)] = await link.fetch(LOOK, *last)
             is_wanted = is_buffered or next_at <= now

@@ -13,6 +13,7 @@ async def fetch_page(
     db: Database, select: str, filters: Mapping[str, object], before: int | None, limit: int
 ) -> list[Any]:
     """`filters` maps conditions of ours, with `{}` for the value, to values; `None` leaves one out."""
+    before = None if before is None else whole(before, "before", minimum=0)
     given = {
         condition: value for condition, value in {**filters, "id < {}": before}.items() if value is not None
     }

@@ -31,7 +31,8 @@ ORDER BY id LIMIT 200 FOR UPDATE SKIP LOCKED
 FILL = """
 WITH filled AS (
     UPDATE queuety.jobs SET status = 'pending', (concurrency_group, cost_units, rate_units) = (
-        SELECT f ->> 0, (f ->> 1)::bigint, (f ->> 2)::bigint FROM (SELECT $2::text::jsonb -> id::text AS f) AS given)
+        SELECT f ->> 0, (f ->> 1)::bigint, (f ->> 2)::bigint
+        FROM (SELECT $2::text::jsonb -> id::text AS f) AS given)
     WHERE id = ANY ($1::bigint[]) RETURNING id
 )
 SELECT queuety.notify_workers('j', min(id)::text) FROM filled

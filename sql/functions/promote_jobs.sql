@@ -8,6 +8,7 @@ DECLARE
     v_job record;
     v_blocker bigint;
     v_status text;
+    v_places bigint[];
     v_first bigint;
 BEGIN
     SELECT array_agg(id) FILTER (WHERE is_free), array_agg(id) FILTER (WHERE NOT is_free) INTO v_free, v_dependent
@@ -39,11 +40,10 @@ BEGIN
     END LOOP;
 
     IF v_free IS NOT NULL THEN
-        WITH promoted AS (
-            UPDATE queuety.jobs SET status = 'pending', place = nextval('queuety.job_ids')
-            WHERE id = ANY (v_free) RETURNING place
-        )
-        SELECT min(place) INTO v_first FROM promoted;
+        -- Places go by due time, not by the order in which the update meets the rows.
+        SELECT array_agg(id ORDER BY id), array_agg(place ORDER BY id), min(place) INTO v_free, v_places, v_first
+        FROM (SELECT id, nextval('queuety.job_ids') AS place FROM unnest(v_free) AS id) AS placed;
+        UPDATE queuety.jobs SET status = 'pending', place = v_places[width_bucket(id, v_free)] WHERE id = ANY (v_free);
         PERFORM queuety.notify_workers('j', v_first::text);
     END IF;
 END $$;

@@ -33,9 +33,9 @@ BEGIN
     WITH gone AS (
         DELETE FROM queuety.runs WHERE id = ANY (ARRAY(
             SELECT id FROM queuety.runs WHERE id = ANY (ids) AND finished_at IS NOT NULL FOR UPDATE SKIP LOCKED))
-        RETURNING id, root_id, trees
+        RETURNING id, root_id
     )
-    SELECT array_agg(id), array_agg(DISTINCT coalesce(root_id, id)) FILTER (WHERE trees IS NOT NULL) INTO ids, v_roots FROM gone;
+    SELECT array_agg(id), array_agg(DISTINCT coalesce(root_id, id)) INTO ids, v_roots FROM gone;
     PERFORM queuety.delete_jobs(ARRAY(SELECT id FROM queuety.finished_jobs WHERE run_id = ANY (ids)));
     DELETE FROM queuety.history WHERE run_id = ANY (ids);
     DELETE FROM queuety.signals WHERE run_id = ANY (ids);

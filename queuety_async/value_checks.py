@@ -1,0 +1,216 @@
+"""Find what JSON can't hold in a value, and where, before any memory goes to encoding it."""
+
+import dataclasses
+import enum
+import math
+import re
+import types
+import typing
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, Final
+
+import msgspec
+
+from queuety_async.errors import InvalidPayload
+from queuety_async.text import brief
+
+LARGEST_VALUE = 64 * 1024 * 1024
+DEEPEST_NESTING = 128
+LARGEST_INTEGER = 10**4000  # Python refuses to parse much longer ones
+WORTH_REMEMBERING = 256
+LONGEST_PATH = 12
+SURROGATE = re.compile("[\ud800-\udfff]")
+JSON_TYPES = {Any, object, str, int, float, bool, list, dict, tuple, type(None), Mapping, Sequence}
+UNIONS = {typing.Union, types.UnionType}
+TOO_LARGE = "it takes more than the limit of 64 MiB as JSON"
+
+# What will read a value back, and so which types beyond JSON's own it may have.
+NOTHING: Final = 0
+ANNOTATION: Final = 1
+PYDANTIC: Final = 2
+
+# A part that is referred to many times is walked once. Keeping it keeps its id from being reused.
+Measured = dict[tuple[int, int, int], tuple[int, object]]
+
+
+class _Unfit(Exception):
+    def __init__(self, why: str) -> None:
+        super().__init__(why)
+        self.path: list[object] = []
+
+
+def is_pydantic(kind: object) -> bool:
+    return hasattr(kind, "model_validate_json")
+
+
+def restores(annotation: Any) -> bool:
+    """Whether an annotation names some type that JSON lacks, and so brings such values back."""
+    origin, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    if origin is typing.Annotated:
+        return restores(arguments[0])
+    if origin is typing.Literal:
+        return any(isinstance(choice, enum.Enum) for choice in arguments)
+    if origin is not Ellipsis and origin not in JSON_TYPES and origin not in UNIONS:
+        return True
+    return any(map(restores, arguments))
+
+
+def check(value: object, what: str, is_typed: bool, name: str | None = None) -> int:
+    """The least size of `value` as JSON, or `InvalidPayload` with a path, which `name` begins."""
+    try:
+        return _measure(value, is_typed, 0, {})
+    except _Unfit as unfit:
+        keys = ([] if name is None else [name]) + unfit.path[::-1]
+        path = "".join(map(_path_step, keys[:LONGEST_PATH])) + ("..." if len(keys) > LONGEST_PATH else "")
+        raise InvalidPayload(f"{what} can't be stored: at ${path}, {unfit.args[0]}.") from None
+
+
+def _path_step(key: object) -> str:
+    return f".{key}" if isinstance(key, str) and len(key) < 80 and key.isidentifier() else f"[{brief(key)}]"
+
+
+def _measure(value: Any, reader: int, depth: int, measured: Measured) -> int:
+    kind = type(value)
+    if kind is str:
+        if len(value) > LARGEST_VALUE:
+            raise _Unfit(TOO_LARGE)
+        if not value.isascii() and SURROGATE.search(value):
+            raise _Unfit("a string has a lone surrogate")
+        return len(value) + 2
+    if kind is int:
+        bits: int = value.bit_length()
+        if bits > 64 and abs(value) >= LARGEST_INTEGER:
+            raise _Unfit("an integer has more than 4000 digits")
+        return bits >> 2 or 1
+    if kind is float:
+        if not math.isfinite(value):
+            raise _Unfit(f"JSON has no {value}")
+        return 3
+    if value is None or kind is bool:
+        return 4
+    if measured and (known := measured.get((id(value), reader, depth))):
+        return known[0]
+    size = _measure_compound(value, reader, depth, measured)
+    if size > WORTH_REMEMBERING and depth:
+        measured[id(value), reader, depth] = size, value
+    return size
+
+
+def _measure_compound(value: Any, reader: int, depth: int, measured: Measured) -> int:
+    members: Iterable[tuple[Any, Any]]
+    readers = None
+    if isinstance(value, dict):
+        members, size = value.items(), _measure_keys(value, reader, measured)
+    elif isinstance(value, list | tuple) or (reader and isinstance(value, _collections(reader))):
+        members, size = enumerate(value), len(value)
+        if size > LARGEST_VALUE // 2:
+            raise _Unfit(TOO_LARGE)
+    elif (fields := _fields(value)) is not None:
+        members, readers = fields.items(), _field_readers(type(value), reader == PYDANTIC)
+        is_array = isinstance(value, msgspec.Struct) and value.__struct_config__.array_like
+        size = 0 if is_array else sum(map(len, fields))
+    else:
+        return _measure_other(value, reader, depth, measured)
+    if depth >= DEEPEST_NESTING:
+        raise _Unfit(f"it is nested deeper than the limit of {DEEPEST_NESTING}")
+    for key, member in members:
+        try:
+            size += _measure(
+                member, reader if readers is None else readers.get(key, NOTHING), depth + 1, measured
+            )
+        except _Unfit as unfit:
+            unfit.path.append(key)
+            raise
+        if size > LARGEST_VALUE:
+            raise _Unfit(TOO_LARGE)
+    return size + 1
+
+
+def _collections(reader: int) -> tuple[type, ...]:
+    return (set, frozenset, deque) if reader == PYDANTIC else (set, frozenset)
+
+
+def _measure_keys(mapping: dict[Any, Any], reader: int, measured: Measured) -> int:
+    if type(mapping) is not dict and list(mapping) != list(dict.keys(mapping)):
+        raise _Unfit(f"a reordered {type(mapping).__name__} would lose its order. Pass dict(it)")
+    size = 0
+    for key in mapping:
+        if type(key) is not str or not key.isascii():
+            return _measure_unusual_keys(mapping, reader, measured)
+        size += len(key) + 4
+    return size
+
+
+def _measure_unusual_keys(mapping: dict[Any, Any], reader: int, measured: Measured) -> int:
+    keys: dict[str, object] = {}
+    for key in mapping:
+        _measure(key, reader, 1, measured)
+        try:
+            [text] = msgspec.json.decode(msgspec.json.encode({key: 0}))
+        except TypeError:
+            if reader != PYDANTIC:
+                raise _Unfit(f"the key {brief(key)} is neither a string nor a number") from None
+            text = str(key)
+        if keys.setdefault(text, key) is not key:
+            raise _Unfit(f"the keys {brief(keys[text])} and {brief(key)} are the same as strings")
+    return sum(map(len, keys))
+
+
+def _fields(value: Any) -> dict[str, Any] | None:
+    kind = type(value)
+    if is_pydantic(kind):
+        return {
+            name: field for name, field in value if not getattr(kind.model_fields.get(name), "exclude", False)
+        }
+    names = _field_names(kind)
+    if names is None:
+        return None
+    return {name: field for name in names if (field := getattr(value, name)) is not msgspec.UNSET}
+
+
+@lru_cache(maxsize=1024)
+def _field_names(kind: Any) -> Sequence[str] | None:
+    if issubclass(kind, msgspec.Struct):
+        return tuple(kind.__struct_fields__)
+    if dataclasses.is_dataclass(kind):
+        return [field.name for field in dataclasses.fields(kind)]
+    return [field.name for field in kind.__attrs_attrs__] if hasattr(kind, "__attrs_attrs__") else None
+
+
+@lru_cache(maxsize=1024)
+def _field_readers(kind: Any, is_in_pydantic: bool) -> dict[str, int]:
+    """A field such as `dict[str, Any]` restores nothing, though its model does."""
+    if is_pydantic(kind):
+        hints = {name: field.annotation for name, field in kind.model_fields.items()}
+    else:
+        try:
+            hints = typing.get_type_hints(kind)
+        except NameError:
+            hints = dict.fromkeys(_field_names(kind) or (), kind)
+    reader = PYDANTIC if is_in_pydantic or is_pydantic(kind) else ANNOTATION
+    return {name: reader for name, hint in hints.items() if restores(hint)}
+
+
+def _measure_other(value: Any, reader: int, depth: int, measured: Measured) -> int:
+    name = type(value).__name__
+    if isinstance(value, enum.Enum) and (reader or isinstance(value, str | int)):
+        return _measure(value.value, reader, depth, measured)
+    if hasattr(value, "get_secret_value"):
+        raise _Unfit(f"a {name} would be stored masked. Pass a reference to the secret instead")
+    if reader == PYDANTIC:
+        return len(value) if isinstance(value, bytes | str) else 1
+    try:
+        if isinstance(value, msgspec.Raw):
+            raise TypeError
+        size = len(value) if isinstance(value, bytes | bytearray) else len(msgspec.json.encode(value))
+    except (TypeError, ValueError):
+        raise _Unfit(f"JSON can't hold a value of type {name}") from None
+    if not reader:
+        raise _Unfit(
+            f"a value of type {name} would come back as something else. Convert it, or annotate its type"
+        )
+    if size > LARGEST_VALUE:
+        raise _Unfit(TOO_LARGE)
+    return size
