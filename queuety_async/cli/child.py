@@ -7,7 +7,7 @@ import sys
 from queuety_async.cli.logs import set_up_logging
 from queuety_async.cli.mistakes import exit_code
 from queuety_async.cli.target import find_app
-from queuety_async.worker.pool.process import run_worker_process
+from queuety_async.worker.pool import run_worker_process
 
 
 def work() -> int:

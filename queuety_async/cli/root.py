@@ -11,7 +11,21 @@ from queuety_async.cli.mistakes import exit_code
 
 # Each is a module of this package, with a Typer named `cli`.
 COMMANDS = {
+    "demo": "See a guarded workflow digest a folder. Needs no set-up.",
     "work": "Run an app's jobs, in one process or in a pool.",
+    "migrate": "Install or upgrade the schema.",
+    "db": "Run a local PostgreSQL for development.",
+    "top": "Watch queues, budgets and workers, live.",
+    "doctor": "Check the database, and find work that can't run.",
+    "dashboard": "Serve the dashboard.",
+    "job": "Find, explain, dispatch, retry and cancel jobs.",
+    "workflow": "Inspect and steer workflow runs.",
+    "machine": "Inspect state machines, and send them events.",
+    "queue": "See queues, and set their budgets, rates and pauses.",
+    "group": "See groups, and set their budgets, rates and pauses.",
+    "schedule": "List and remove schedules.",
+    "worker": "List the live workers.",
+    "handler": "List and remove stored handlers.",
 }
 
 

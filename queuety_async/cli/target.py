@@ -52,13 +52,15 @@ def find_app(path: str | None, dsn: str | None, schema: str | None) -> Queuety:
     return app
 
 
-def imported(path: str, default_name: str, *kinds: type[T]) -> T:
+def imported(path: str, default_name: str | None, kind: type[T]) -> T:
     """The object at `module:name`. The module may be in the current directory, or be given as its file."""
     module_name, _, name = path.strip().partition(":")
     module_name = module_name.removeprefix("./").removesuffix(".py").replace("/", ".")
-    name = name or default_name
+    name = name or default_name or ""
     if not all(part.replace("-", "_").isidentifier() for part in (*module_name.split("."), *name.split("."))):
-        raise Mistake(f"{path!r} is not of the form MODULE:NAME, such as myapp.tasks:{default_name}.")
+        raise Mistake(
+            f"{path!r} is not of the form MODULE:NAME, such as myapp.tasks:{default_name or kind.__name__.lower()}."
+        )
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     try:
@@ -67,15 +69,12 @@ def imported(path: str, default_name: str, *kinds: type[T]) -> T:
         raise Mistake(_import_failure(module_name, error)) from error
     for part in name.split("."):
         if not hasattr(found, part):
-            others = [
-                key for key, value in getattr(found, "__dict__", {}).items() if isinstance(value, kinds)
-            ]
+            others = [key for key, value in getattr(found, "__dict__", {}).items() if isinstance(value, kind)]
             hint = f" Did you mean {module_name}:{others[0]}?" if others else ""
             raise Mistake(f"The module {module_name!r} has no {name!r}.{hint}")
         found = getattr(found, part)
-    if not isinstance(found, kinds):
-        wanted = " or ".join(kind.__name__ for kind in kinds)
-        raise Mistake(f"{module_name}:{name} is a {type(found).__name__}, not a {wanted}.")
+    if not isinstance(found, kind):
+        raise Mistake(f"{module_name}:{name} is a {type(found).__name__}, not a {kind.__name__}.")
     return found
 
 

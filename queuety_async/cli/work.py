@@ -12,18 +12,18 @@ import typer
 from queuety_async.cli.logs import LogLevel, set_up_logging
 from queuety_async.cli.mistakes import Mistake
 from queuety_async.cli.target import AppArgument, Dsn, Schema, find_app
+from queuety_async.cli.typers import commands
 from queuety_async.units import parse_duration, parse_megabytes
-from queuety_async.worker.pool import PoolSettings, run_pool
-from queuety_async.worker.pool.process import run_worker_process
+from queuety_async.worker.pool import PoolSettings, run_pool, run_worker_process
 from queuety_async.worker.settings import WorkerOptions, WorkerSettings
 
-cli = typer.Typer(add_completion=False, rich_markup_mode=None)
+cli = commands()
 
 PARSERS: dict[str, Callable[[str, str], object]] = {
     "lease": parse_duration,
     "drain_timeout": partial(parse_duration, allow_zero=True),
     "time_headroom": partial(parse_duration, allow_zero=True),
-    "idle_grace": partial(parse_duration, allow_zero=True),
+    "idle_grace": parse_duration,
     "max_memory_mb": parse_megabytes,
     "memory_headroom_mb": partial(parse_megabytes, allow_zero=True),
     "system_memory_headroom_mb": partial(parse_megabytes, allow_zero=True),

@@ -1,0 +1,73 @@
+"""Make a command of an async function that takes an open app and returns a report."""
+
+import asyncio
+import dataclasses
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Any, TypeVar
+
+import asyncpg
+import typer
+
+from queuety_async.app import Queuety
+from queuety_async.cli.mistakes import Mistake
+from queuety_async.cli.output import Report
+from queuety_async.cli.target import AppOption, Dsn, Schema, find_app
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Awaitable[Report]])
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+
+
+def operator_app(path: str | None, dsn: str | None, schema: str | None) -> Queuety:
+    """An app whose opening changes nothing. Of the user's own it has only the address and the guards."""
+    own, app = find_app(path, dsn, schema), Queuety()
+    app.db.settings = dataclasses.replace(own.db.settings, migrate=False)
+    app.registry.guards.update(own.registry.guards)
+    return app
+
+
+def run(app: Queuety, work: Callable[[], Awaitable[T]]) -> T:
+    """Await `work()` with the app open."""
+
+    async def opened() -> T:
+        async with app:
+            return await work()
+
+    try:
+        return asyncio.run(opened())
+    except asyncpg.PostgresError as error:  # such as a role that may only read
+        raise Mistake(f"PostgreSQL refused: {error}") from error
+
+
+def connected(cli: typer.Typer, name: str | None = None) -> Callable[[F], F]:
+    """Add `function(app, ...)` to `cli`, with `--json`, `--app`, `--dsn` and `--schema` after its own options.
+
+    A function that needs to know of `--json` takes `as_json`.
+    """
+
+    def add(function: F) -> F:
+        def command(
+            *,
+            as_json: Json = False,
+            path: AppOption = None,
+            dsn: Dsn = None,
+            schema: Schema = None,
+            **own: Any,
+        ) -> int:
+            app = operator_app(path, dsn, schema)
+            report = run(app, lambda: function(app, **own, **({"as_json": as_json} if is_told else {})))
+            report.show(as_json=as_json)
+            return report.exit_code
+
+        _, *parameters = inspect.signature(function).parameters.values()
+        own = [parameter for parameter in parameters if parameter.name != "as_json"]
+        is_told = own != parameters
+        *shared, _ = inspect.signature(command).parameters.values()
+        command.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *shared)}
+        cli.command(name or function.__name__.replace("_", "-"), help=function.__doc__)(command)
+        return function
+
+    return add

@@ -1,0 +1,110 @@
+"""The arguments that several commands share, and how what is typed there is read."""
+
+import json
+import os
+import re
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from queuety_async.cli.mistakes import Mistake
+from queuety_async.cli.output import agrees
+from queuety_async.resources.limits import Rate
+from queuety_async.store.paging import LARGEST_PAGE
+from queuety_async.text import brief
+from queuety_async.units import parse_duration
+
+LARGEST_ID = 2**63 - 1
+
+
+def id_option(flag: str, about: str) -> Any:
+    return typer.Option(flag, metavar="ID", min=1, max=LARGEST_ID, help=about)
+
+
+Id = Annotated[int, typer.Argument(metavar="ID")]
+Payload = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[JSON]", help="The payload: JSON, @FILE, or - for standard input.", show_default=False
+    ),
+]
+Key = Annotated[
+    str | None, typer.Option("--idempotency-key", metavar="KEY", help="A repeat with it counts once.")
+]
+Before = Annotated[int | None, id_option("--before", "Only those with a lower id: the next page.")]
+Limit = Annotated[
+    int, typer.Option("--limit", "-n", metavar="N", min=1, max=LARGEST_PAGE, help="The most to show.")
+]
+Named = Annotated[str | None, typer.Option("--name", metavar="NAME", help="Only those with this name.")]
+OlderThan = Annotated[
+    str, typer.Option(metavar="TIME", help="Only those that ended this long ago, such as 7d.")
+]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Don't ask first.")]
+
+
+def read_payload(given: str | None) -> Any:
+    if given is None:
+        return None
+    if given in ("-", "@-"):
+        source, data = "Standard input", sys.stdin.buffer.read()
+    elif given.startswith("@"):
+        source = f"The file {given[1:]!r}"
+        try:
+            data = Path(given[1:]).expanduser().read_bytes()
+        except OSError as error:
+            raise Mistake(f"{source} can't be read: {error.strerror}.") from error
+    else:
+        source, data = "The payload", os.fsencode(given)
+    try:
+        return json.loads(data, object_pairs_hook=_object)
+    except RecursionError:
+        raise Mistake(f"{source} is nested too deeply.") from None
+    except UnicodeDecodeError as error:
+        raise Mistake(f"{source} is not UTF-8, at byte {error.start}. Save it as UTF-8.") from error
+    except ValueError as error:
+        hint = f" To read that file, write @{given}." if os.path.isfile(given) else ""
+        raise Mistake(f"{source} is not valid JSON: {error}.{hint}") from error
+
+
+def _object(members: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(members)
+    if len(found) < len(members):
+        [(key, _)] = Counter(key for key, _ in members).most_common(1)
+        raise Mistake(f"The payload has the key {brief(key)} twice. Give it once.")
+    return found
+
+
+def read_rate(text: str) -> Rate:
+    """`1000/1h`, `1000/h`, `90000 per minute` or `5/500ms`."""
+    found = re.fullmatch(r"([0-9][0-9_]{0,24}(?<!_))\s*(?:/|per\s)\s*(.+)", text.strip().lower())
+    if not found:
+        raise Mistake(f"A rate is whole units per duration, such as 100/s or 90000/10m, not {brief(text)}.")
+    per = f"1 {found[2]}" if found[2][0].isalpha() else found[2]
+    return Rate(int(found[1].replace("_", "")), per=parse_duration(per, "The rate's duration"))
+
+
+def read_tags(given: list[str] | None) -> dict[str, str]:
+    tags: dict[str, str] = {}
+    for tag in given or ():
+        name, sign, value = tag.partition("=")
+        if not sign:
+            raise Mistake(f"--tag must be NAME=VALUE, not {brief(tag)}.")
+        if tags.setdefault(name, value) != value:
+            raise Mistake(f"--tag gives {brief(name)} two values, and a run has only one.")
+    return tags
+
+
+async def confirm_deletion(what: str, older_than: str, yes: bool, **filters: str | None) -> float:
+    """Ask before a bulk delete, and return `older_than` in seconds."""
+    age = parse_duration(older_than, "--older-than", allow_zero=True)
+    conditions = [f"{name} {value!r}" for name, value in filters.items() if value is not None]
+    what = f"all {what}" + (f" with {' and '.join(conditions)}" if conditions else "")
+    what += f" that ended more than {older_than.strip()} ago" if age else ""
+    if not yes and not sys.stdin.isatty():
+        raise Mistake(f"This would delete {what}. Add --yes to go ahead.")
+    if not yes and not await agrees(f"Delete {what}?", default=False):
+        raise typer.Abort
+    return age

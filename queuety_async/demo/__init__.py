@@ -1,0 +1,1 @@
+"""`queuety demo`: a guarded workflow that digests a folder, under a shared budget."""
