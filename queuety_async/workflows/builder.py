@@ -1,6 +1,6 @@
 """The workflow builder."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Self, TypedDict, Unpack, get_args
 
 from queuety_async import codec
@@ -79,16 +79,16 @@ class Workflow(Blueprint):
 
     def on_failure(self, step: AnyStep, **options: Unpack[WorkOptions]) -> Self:
         """Run `step(state)` last when the run fails. `current().error` has the cause."""
-        return self._changed(on_failure=self._work(step, "undo", options))
+        return self._changed(on_failure=work(step, "undo", options, self._draft.definition.defaults))
 
     def on_cancel(self, step: AnyStep, **options: Unpack[WorkOptions]) -> Self:
         """Run `step(state)` last when the run is cancelled."""
-        return self._changed(on_cancel=self._work(step, "undo", options))
+        return self._changed(on_cancel=work(step, "undo", options, self._draft.definition.defaults))
 
     def then(
         self, step: AnyStep, *, compensate: AnyStep | None = None, **options: Unpack[StepOptions]
     ) -> Self:
-        """Run `step(state)` and merge its output. Once started, `compensate(state)` undoes it if the run fails."""
+        """Run `step(state)` and merge its output. If the run fails, `compensate(state)` undoes it."""
         task = self._work(step, "step", options)
         return self._add(steps.Task, task.handler, options, compensate, work=task)
 
@@ -113,13 +113,12 @@ class Workflow(Blueprint):
         compensate: AnyStep | None = None,
         **options: Unpack[StepOptions],
     ) -> Self:
-        """Run `step(state, item)` for each item of a list in the state, then `reducer(state, aggregate)`."""
+        """Run `step(state, item)` for each item of a list, then `reducer(state, aggregate)`."""
         branch = self._work(step, "branch", options)
-        most = self._draft.definition.limits.get("max_for_each_items")
         return self._add(
             steps.ForEach, branch.handler, options, compensate,
             items_key=_key(items_key, "items_key"), work=branch, result_key=_optional_key(result_key),
-            reducer=reducer and self._work(reducer, "reducer", {}), **_mode(mode, quorum, most, branch.handler),
+            reducer=reducer and self._work(reducer, "reducer", {}), **_mode(mode, quorum, branch.handler),
         )  # fmt: skip
 
     def delay(self, duration: Duration, **naming: Unpack[Naming]) -> Self:
@@ -142,13 +141,15 @@ class Workflow(Blueprint):
         earlier = [step.name for step in self._draft.definition.steps]
         if target_step not in earlier:
             raise InvalidDefinition(
-                f"repeat_until in {self.name!r} must jump to an earlier step ({', '.join(earlier)}), not {target_step!r}."
+                f"repeat_until in {self.name!r} must jump to an earlier step ({', '.join(earlier)}), "
+                f"not {target_step!r}."
             )
         if (state_key is None) == (condition is None):
             raise InvalidDefinition(f"repeat_until({target_step!r}) needs either state_key or condition.")
         return self._add(
             steps.RepeatUntil, "repeat_until", options if condition else _only(options),
-            target=target_step, state_key=_optional_key(state_key, "state_key"), expected=codec.encode(expected, "expected"),
+            target=target_step, state_key=_optional_key(state_key, "state_key"),
+            expected=codec.encode(expected, "expected"),
             condition=condition and self._work(condition, "condition", options),
             max_iterations=None if max_iterations is None else whole(max_iterations, "max_iterations"),
         )  # fmt: skip
@@ -205,7 +206,8 @@ class Workflow(Blueprint):
         name, hash, children = self._child(definition)
         return self._changed(*children)._add(
             steps.StartWorkflows, f"start_{name}", _only(naming),
-            items_key=_key(items_key, "items_key"), definition=hash, result_key=_key(result_key, "result_key"),
+            definition=hash, items_key=_key(items_key, "items_key"),
+            result_key=_key(result_key, "result_key"),
             payload_key=_key(payload_key, "payload_key"), inherit_state=bool(inherit_state),
         )  # fmt: skip
 
@@ -218,19 +220,13 @@ class Workflow(Blueprint):
         **naming: Unpack[Naming],
     ) -> Self:
         """Wait for runs, given by id or by a key of the state. `{"id": result}` goes under `result_key`."""
-        ids = (
-            _key(runs, "the key of the runs")
-            if isinstance(runs, str)
-            else tuple(whole(id, "a run's id") for id in runs)
-        )
-        modes = _mode(mode, quorum, None if isinstance(ids, str) else len(set(ids)), "wait_for_workflows")
         return self._add(
             steps.WaitForWorkflows,
             "wait_for_workflows",
             _only(naming),
-            runs=ids,
+            runs=_runs(runs),
             result_key=_optional_key(result_key),
-            **modes,
+            **_mode(mode, quorum, "wait_for_workflows"),
         )
 
     def start_agents(
@@ -295,7 +291,8 @@ class Workflow(Blueprint):
             )
         if definition._key is not None or definition._tags:
             raise InvalidDefinition(
-                f"The child {definition.name!r} can't have an idempotency key or tags: it gets its parent's tags."
+                f"The child {definition.name!r} can't have an idempotency key or tags. "
+                "Put them on the parent, whose tags pass down."
             )
         return definition.name, definition.definition_hash, (definition._draft.bundle,)
 
@@ -315,16 +312,13 @@ class Workflow(Blueprint):
             name = next(candidate for candidate in candidates if candidate not in taken)
         elif checked_name(name, "a step's name") in taken:
             raise InvalidDefinition(f"{self.name!r} already has a step named {name!r}. Choose another name=.")
-        forget = options.get("forget") or ()
-        keys = tuple(
-            _key(key, "a key to forget") for key in ([forget] if isinstance(forget, str) else forget)
-        )
         step = kind(
             name=name,
-            forget=keys,
+            forget=_forgotten(options.get("forget") or ()),
             compensate=self._work(compensate, "undo", {}) if compensate else None,
             **fields,
         )
+        step.check(self._draft.definition)
         return self._changed(steps=(*existing, step))
 
 
@@ -346,12 +340,24 @@ def _optional_key(key: object, what: str = "result_key") -> str | None:
     return None if key is None else _key(key, what)
 
 
-def _mode(mode: Mode, quorum: int | None, most: int | None, step: str) -> dict[str, Any]:
+def _forgotten(keys: object) -> tuple[str, ...]:
+    """Sorted, so that a set of them gives every process the same hash."""
+    given = keys if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
+    return tuple(sorted({_key(key, "a key to forget") for key in given}))
+
+
+def _runs(runs: object) -> str | tuple[int, ...]:
+    if isinstance(runs, str):
+        return _key(runs, "the key of the runs")
+    if not isinstance(runs, Iterable):
+        raise InvalidDefinition(
+            f"wait_for_workflows takes a key of the state or a list of ids, not {runs!r}."
+        )
+    return tuple(dict.fromkeys(whole(id, "a run's id") for id in runs))
+
+
+def _mode(mode: Mode, quorum: int | None, step: str) -> dict[str, Any]:
     mode = one_of(mode, f"the mode of {step!r}", get_args(Mode))
     if (mode == "quorum") != (quorum is not None):
         raise InvalidDefinition(f"The step {step!r} must have both mode='quorum' and quorum=, or neither.")
-    if quorum is not None and whole(quorum, f"the quorum of {step!r}") > (quorum if most is None else most):
-        raise InvalidDefinition(
-            f"The step {step!r} can never meet a quorum of {quorum}: it has at most {most}. Lower it."
-        )
-    return {"mode": mode, "quorum": quorum}
+    return {"mode": mode, "quorum": None if quorum is None else whole(quorum, f"the quorum of {step!r}")}

@@ -72,6 +72,9 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, tag_fi
         """The run's status while this step waits."""
         return "running"
 
+    def check(self, definition: "Definition") -> None:
+        """Refuse a step that could never complete there."""
+
     def targets(self) -> Iterator[str]:
         """The steps that it names."""
         return iter(())
@@ -135,11 +138,13 @@ class Definition(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, 
                 f"{self.name!r} has no {noun}. Each builder call returns a new definition: keep that."
             )
         for step in self.steps:
+            step.check(self)
             for target in step.targets():
                 if target not in self.positions or (self.is_machine and target == END):
                     known = ", ".join(other.name for other in self.steps)
                     raise InvalidDefinition(
-                        f"The {noun} {step.name!r} of {self.name!r} leads to {target!r}, which is none of: {known}."
+                        f"The {noun} {step.name!r} of {self.name!r} leads to {target!r}, "
+                        f"which is none of: {known}."
                     )
 
 

@@ -1,5 +1,6 @@
 """Create runs."""
 
+import asyncio
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -7,13 +8,14 @@ import msgspec
 
 from queuety_async import codec
 from queuety_async.context import running
-from queuety_async.errors import BudgetExceeded, DatabaseUnavailable
+from queuety_async.errors import DatabaseUnavailable
 from queuety_async.jobs.dispatch import all_or_none
 from queuety_async.jobs.handler import Registry
 from queuety_async.resources.ceilings import Ceilings, Need
 from queuety_async.store.batcher import Batcher
 from queuety_async.store.database import AnyConnection, Session
-from queuety_async.store.link import Line, Queries
+from queuety_async.store.link import Queries
+from queuety_async.workflows import descendants
 from queuety_async.workflows.commit import document
 from queuety_async.workflows.definition import Definition
 from queuety_async.workflows.events import Start
@@ -25,11 +27,6 @@ INSERT INTO queuety.definitions
 SELECT * FROM jsonb_populate_recordset(NULL::queuety.definitions, $1::text::jsonb) ORDER BY hash
 ON CONFLICT DO NOTHING
 """
-READ_PARENT = "SELECT id, coalesce(root_id, id), trees, tags::text FROM queuety.runs WHERE id = $1"
-COUNT = "SELECT queuety.count_in_trees($1, 0, 0, 0, $2, true, true)::text"
-FIND_KEYS = (
-    "SELECT idempotency_key FROM queuety.workflow_dispatch_keys WHERE idempotency_key = ANY ($1::text[])"
-)
 
 
 class Bundle:
@@ -47,6 +44,11 @@ class Bundle:
         for child in children:
             self.definitions |= child.definitions
             self.needs |= child.needs
+
+    def rows(self) -> list[dict[str, Any]]:
+        """Its rows of `queuety.definitions`."""
+        columns = ("hash", "document", "name", "version", "is_machine", "limits")
+        return [{column: getattr(each, column) for column in columns} for each in self.definitions.values()]
 
 
 class RunCall(msgspec.Struct):
@@ -95,27 +97,29 @@ async def dispatch_runs(
     if (parent_id := _parent_id(registry)) is None:
         return await all_or_none(session, calls, RunCall, connection, insert)
 
-    [(_, root_id, trees, tags)] = await session.line.fetch(READ_PARENT, parent_id)
-    inherited = codec.decode(tags or "{}")
+    root_id, trees, tags = await descendants.read_parent(session, parent_id)
     children = [
         msgspec.structs.replace(
-            call, parent=(parent_id, root_id, trees), tags=inherited | (call.tags or {}) or None
+            call, parent=(parent_id, root_id, trees), tags=tags | (call.tags or {}) or None
         )
         if isinstance(call, RunCall)
         else call
         for call in calls
     ]
-    # Counted ahead, on a connection of our own: in the handler's transaction, the tree would stay
-    # locked against the handler's own charges.
-    counted = await _count_descendants(session, trees, children) if trees else 0
+    if not trees or not all(isinstance(call, RunCall) for call in children) or not children:
+        return await all_or_none(session, children, RunCall, connection, insert)
+    connection = children[0].connection if connection is None else connection
+    counted = await descendants.count(session, trees, [call.key for call in children], connection)
     try:
         ids: list[int] = await all_or_none(session, children, RunCall, connection, insert)
     except DatabaseUnavailable:  # they may exist, so they stay counted
         raise
     except Exception:
-        await _uncount(session, trees, counted)
+        await descendants.uncount(session, trees, counted)
         raise
-    await _uncount(session, trees, counted - sum(id > 0 for id in ids))
+    created = sum(id > 0 for id in ids)
+    await descendants.uncount(session, trees, counted - created)
+    await descendants.uncount_on_rollback(session, trees, created, connection)
     return ids
 
 
@@ -124,27 +128,8 @@ def _parent_id(registry: Registry) -> int | None:
     return None if context is None else context._parent_in(registry.db)
 
 
-async def _count_descendants(session: Session, trees: list[int], calls: list[RunCall]) -> int:
-    keys = {call.key for call in calls if call.key is not None}
-    taken = await session.line.fetch(FIND_KEYS, list(keys)) if keys else []
-    count = sum(call.key is None for call in calls) + len(keys) - len(taken)
-    [(refusal,)] = await session.part(_counters).fetch(COUNT, trees, count)
-    if refusal is not None:
-        budget, limit, needed = codec.decode(refusal)
-        raise BudgetExceeded(budget, limit, needed, "for the runs that this step dispatches")
-    return count
-
-
-async def _uncount(session: Session, trees: list[int] | None, count: int) -> None:
-    if trees and count > 0:
-        await session.part(_counters).fetch(COUNT, trees, -count)
-
-
-def _counters(session: Session) -> Queries:
-    """Handlers' transactions may have taken the whole pool."""
-    line = Line(session.address)
-    session.exits.push_async_callback(line.close)
-    return line
+def _publishing(_: Session) -> asyncio.Lock:
+    return asyncio.Lock()
 
 
 async def _prepare(session: Session, bundles: Iterable[Bundle]) -> None:
@@ -153,17 +138,12 @@ async def _prepare(session: Session, bundles: Iterable[Bundle]) -> None:
         if bundle.needs:
             await session.part(Ceilings).check(bundle.needs)
         if not bundle.definitions.keys() <= known.keys():
-            rows = [
-                {
-                    "hash": hash,
-                    "document": each.document,
-                    **{field: getattr(each, field) for field in ("name", "version", "is_machine", "limits")},
-                }
-                for hash, each in bundle.definitions.items()
-            ]
-            await session.line.fetch(PUBLISH, codec.dump(rows))
-            known.make_room()
-            known.update(bundle.definitions)
+            # Of many concurrent first dispatches, only one publishes.
+            async with session.part(_publishing):
+                if not bundle.definitions.keys() <= known.keys():
+                    await session.line.fetch(PUBLISH, codec.dump(bundle.rows()))
+                    known.make_room()
+                    known.update(bundle.definitions)
 
 
 async def _create(registry: Registry, link: Queries, calls: list[RunCall]) -> Sequence[int]:

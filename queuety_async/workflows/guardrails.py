@@ -78,6 +78,7 @@ def plant_tree(move: "Move") -> None:
     if not own:
         return
     [id] = move.new_ids(1)
-    tree = Tree(id, None, cost_units=move.progress.cost_units, **own)
+    progress = move.progress  # a fork begins with counters
+    tree = Tree(id, None, cost_units=progress.cost_units, workflows=progress.started_workflows, **own)
     move.trees = [*move.trees, tree]
     move.planted = tree

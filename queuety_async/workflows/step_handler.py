@@ -27,7 +27,8 @@ class StepHandler(Handler, Generic[P, Returned]):
         super().__init__(registry, function, given)
         if not self._takes(1) and not self._takes(2):
             raise InvalidDefinition(
-                f"The step {self.name!r} must take the state, and at most one more argument that has no default."
+                f"The step {self.name!r} must take the state, "
+                "and at most one more argument that has no default."
             )
         self._output = f"The output of {self.name!r}"
         registry.add(self)

@@ -32,3 +32,25 @@ BEGIN
     WHERE id = ANY (ids);
     RETURN NULL;
 END $$;
+
+-- Gives trees back the descendants whose dispatch was rolled back, and forgets those that committed.
+CREATE OR REPLACE FUNCTION queuety.uncount_rolled_back(waits boolean, tree bigint DEFAULT NULL)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    v record;
+BEGIN
+    FOR v IN
+        -- A restored dump may hold ids from this cluster's future, which pg_xact_status refuses.
+        SELECT ctid AS tid, trees, workflows,
+            CASE WHEN transaction < pg_snapshot_xmax(pg_current_snapshot()) THEN pg_xact_status(transaction)
+                ELSE 'in progress' END AS status
+        FROM queuety.uncommitted_descendants WHERE tree IS NULL OR trees[1] = tree
+        ORDER BY trees FOR UPDATE SKIP LOCKED
+    LOOP
+        CONTINUE WHEN v.status = 'in progress';
+        IF v.status = 'aborted' AND EXISTS (SELECT FROM queuety.trees WHERE id = v.trees[1]) THEN
+            CONTINUE WHEN queuety.count_in_trees(v.trees, 0, 0, 0, -v.workflows, false, waits) IS NOT NULL;
+        END IF;
+        DELETE FROM queuety.uncommitted_descendants WHERE ctid = v.tid;
+    END LOOP;
+END $$;

@@ -5,7 +5,7 @@ from msgspec import UNSET, Raw
 from queuety_async import codec
 from queuety_async.text import brief
 from queuety_async.workflows import guardrails
-from queuety_async.workflows.definition import TREE_LIMITS, Done, Step, StepFailed
+from queuety_async.workflows.definition import TREE_LIMITS, Definition, Done, Step, StepFailed
 from queuety_async.workflows.effects import AwaitRuns, StartChildren
 from queuety_async.workflows.events import Event, RunEnded
 from queuety_async.workflows.move import Move
@@ -55,7 +55,8 @@ def _ended(move: Move) -> dict[int, tuple[str, str | None, str | None]]:
 def _result(move: Move, id: int, result: str | None) -> Raw:
     if result is None:
         raise StepFailed(
-            f"The step {move.step_name!r} can't take the result of run {id}: the results pass the limit of 64 MiB."
+            f"The step {move.step_name!r} can't take the result of run {id}: "
+            "the results pass the limit of 64 MiB."
         )
     return Raw(result)
 
@@ -132,13 +133,16 @@ class WaitForWorkflows(Waiter, frozen=True, tag="wait_for_workflows"):
     def spends(self) -> bool:
         return False
 
+    def check(self, definition: Definition) -> None:
+        if not isinstance(self.runs, str):
+            modes.check_can_be_met(self.name, self.mode, self.quorum, len(self.runs))
+
     def enter(self, move: Move) -> Done | None:
         ids = self._ids(move)
         tally = move.progress.tally = Tally(len(ids), move.progress.epoch)
         if modes.is_hopeless(self.mode, self.quorum, tally):
-            raise StepFailed(
-                f"The step {self.name!r} {modes.shortfall(self.mode, self.quorum, tally)}: it has too few runs."
-            )
+            shortfall = modes.shortfall(self.mode, self.quorum, tally)
+            raise StepFailed(f"The step {self.name!r} {shortfall}: it has too few runs.")
         if not ids:
             return Done(None if self.result_key is None else {self.result_key: raw({})})
         _await_runs(move, ids)
@@ -153,21 +157,15 @@ class WaitForWorkflows(Waiter, frozen=True, tag="wait_for_workflows"):
         else:
             tally.failed += 1
         if modes.is_hopeless(self.mode, self.quorum, tally):
-            raise StepFailed(
-                f"The step {self.name!r} {modes.shortfall(self.mode, self.quorum, tally)}. {_why(move, event)}"
-            )
+            shortfall = modes.shortfall(self.mode, self.quorum, tally)
+            raise StepFailed(f"The step {self.name!r} {shortfall}. {_why(move, event)}")
         if not modes.is_met(self.mode, self.quorum, tally):
             return None
         if self.result_key is None:
             return Done()
         completed = {id: result for id, (status, _, result) in _ended(move).items() if status == "completed"}
-        return Done(
-            {
-                self.result_key: raw(
-                    {id: _result(move, id, completed[id]) for id in self._ids(move) if id in completed}
-                )
-            }
-        )
+        results = {id: _result(move, id, completed[id]) for id in self._ids(move) if id in completed}
+        return Done({self.result_key: raw(results)})
 
     def _ids(self, move: Move) -> list[int]:
         value = move.value(self.runs) if isinstance(self.runs, str) else list(self.runs)

@@ -9,7 +9,7 @@ from msgspec import Raw
 from queuety_async import codec
 from queuety_async.jobs.options import Spec
 from queuety_async.workflows import guardrails
-from queuety_async.workflows.definition import Done, Step, StepFailed, Work
+from queuety_async.workflows.definition import Definition, Done, Step, StepFailed, Work
 from queuety_async.workflows.events import Event, JobEnded
 from queuety_async.workflows.move import Move
 from queuety_async.workflows.run import Missing, Tally
@@ -48,9 +48,8 @@ class FanOut(Step, frozen=True, kw_only=True, tag="fan_out"):
             old.total, old.since, succeeded=old.succeeded, winner=old.winner, bytes=old.bytes
         )
         if modes.is_hopeless(self.mode, self.quorum, tally):
-            raise StepFailed(
-                f"The step {self.name!r} {modes.shortfall(self.mode, self.quorum, tally)}: it has too few items."
-            )
+            shortfall = modes.shortfall(self.mode, self.quorum, tally)
+            raise StepFailed(f"The step {self.name!r} {shortfall}: it has too few items.")
         if modes.is_met(self.mode, self.quorum, tally):
             return self._settle(move, tally)
         self._start_branches(move, tally, items)
@@ -129,10 +128,8 @@ def outputs(move: Move, tally: Tally) -> tuple[dict[int, str], dict[int, str]]:
     ended = sorted(branch for branch in (*(stored or ()), *ours) if branch[1] >= tally.since)
     results = {index: text for index, _, succeeded, text in ended if succeeded}
     # Only the failures since the last retry() count.
-    failures = sorted((branch for branch in ended if not branch[2]), key=lambda branch: -branch[1])[
-        : tally.failed
-    ]
-    return results, {index: text for index, _, _, text in sorted(failures)}
+    newest_first = sorted((-epoch, index, text) for index, epoch, succeeded, text in ended if not succeeded)
+    return results, dict(sorted((index, text) for _, index, text in newest_first[: tally.failed]))
 
 
 class Parallel(FanOut, frozen=True, tag="parallel"):
@@ -160,6 +157,9 @@ class ForEach(FanOut, frozen=True, tag="for_each"):
     @property
     def keeps_outputs(self) -> bool:
         return self.result_key is not None or self.reducer is not None
+
+    def check(self, definition: Definition) -> None:
+        modes.check_can_be_met(self.name, self.mode, self.quorum, definition.limits.get("max_for_each_items"))
 
     def items(self, move: Move) -> list[Raw]:
         items = move.items(self.items_key)

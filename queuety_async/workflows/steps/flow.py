@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from queuety_async import codec
 from queuety_async.workflows import guardrails
-from queuety_async.workflows.definition import Done, Step, Work
+from queuety_async.workflows.definition import Done, Step, StepFailed, Work
 from queuety_async.workflows.events import Event, JobEnded, Timer
 from queuety_async.workflows.move import Move
 from queuety_async.workflows.state import END
@@ -50,6 +50,7 @@ class RepeatUntil(Step, frozen=True, tag="repeat_until"):
 
     def enter(self, move: Move) -> Done | None:
         if self.condition is None:
+            guardrails.check_transition(move)  # before the jump is counted, or retry() would count it again
             return self._decide(move, move.value(self.state_key or ""))
         move.start(self.condition, "condition")
         return None
@@ -66,7 +67,8 @@ class RepeatUntil(Step, frozen=True, tag="repeat_until"):
         is_over = codec.is_same(value, codec.decode(self.expected))
         if not is_over and self.max_iterations is not None:
             if jumps > self.max_iterations:
-                raise guardrails.exceeded(move, "max_iterations", self.max_iterations, jumps)
+                # Not a guardrail that set_limits can raise, so a signal that leads here fails the run too.
+                raise StepFailed(str(guardrails.exceeded(move, "max_iterations", self.max_iterations, jumps)))
             loops[progress.position] = jumps
         progress.loops = loops or None
         return Done(jump=None if is_over else self.target)

@@ -2,6 +2,7 @@
 
 from typing import Literal, TypeAlias
 
+from queuety_async.errors import InvalidDefinition
 from queuety_async.workflows.run import Tally
 
 Mode: TypeAlias = Literal["all", "first_success", "quorum", "settled"]
@@ -10,6 +11,14 @@ Mode: TypeAlias = Literal["all", "first_success", "quorum", "settled"]
 def needed(mode: Mode, quorum: int | None, total: int) -> int:
     """How many must succeed; for `settled`, how many must end."""
     return {"first_success": 1, "quorum": quorum or 1}.get(mode, total)
+
+
+def check_can_be_met(step: str, mode: Mode, quorum: int | None, most: int | None) -> None:
+    if most is not None and (count := needed(mode, quorum, most)) > most:
+        raise InvalidDefinition(
+            f"The step {step!r} needs {count} to succeed, but can have at most {most}. "
+            "Lower its quorum, or give it more."
+        )
 
 
 def is_met(mode: Mode, quorum: int | None, tally: Tally) -> bool:

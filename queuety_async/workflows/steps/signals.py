@@ -6,6 +6,7 @@ from typing import Any, Literal
 from msgspec import Raw
 
 from queuety_async import codec
+from queuety_async.workflows import guardrails
 from queuety_async.workflows.definition import Done, Step, StepFailed
 from queuety_async.workflows.events import Event, Signal, Timer
 from queuety_async.workflows.move import Move
@@ -35,7 +36,8 @@ class WaitForSignals(Step, frozen=True, tag="wait_for_signals"):
     def enter(self, move: Move) -> Done | None:
         if self.correlation_key is not None and self.correlation_key not in move.state:
             raise StepFailed(
-                f"The step {self.name!r} correlates on {self.correlation_key!r}, but the state has no such key."
+                f"The step {self.name!r} correlates on {self.correlation_key!r}, "
+                "but the state has no such key."
             )
         if self.timeout is not None:
             move.wake_in = self.timeout
@@ -66,10 +68,15 @@ class WaitForSignals(Step, frozen=True, tag="wait_for_signals"):
                     break
         else:
             return None
+        value = self.outcome({name: Raw(found[name][1]) for name in self.signals if name in found})
+        patch = split(value) if self.result_key is None else {self.result_key: value}
+        if move.new_signal is None:
+            # If a limit fails the run here, its early signals must still be there for retry().
+            guardrails.check_transition(move)
+            move.check_merge(patch, self.forget)
         for number, _ in found.values():
             move.consume(number)
-        value = self.outcome({name: Raw(found[name][1]) for name in self.signals if name in found})
-        return Done(split(value) if self.result_key is None else {self.result_key: value})
+        return Done(patch)
 
     def _matches(self, move: Move, name: str, payload: str) -> bool:
         if name not in self.signals:
