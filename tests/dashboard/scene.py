@@ -1,0 +1,106 @@
+"""A schema with something of every kind in it, for pages to show."""
+
+import asyncio
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+from queuety_async import Abort, Rate, current
+from tests.support.waiting import eventually, reaches
+
+SECTIONS = ["", "budgets", "waiting", "jobs", "workflows", "machines", "schedules", "workers", "handlers"]
+
+
+@asynccontextmanager
+async def busy(app, mark=""):
+    """Work of every kind, held still under a live worker. `mark` ends every name, value and error."""
+    release = asyncio.Event()
+
+    @app.job(
+        name=f"summarize{mark}", queue=f"providers{mark}", concurrency_group="tenant:{tenant}", cost_units=2
+    )
+    async def summarize(tenant: str):
+        await release.wait()
+
+    @app.job(name=f"export_report{mark}", queue="exports")
+    async def export_report(path: str):
+        raise Abort(f"The bucket refused the upload{mark}")
+
+    @app.step
+    async def plan(state):
+        return {"topics": [f"{topic}{mark}" for topic in ("pricing", "rivals", "patents", "hiring", "press")]}
+
+    @app.step(name=f"research{mark}", concurrency_group="openai", cost_units=5)
+    async def research(state, item):
+        await current().charge(8200)
+        if current().index > 2:
+            await release.wait()
+
+    @app.step
+    async def publish(state):
+        return None
+
+    @app.step
+    async def answer(state, event):
+        return {"_event": "answered"}
+
+    review = app.workflow(f"review{mark}").wait_for_signal(f"approval{mark}")
+    brief = (
+        app.workflow(f"research_brief{mark}")
+        .version(f"v2{mark}")
+        .max_cost_units(40)
+        .max_spend(60_000)
+        .max_transitions(20)
+        .then(plan)
+        .start_workflows("topics", review)
+        .for_each("topics", research, "findings")
+        .wait_for_signal("approval", timeout=3600, on_timeout="plan")
+        .then(publish)
+    )
+    chat = (
+        app.machine(f"chat{mark}")
+        .state("idle")
+        .on(f"message{mark}", "answering")
+        .after(86400, f"done{mark}")
+        .state("answering")
+        .action(answer, on_error="idle")
+        .on("answered", "review")
+        .state("review")
+        .on("approve", f"done{mark}")
+        .on("reject", "idle")
+        .state(f"done{mark}", terminal="completed")
+    )
+    app.schedule(f"nightly{mark}", export_report.bind("all"), cron="0 3 1 1 *", timezone="Europe/Warsaw")
+    await app.queues.set_budget(f"providers{mark}", 20)
+    await app.groups.set_budget("tenant:*", 6)
+    await app.groups.set_budget("openai", 24)
+    await app.groups.set_rate("openai", Rate(60, per=600))
+
+    async with app.worker():
+        try:
+            buried = await export_report.dispatch(f"reports/q3.csv{mark}")
+            run = await brief.tags(tenant=f"acme{mark}").idempotency_key(f"brief:42{mark}").dispatch({})
+            machine = await chat.dispatch({"thread": f"42{mark}"})
+            await machine.send(f"message{mark}", {"text": f"Hello{mark}"})
+            later = await export_report.options(delay=3600).dispatch("later")
+            await summarize.dispatch(f"globex{mark}")
+            *_, waiting = await app.jobs.dispatch_many(summarize.bind(f"acme{mark}") for _ in range(8))
+            await reaches(buried, "buried")
+
+            async def is_still():
+                status = await run.status()
+                running = await app.jobs.list(status="processing")
+                return (status.parts_succeeded, status.budget.spend, len(running)) == (3, 41_000, 6)
+
+            await eventually(is_still)
+            details = [f"jobs/{buried.id}", f"jobs/{waiting.id}", f"runs/{run.id}", f"runs/{machine.id}"]
+            yield SimpleNamespace(
+                buried=buried,
+                waiting=waiting,
+                later=later,
+                run=run,
+                machine=machine,
+                summarize=summarize,
+                paths=SECTIONS + details,
+            )
+        finally:
+            release.set()
