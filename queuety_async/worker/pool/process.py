@@ -1,13 +1,12 @@
 """Run one worker as the whole job of this process."""
 
 import asyncio
-import dataclasses
-import math
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
+from typing import Any
 
 from queuety_async.app import Queuety
 from queuety_async.worker.pool.channel import Channel, Order
@@ -15,13 +14,17 @@ from queuety_async.worker.pool.deadline import ExitDeadline
 from queuety_async.worker.settings import WorkerOptions
 from queuety_async.worker.worker import Worker
 
+Work = Callable[[Worker], Coroutine[Any, Any, int]]
+
 TIME_TO_LEAVE = 5.0
 """After the drain: for handlers to stop, outcomes to be stored, and the app to close."""
 # Less than the second for which a worker that has left keeps the units of handlers that go on.
 TIME_FOR_LEFTOVERS = 0.5
 
 
-def run_worker_process(app: Queuety, options: WorkerOptions, *, in_pool: bool = False) -> int:
+def run_worker_process(
+    app: Queuety, options: WorkerOptions, *, in_pool: bool = False, work: Work = Worker.run
+) -> int:
     """Work until a signal or `max_jobs`, and return the exit status. Call it from the main thread.
 
     SIGTERM or SIGINT drains, and a second one skips the drain. If a task or thread then won't end,
@@ -48,7 +51,7 @@ def run_worker_process(app: Queuety, options: WorkerOptions, *, in_pool: bool = 
                     target=_follow, args=(parent, obey), name="queuety-pool", daemon=True
                 ).start()
             try:
-                runner.run(_work(worker, parent))
+                runner.run(_run(worker, work, parent))
                 deadline.status = 0
             finally:
                 deadline.within(TIME_FOR_LEFTOVERS)
@@ -94,15 +97,14 @@ def _follow(parent: Channel, obey: Callable[[Order], None]) -> None:
 
 
 def _stop(worker: Worker, order: Order) -> None:
-    settings = worker.settings
     if order is Order.RETIRE:
-        worker.settings = dataclasses.replace(settings, drain_timeout=math.inf)
-    worker.stop(drain=order is not Order.STOP)
-    worker.settings = settings
+        worker.retire()
+    else:
+        worker.stop(drain=order is Order.DRAIN)
 
 
-async def _work(worker: Worker, parent: Channel | None) -> None:
-    task = asyncio.create_task(worker.run())
+async def _run(worker: Worker, work: Work, parent: Channel | None) -> None:
+    task = asyncio.create_task(work(worker))
     told = None
     while parent is not None and not task.done():
         # The parent must know the id before the first job can kill this process. A lost lease changes it.
