@@ -42,6 +42,8 @@ class Judge:
         self._effects: Counter[str] = Counter()
 
     async def hear_all(self, veteran: int) -> None:
+        for error in self._load.surprises:
+            self.findings["a caller got an error other than DatabaseUnavailable"].append(error)
         await self._jobs()
         await self._runs()
         await self._transactions()

@@ -35,6 +35,7 @@ class Load:
         self.kinds: list[str] = []
         self.runs: dict[int, tuple[str, int]] = {}
         """The kind and key of each run whose dispatch returned."""
+        self.surprises: list[Exception] = []
         self._random = random.Random(seed)
         self._rates = {"plain": plain_a_second, "doomed": 1, **JOBS_A_SECOND}
         self._run_keys = itertools.count()
@@ -50,7 +51,15 @@ class Load:
                     await self._dispatch(kind, count)
                 for start in (self._order, self._order, self._spender, self._wanderer, self._counter):
                     await room.acquire()
-                    tasks.create_task(start(next(self._run_keys))).add_done_callback(lambda _: room.release())
+                    tasks.create_task(self._heeding(start(next(self._run_keys)), room))
+
+    async def _heeding(self, calls: Awaitable[None], room: asyncio.Semaphore) -> None:
+        try:
+            await calls
+        except Exception as error:
+            self.surprises.append(error)
+        finally:
+            room.release()
 
     async def _dispatch(self, kind: str, count: int) -> None:
         while True:

@@ -20,7 +20,10 @@ TRIES = 30
 READ_VERSION = "SELECT version, oldest_code FROM queuety.schema_version"
 FIND = """
 SELECT EXISTS (SELECT FROM pg_namespace WHERE nspname = $1),
-    EXISTS (SELECT FROM pg_tables WHERE schemaname = $1 AND tablename = 'schema_version')
+    EXISTS (
+        SELECT FROM pg_namespace AS n JOIN pg_class AS c ON relnamespace = n.oid
+        JOIN pg_attribute ON attrelid = c.oid
+        WHERE nspname = $1 AND relname = 'schema_version' AND attname = 'oldest_code')
 """
 CREATE_VERSION = """
 CREATE TABLE queuety.schema_version (version integer NOT NULL, oldest_code integer NOT NULL);
