@@ -41,11 +41,20 @@ ADD_MIXED = """
 SELECT ids, CASE WHEN $3 THEN queuety.notify_workers('j', ids[1]::text) END
 FROM queuety.add_jobs($1::text::jsonb, $2::text::jsonb) AS ids
 """
+# Keys are taken in one order, so that two batches can't deadlock.
+# A volatile output is evaluated after the sort.
 ADD_UNIQUE = """
-SELECT array_agg(queuety.add_unique_job(jsonb_build_array(job -> 0), jsonb_build_array(jsonb_build_array(1, job -> 1))))
-FROM jsonb_array_elements($1::text::jsonb) AS job
+SELECT array_agg(id ORDER BY k) FROM (
+    SELECT k, queuety.add_unique_job(
+        jsonb_build_array(job -> 0), jsonb_build_array(jsonb_build_array(1, job -> 1))) AS id
+    FROM jsonb_array_elements($1::text::jsonb) WITH ORDINALITY AS given (job, k)
+    ORDER BY job -> 0 ->> 'handler', job -> 0 ->> 'unique_key', k
+) AS added
 """
-FIND_MISSING = "SELECT id FROM unnest($1::bigint[]) AS wanted (id) WHERE NOT EXISTS (SELECT FROM queuety.job_status WHERE id = wanted.id OFFSET 0)"
+FIND_MISSING = """
+SELECT id FROM unnest($1::bigint[]) AS wanted (id)
+WHERE NOT EXISTS (SELECT FROM queuety.job_status WHERE id = wanted.id OFFSET 0)
+"""
 
 
 class JobCall(Generic[R_co]):

@@ -111,11 +111,10 @@ BEGIN
             v_wanted := least(v_share, v_left);
             CONTINUE WHEN v_wanted = 0;
             g := t_groups[t];
-            IF v_locks IS NOT NULL THEN
-                -- One more than can fit, so that the job that doesn't is refused and gets its reservation.
-                v_wanted := least(v_wanted, 1 + greatest(0, least(v_wanted,
-                    (v_scopes[g]).budget - (v_scopes[g]).active_units, t_limits[t] - (v_scopes[g]).active_jobs)));
-            END IF;
+            -- One more than can fit, so that the job that doesn't is refused and gets its reservation.
+            v_wanted := least(v_wanted, 1 + greatest(0, least(v_wanted,
+                (v_scopes[g]).budget - (v_scopes[g]).active_units, t_limits[t] - (v_scopes[g]).active_jobs,
+                CASE WHEN t_firsts[t] = t_lasts[t] THEN caps[array_position(handlers, (l_lanes[t_firsts[t]]).handler)] END)));
 
             SELECT array_agg(tid), array_agg(id), array_agg(k), array_agg(cost_units), array_agg(rate_units),
                 count(*), sum(cost_units), sum(rate_units), max(place)
