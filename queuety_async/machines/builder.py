@@ -47,7 +47,8 @@ class Machine(Blueprint):
         last = self._last("on")
         if any(edge.event == event and edge.guard is None for edge in last.edges):
             raise InvalidDefinition(
-                f"In {last.name!r}, {event!r} already has a transition with no guard, so another is never taken."
+                f"In {last.name!r}, {event!r} already has a transition with no guard, "
+                "so another is never taken. Put the guarded ones first."
             )
         edge = Edge(
             checked_name(event, "an event's name"),

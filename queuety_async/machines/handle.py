@@ -37,8 +37,9 @@ class MachineHandle(RunHandle[MachineStatus]):
         idempotency_key: str | None = None,
         connection: AnyConnection = None,
     ) -> None:
-        """Take the first transition whose guard passes, and merge the payload; else raise `InvalidTransition`.
+        """Take the first transition whose guard passes, and merge the payload.
 
-        An event sent during an action is kept, in order, until the machine waits again.
+        If there is none, this raises `InvalidTransition` and changes nothing. An event sent during an
+        action is kept, in order, until the machine waits again.
         """
         await self._send(event, payload, idempotency_key, connection)

@@ -29,6 +29,7 @@ class HandlerTransaction:
         self.given = given
         self._exits = AsyncExitStack()
         self._is_begun = False
+        self._joined: object = None
         self._beginning = asyncio.Lock()
 
     async def begin(self, session: Session) -> Any:
@@ -44,19 +45,33 @@ class HandlerTransaction:
                     self._exits.push_async_callback(self.given.close)
                 self.link = await self._exits.enter_async_context(session.link(self.given))
                 if self.given is None:
-                    await self._exits.enter_async_context(self.link.transaction())
-                self._is_begun = True
+                    # asyncpg's own, so that the handler can nest `connection.transaction()` in it.
+                    begun = self.link.connection.transaction(isolation="read_committed")
+                    await self._exits.enter_async_context(begun)
+                self._is_begun, self._joined = True, self._given_transaction()
         return self.link.connection if self.given is None else self.given
 
     async def prepare(self, lease_seconds: float) -> None:
         """Get ready to write the completion."""
-        if not self._is_begun or self.link.is_closed or not self.link.connection.is_in_transaction():
+        if not self._is_open():
             raise InvalidTransition(
                 "The handler ended the transaction that its completion was to join. Leave it open."
             )
         if hasattr(self.given, "flush"):
             await self.given.flush()
         await self.link.fetch(LIMIT_IDLING, f"{min(lease_seconds, 86_400) * 1000:.0f}")
+
+    def _is_open(self) -> bool:
+        return (
+            self._is_begun
+            and self._given_transaction() is self._joined
+            and not self.link.is_closed
+            and self.link.connection.is_in_transaction()
+        )
+
+    def _given_transaction(self) -> object:
+        """After a commit, SQLAlchemy begins another, and our connection may be a stranger's by then."""
+        return None if self.given is None else self.given.get_transaction()
 
     async def commit(self) -> None:
         if self.given is not None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
 from queuety_async import codec
+from queuety_async.errors import InvalidDefinition
 from queuety_async.jobs.handler import Registry
 from queuety_async.jobs.options import one_of
 from queuety_async.store.database import AnyConnection
@@ -25,7 +26,8 @@ SELECT workflow_id FROM queuety.workflow_dispatch_keys AS k WHERE idempotency_ke
 """
 PURGE = """
 WITH batch AS (
-    SELECT max(id) AS last, array_agg(id) FILTER (WHERE NOT queuety.is_needed(id, parent_id, nullif(root_id, id))) AS ids
+    SELECT max(id) AS last,
+        array_agg(id) FILTER (WHERE NOT queuety.is_needed(id, parent_id, nullif(root_id, id))) AS ids
     FROM (
         SELECT id, parent_id, root_id FROM queuety.{view}
         WHERE id > $1 AND status = $2 AND finished_at <= queuety.now() - $3 * interval '1 second'
@@ -51,8 +53,15 @@ class Runs(Generic[H, S]):
         self, calls: Iterable[RunCall], *, connection: AnyConnection = None
     ) -> builtins.list[H]:
         """Start all of the runs or none, and return their handles in order."""
-        ids = await dispatch_runs(self._registry, calls, connection)
+        ids = await dispatch_runs(self._registry, map(self._own_kind, calls), connection)
         return [self._handle(self._registry, abs(id), created=id > 0) for id in ids]
+
+    def _own_kind(self, call: RunCall) -> RunCall:
+        if isinstance(call, RunCall) and call.bundle.definition.is_machine != self._handle.is_machine:
+            definition = call.bundle.definition
+            kind = "machine" if definition.is_machine else "workflow"
+            raise InvalidDefinition(f"{definition.name!r} is a {kind}. Use app.{kind}s.dispatch_many.")
+        return call
 
     async def find(self, *, idempotency_key: str) -> H | None:
         """The run that was dispatched with this key, if any was."""
@@ -76,7 +85,7 @@ class Runs(Generic[H, S]):
             "status = {}": status and one_of(status, "status", tuple(self._status.__annotations__["status"])),
             "name = {}": name and checked_name(name, "name"),
             "tags @> {}::text::jsonb": codec.dump(checked_tags(tags)) if tags else None,
-            "parent_id = {}": parent_id,
+            "parent_id = {}": None if parent_id is None else checked_id(parent_id, "run"),
         }
         select = self._status.select(self._handle.view, with_state=False)
         return [
@@ -95,6 +104,7 @@ class Runs(Generic[H, S]):
         """Delete ended runs of one status, but for those that another run needs, and return how many."""
         status = one_of(status, "the status to purge", ("completed", "failed", "cancelled"))
         age = seconds(older_than, "older_than", allow_zero=True)
+        name = None if name is None else checked_name(name, "name")
         last = count = 0
         while rows := await self._registry.db.fetch(
             PURGE.format(view=self._handle.view), last, status, age, name

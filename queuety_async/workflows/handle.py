@@ -1,6 +1,7 @@
 """A reference to one run."""
 
 from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any, ClassVar, Generic, TypedDict, TypeVar, Unpack
 
 from queuety_async import codec
@@ -29,7 +30,8 @@ from queuety_async.workflows.status import RunStatus, TimelineEntry, WorkflowSta
 S = TypeVar("S", bound=RunStatus)
 
 FIND_ENDED = """
-SELECT wanted.id, r.status, r.error, CASE WHEN r.status = 'completed' THEN coalesce(r.state, r.initial_state) END
+SELECT wanted.id, r.status, r.error,
+    CASE WHEN r.status = 'completed' THEN coalesce(r.state, r.initial_state) END
 FROM unnest($1::bigint[]) AS wanted (id)
 LEFT JOIN LATERAL (SELECT * FROM queuety.runs WHERE id = wanted.id OFFSET 0) AS r ON true
 WHERE r.id IS NULL OR r.finished_at IS NOT NULL
@@ -89,7 +91,7 @@ class RunHandle(Generic[S]):
         return await self._status(self._registry.db)
 
     async def result(self, timeout: Duration | None = None) -> State:
-        """Wait for the final state. Raises `WorkflowFailed` if it fails or is cancelled, or `TimeoutError`."""
+        """The final state. Raises `WorkflowFailed` if it fails or is cancelled, or `TimeoutError`."""
         _, status, error, state = await self._registry.db.session.part(_endings).wait(self.id, timeout)
         if status is None:
             raise self._not_found()
@@ -121,18 +123,18 @@ class RunHandle(Generic[S]):
 
     async def timeline(self) -> list[TimelineEntry]:
         """All that has happened to it, in order."""
-        await self._root_id()
-        return await history.timeline(self._registry.db, self.id)
+        async with self._snapshot() as link:
+            return await history.timeline(link, self.id)
 
     async def state_at(self, number: int) -> State:
         """The state after a transition of the timeline. 0 is the initial state."""
-        await self._root_id()
-        state: State = codec.decode((await history.at_transition(self._registry.db, self.id, number)).payload)
+        async with self._snapshot() as link:
+            state: State = codec.decode(await history.state_at(link, self.id, number))
         return state
 
     async def export(self) -> dict[str, Any]:
         """One JSON document: the status, definition, state, history, signals and artifacts."""
-        async with self._registry.db.session.link() as link, link.snapshot():
+        async with self._snapshot() as link:
             return await history.export(link, await self._status(link))
 
     async def artifacts(self) -> dict[str, Any]:
@@ -142,15 +144,10 @@ class RunHandle(Generic[S]):
     async def stream(
         self, *, after: int | None = None, descendants: bool = False
     ) -> AsyncIterator[streams.Chunk]:
-        """What its handlers emit, in order, until it ends. Resuming with `after=` skips and repeats nothing."""
+        """What its handlers emit, in order, until it ends. `after=` resumes with no gap or repeat."""
         root_id = await self._root_id()
-        sql = (
-            streams.READ_RUN
-            if not descendants
-            else streams.READ_ROOT
-            if root_id == self.id
-            else streams.READ_SUBTREE
-        )
+        of_tree = streams.READ_ROOT if root_id == self.id else streams.READ_SUBTREE
+        sql = of_tree if descendants else streams.READ_RUN
         async for chunk in streams.read_stream(
             self._registry.db, sql, self.id, after, runs=self.id, streams=root_id
         ):
@@ -183,8 +180,15 @@ class RunHandle(Generic[S]):
             return self.status_type.of(row)
         raise self._not_found()
 
-    async def _root_id(self) -> int:
-        for (root_id,) in await self._registry.db.fetch(
+    @asynccontextmanager
+    async def _snapshot(self) -> AsyncIterator[Queries]:
+        """A view of one moment, at which the run exists."""
+        async with self._registry.db.session.link() as link, link.snapshot():
+            await self._root_id(link)
+            yield link
+
+    async def _root_id(self, link: Queries | None = None) -> int:
+        for (root_id,) in await (link or self._registry.db).fetch(
             f"SELECT root_id FROM queuety.{self.view} WHERE id = $1", self.id
         ):
             return int(root_id)
@@ -229,6 +233,7 @@ class WorkflowHandle(RunHandle[WorkflowStatus]):
 
     async def fork(self, at: int | None = None) -> "WorkflowHandle":
         """Start a new run from a transition, by default the last, with the counters as they were."""
-        transitions = (await self.status()).budget.transitions
-        call = await history.at_transition(self._registry.db, self.id, transitions if at is None else at)
+        async with self._snapshot() as link:
+            number = (await self._status(link)).budget.transitions if at is None else at
+            call = await history.fork_at(link, self.id, number)
         return WorkflowHandle(self._registry, await dispatch_run(self._registry, call), created=True)

@@ -7,12 +7,11 @@ import msgspec
 from queuety_async import codec
 from queuety_async.errors import NotFound
 from queuety_async.jobs.streams import READ_ARTIFACTS
-from queuety_async.store.database import Database
 from queuety_async.store.link import Queries
 from queuety_async.units import whole
-from queuety_async.workflows.definition import read_definition
+from queuety_async.workflows.definition import TREE_LIMITS, read_definition
 from queuety_async.workflows.dispatch import Bundle, RunCall
-from queuety_async.workflows.run import Progress
+from queuety_async.workflows.run import Progress, read_progress
 from queuety_async.workflows.state import split
 from queuety_async.workflows.status import RunStatus, TimelineEntry
 
@@ -23,18 +22,26 @@ SELECT transition, kind, step_name, at, detail, output::text FROM queuety.workfl
 WHERE workflow_id = $1 ORDER BY position
 """
 READ_RUN = """
-SELECT r.initial_state, d.document, r.tags::text, r.created_at, r.progress,
-    (SELECT transition - (resume IS NOT NULL)::integer FROM queuety.history WHERE run_id = r.id AND position = 1) AS first
+SELECT r.initial_state, d.document, r.tags::text, r.progress
 FROM queuety.runs AS r JOIN queuety.definitions AS d ON d.hash = r.definition WHERE r.id = $1
 """
+# A fork's history begins with the transition that it was forked at, which is also its transition 0.
 READ_PATCHES = """
-SELECT patch, forgotten, resume, at FROM queuety.history
+SELECT transition, patch, forgotten, resume, at FROM queuety.history
 WHERE run_id = $1 AND position <= (
-    SELECT position FROM queuety.history WHERE run_id = $1 AND transition = $2 AND resume IS NOT NULL)
+    SELECT min(position) FROM queuety.history
+    WHERE run_id = $1 AND resume IS NOT NULL AND (transition = $2 OR $2 = 0 AND kind = 'forked'))
 ORDER BY position
 """
-READ_SPEND = "SELECT coalesce(sum(amount), 0)::bigint FROM queuety.charges WHERE run_id = $1 AND at <= $2"
-READ_SIGNALS = "SELECT name, payload, idempotency_key, is_consumed, at FROM queuety.signals WHERE run_id = $1 ORDER BY number"
+READ_SPEND = """
+SELECT spend - (SELECT coalesce(sum(amount), 0) FROM queuety.charges WHERE run_id = $1 AND at > $2)::bigint
+FROM queuety.runs WHERE id = $1
+"""
+READ_SIGNALS = """
+SELECT name, payload, idempotency_key, is_consumed, at FROM queuety.signals WHERE run_id = $1 ORDER BY number
+"""
+
+_read_resume = msgspec.json.Decoder(tuple[int, int, int, dict[int, int] | None]).decode
 
 
 async def timeline(link: Queries, run_id: int) -> list[TimelineEntry]:
@@ -45,32 +52,53 @@ async def timeline(link: Queries, run_id: int) -> list[TimelineEntry]:
     ]
 
 
-async def at_transition(db: Database, run_id: int, number: int) -> RunCall:
-    """A run that starts where this one was after a transition. 0 is its start."""
-    number = whole(number, "the transition's number", minimum=0, maximum=2**31 - 1)
-    [run] = await db.fetch(READ_RUN, run_id)
-    rows = await db.fetch(READ_PATCHES, run_id, number)
-    if not rows and (number or run["first"]):
-        raise NotFound(f"Run {run_id} has made no transition {number}. Its timeline numbers them.")
-    state = split(run["initial_state"])
-    for patch, forgotten, _, _ in rows:
-        state |= split(patch or "{}")
-        for key in codec.decode(forgotten or "[]"):
-            state.pop(key, None)
-    call = RunCall(
-        Bundle(read_definition(run["document"])), codec.dump(state), tags=codec.decode(run["tags"] or "null")
+async def state_at(link: Queries, run_id: int, number: int) -> str:
+    [run] = await link.fetch(READ_RUN, run_id)
+    return _replayed(run["initial_state"], await _entries_up_to(link, run_id, number))
+
+
+async def fork_at(link: Queries, run_id: int, number: int) -> RunCall:
+    """A run that starts where this one was after a transition, under the limits that it has now."""
+    [run] = await link.fetch(READ_RUN, run_id)
+    entries = await _entries_up_to(link, run_id, number)
+    # A fork is the root of a tree of its own, so it can't lean on an ancestor's limits.
+    limits = {
+        budget: limit
+        for budget, limit in (read_progress(run["progress"]).limits or {}).items()
+        if limit is not None or budget not in TREE_LIMITS
+    }
+    progress, spend = Progress(limits=limits or None), 0
+    if entries:
+        last = entries[-1]
+        progress.transitions = last["transition"]
+        progress.position, progress.cost_units, progress.started_workflows, progress.loops = _read_resume(
+            last["resume"]
+        )
+        [(spend,)] = await link.fetch(READ_SPEND, run_id, last["at"])
+    return RunCall(
+        Bundle(read_definition(run["document"])),
+        _replayed(run["initial_state"], entries),
+        tags=codec.decode(run["tags"] or "null"),
+        progress=codec.dump(progress),
+        spend=spend,
     )
-    if rows:
-        position, cost, started, loops = msgspec.json.decode(
-            rows[-1]["resume"], type=tuple[int, int, int, dict[int, int] | None]
-        )
-        call.progress = codec.dump(
-            Progress(
-                position=position, transitions=number, cost_units=cost, started_workflows=started, loops=loops
-            )
-        )
-        [(call.spend,)] = await db.fetch(READ_SPEND, run_id, rows[-1]["at"])
-    return call
+
+
+async def _entries_up_to(link: Queries, run_id: int, number: int) -> list[Any]:
+    number = whole(number, "the transition's number", minimum=0, maximum=2**31 - 1)
+    entries = await link.fetch(READ_PATCHES, run_id, number)
+    if number and not entries:
+        raise NotFound(f"Run {run_id} has made no transition {number}. Its timeline numbers them.")
+    return entries
+
+
+def _replayed(initial_state: str, entries: list[Any]) -> str:
+    state = split(initial_state)
+    for entry in entries:
+        state |= split(entry["patch"] or "{}")
+        for key in codec.decode(entry["forgotten"] or "[]"):
+            state.pop(key, None)
+    return codec.dump(state)
 
 
 async def export(link: Queries, status: RunStatus) -> dict[str, Any]:

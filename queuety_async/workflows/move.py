@@ -58,6 +58,7 @@ class Move:
         self.outcomes: list[Outcome] = []
         self.effects: list[Effect] = []
         self._spare_ids = spare_ids
+        self._to_undo = progress.to_undo
         self._before = (progress.cost_units, progress.held_units, progress.unconsumed)
 
     @property
@@ -137,6 +138,12 @@ class Move:
             Entry(0, progress.entries, progress.transitions, kind, self.step_name, patch=text, **more)
         )
 
+    def record_transition(self, kind: str, position: int, patch: Patch | None, **more: str | None) -> None:
+        """Record a point that a fork can start from, at the step in `position`."""
+        progress = self.progress
+        resume = codec.dump((position, progress.cost_units, progress.started_workflows, progress.loops))
+        self.record(kind, patch=patch, resume=resume, **more)
+
     def spec(
         self, work: Work, role: str, item: msgspec.Raw | None = None, known: dict[str, Any] | None = None
     ) -> Spec:
@@ -183,6 +190,7 @@ class Move:
         if progress.jobs > len(self.jobs):
             self.effects.append(CancelJobs(reason))
         self.jobs.clear()
+        progress.to_undo = self._to_undo  # a step entered in this very move has not started after all
         progress.jobs = progress.held_units = 0
         progress.epoch += 1
 

@@ -69,7 +69,8 @@ class RunStatus(msgspec.Struct, frozen=True):
             for name in (*cls.__struct_fields__, *Budget.__struct_fields__)
             if name not in ("budget", "tags", "state")
         ]
-        return f"SELECT {', '.join(plain)}, tags::text, {'state::text' if with_state else 'NULL AS state'} FROM queuety.{view}"
+        state = "state::text" if with_state else "NULL AS state"
+        return f"SELECT {', '.join(plain)}, tags::text, {state} FROM queuety.{view}"
 
     @classmethod
     def of(cls, row: Any) -> Self:

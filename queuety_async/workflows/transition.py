@@ -15,6 +15,7 @@ from queuety_async.workflows.run import NO_FACTS, Run
 
 INBOX_PAGE = 5000
 MOST_STEPS_AT_ONCE = 100
+CANCELLED_FROM_ABOVE = "A run above it was cancelled or failed."
 
 
 def transition(
@@ -43,11 +44,7 @@ def _overdue_events(move: Move) -> list[Event]:
         if kind == "ended":
             found.append(events.RunEnded(epoch or 0, other_id or 0, status or ""))
         elif kind != "nudge":
-            found.append(
-                events.Cancel(
-                    "A run above it was cancelled or failed.", kind == "cancel_tree", is_direct=False
-                )
-            )
+            found.append(events.Cancel(CANCELLED_FROM_ABOVE, kind == "cancel_tree", is_direct=False))
     if facts.inbox:
         move.effects.append(
             ReadInbox([message[0] for message in facts.inbox], len(facts.inbox) == INBOX_PAGE)
@@ -92,18 +89,14 @@ def _complete(move: Move, done: Done) -> None:
     if position is None:
         move.refused_output = done.patch
         raise StepFailed(
-            f"The step {step.name!r} asked for the next step {brief(done.jump)}, but there is none of that name."
+            f"The step {step.name!r} asked for the next step {brief(done.jump)}, "
+            "but there is none of that name."
         )
     move.merge(done.patch, step.forget)
     move.leave_step("its step was settled without it")
     progress.transitions += 1
-    move.record(
-        "transition",
-        patch=done.patch,
-        forgotten=codec.dump(step.forget) if step.forget else None,
-        detail=done.detail,
-        resume=codec.dump((position, progress.cost_units, progress.started_workflows, progress.loops)),
-    )
+    forgotten = codec.dump(step.forget) if step.forget else None
+    move.record_transition("transition", position, done.patch, forgotten=forgotten, detail=done.detail)
     progress.phase, progress.position, progress.tally = "ready", position, None
 
 
@@ -116,9 +109,16 @@ def _start(move: Move, _: events.Start) -> None:
     if move.progress.phase != "new":
         return
     move.progress.phase = "ready"
+    if move.progress.transitions:
+        move.record_transition("forked", move.progress.position, None)
     guardrails.plant_tree(move)
     if move.definition.deadline is not None:
         move.deadline_in = max(0, move.definition.deadline - move.run.facts.age)
+    _set_off(move)
+
+
+def _set_off(move: Move) -> None:
+    """A child's first state is checked only here, so a retry comes this way too."""
     if move.run.state_bytes is not None:
         guardrails.check_state(move, move.run.state_bytes)
     _proceed(move)
@@ -157,7 +157,8 @@ def _overdue(move: Move, _: events.Overdue) -> None:
     move.deadline_in = CLEAR
     if move.progress.phase != "ended":
         raise StepFailed(
-            f"must_complete_within is {move.definition.deadline:g} seconds, and they ran out at {move.step_name!r}."
+            f"must_complete_within is {move.definition.deadline:g} seconds, "
+            f"and they ran out at {move.step_name!r}."
         )
 
 
@@ -210,7 +211,7 @@ def _retry(move: Move, _: events.Retry) -> None:
     progress.phase, progress.outcome, progress.error = "ready", None, None
     move.deadline_in = move.definition.deadline
     move.record("retried")
-    _proceed(move)
+    _set_off(move)
 
 
 def _set_limits(move: Move, event: events.SetLimits) -> None:
