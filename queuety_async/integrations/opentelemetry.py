@@ -65,7 +65,7 @@ def _parent(stored: str | None) -> TraceContext:
 
 
 def _attributes(context: Context) -> dict[str, str | int]:
-    known = {
+    known: dict[str, str | int | None] = {
         "messaging.system": "queuety",
         "messaging.operation.type": "process",
         "messaging.message.id": str(context.job_id),

@@ -85,7 +85,8 @@ class Metrics:
         queues = _by(await monitor.queues(), lambda row: (label("queue", row.queue),))
         waiting = _by(await monitor.waiting(), lambda row: (label("queue", row.queue), row.reason))
         scopes = _by(budgets, lambda row: (row.kind, label(row.kind, row.name)))
-        workers = {("working",): []} | _by(await monitor.workers(), lambda row: (row.status,))
+        workers = _by(await monitor.workers(), lambda row: (row.status,))
+        workers.setdefault(("working",), [])  # an alert can see a zero, but not a missing series
         now = await monitor.now()
         return [
             *_gauges(["queue"], queues, {
