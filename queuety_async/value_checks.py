@@ -100,15 +100,16 @@ def _measure(value: Any, reader: int, depth: int, measured: Measured) -> int:
 
 def _measure_compound(value: Any, reader: int, depth: int, measured: Measured) -> int:
     members: Iterable[tuple[Any, Any]]
-    readers = None
+    readers: dict[Any, int] | None = None
+    kind: Any = type(value)
     if isinstance(value, dict):
         members, size = value.items(), _measure_keys(value, reader, measured)
-    elif isinstance(value, list | tuple) or (reader and isinstance(value, _collections(reader))):
+    elif isinstance(value, (list, tuple)) or (reader and _is_collection(value, reader)):
         members, size = enumerate(value), len(value)
         if size > LARGEST_VALUE // 2:
             raise _Unfit(TOO_LARGE)
     elif (fields := _fields(value)) is not None:
-        members, readers = fields.items(), _field_readers(type(value), reader == PYDANTIC)
+        members, readers = fields.items(), _field_readers(kind, reader == PYDANTIC)
         is_array = isinstance(value, msgspec.Struct) and value.__struct_config__.array_like
         size = 0 if is_array else sum(map(len, fields))
     else:
@@ -128,8 +129,8 @@ def _measure_compound(value: Any, reader: int, depth: int, measured: Measured) -
     return size + 1
 
 
-def _collections(reader: int) -> tuple[type, ...]:
-    return (set, frozenset, deque) if reader == PYDANTIC else (set, frozenset)
+def _is_collection(value: object, reader: int) -> bool:
+    return isinstance(value, (set, frozenset, deque) if reader == PYDANTIC else (set, frozenset))
 
 
 def _measure_keys(mapping: dict[Any, Any], reader: int, measured: Measured) -> int:
@@ -159,15 +160,15 @@ def _measure_unusual_keys(mapping: dict[Any, Any], reader: int, measured: Measur
 
 
 def _fields(value: Any) -> dict[str, Any] | None:
-    kind = type(value)
+    kind: Any = type(value)
     if is_pydantic(kind):
-        return {
-            name: field for name, field in value if not getattr(kind.model_fields.get(name), "exclude", False)
-        }
+        stored = [name for name, field in kind.model_fields.items() if not field.exclude]
+        return {name: getattr(value, name, None) for name in stored} | (value.model_extra or {})
     names = _field_names(kind)
     if names is None:
         return None
-    return {name: field for name in names if (field := getattr(value, name)) is not msgspec.UNSET}
+    unset = msgspec.UNSET
+    return {name: field for name in names if (field := getattr(value, name, unset)) is not unset}
 
 
 @lru_cache(maxsize=1024)

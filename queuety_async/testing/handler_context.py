@@ -1,16 +1,18 @@
 """A context for calling a handler directly, with no database."""
 
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ParamSpec
 
 from queuety_async import codec
 from queuety_async.context import AttachmentKind, Context, running
 from queuety_async.errors import BudgetExceeded, InvalidTransition
 
+P = ParamSpec("P")
 
-@dataclass
+
+@dataclass(kw_only=True)
 class FakeContext(Context):
     """Keeps in memory what the handler stores, for the test to look at."""
 
@@ -64,12 +66,20 @@ class FakeContext(Context):
         return self.checkpoints if kind == "checkpoint" else self.artifacts
 
 
-@contextmanager
-def context(**fields: Any) -> Iterator[FakeContext]:
-    """Make `current()` give a `FakeContext` with these fields, such as `attempt=2`."""
-    fake = FakeContext(**fields)
-    token = running.set(fake)
-    try:
-        yield fake
-    finally:
-        running.reset(token)
+def _as_current(make: Callable[P, FakeContext]) -> Callable[P, AbstractContextManager[FakeContext]]:
+    """Takes its parameters from `make`, so that a type checker knows them."""
+
+    @contextmanager
+    def context(*args: P.args, **fields: P.kwargs) -> Iterator[FakeContext]:
+        """Make `current()` give a `FakeContext` with these fields, such as `attempt=2`."""
+        fake = make(*args, **fields)
+        token = running.set(fake)
+        try:
+            yield fake
+        finally:
+            running.reset(token)
+
+    return context
+
+
+context = _as_current(FakeContext)
