@@ -42,7 +42,7 @@ def run(app: Queuety, work: Callable[[], Awaitable[T]]) -> T:
 
 
 def connected(cli: typer.Typer, name: str | None = None) -> Callable[[F], F]:
-    """Add `function(app, ...)` to `cli`, with `--json`, `--app`, `--dsn` and `--schema` after its own options.
+    """Add `function(app, ...)` to `cli`, with `--json`, `--app`, `--dsn` and `--schema` too.
 
     A function that needs to know of `--json` takes `as_json`.
     """

@@ -28,10 +28,12 @@ MOST_FINDINGS = 10
 NOT_DUE = ("scheduled", "backoff", "after", "more")
 
 SERVER = "SELECT current_setting('server_version_num')::integer / 10000, pg_is_in_recovery()"
-# Only a transaction with a snapshot or an id holds back vacuum. Its query may hold a secret, so it is left out.
+# Only a transaction with a snapshot or an id holds back vacuum.
+# Its query is left out: it may be secret.
 OLD_TRANSACTIONS = """
 SELECT * FROM (
-    SELECT format('Process %s (%s, %s)', pid, concat_ws(' in ', usename, nullif(application_name, '')), state),
+    SELECT format('Process %s (%s, %s)', pid, concat_ws(' in ', usename, nullif(application_name, '')),
+            state),
         extract(epoch FROM clock_timestamp() - xact_start)::double precision AS age,
         format('SELECT pg_terminate_backend(%s)', pid)
     FROM pg_stat_activity
@@ -190,7 +192,7 @@ async def _jobs(monitor: Monitor) -> Check:
         else:
             continue
         is_fine = False
-        jobs = f"Jobs of {waiting.name!r} in the queue {waiting.queue!r} ({waiting.jobs}, such as job {waiting.job_id})"
-        yield "problem", f"{jobs} can't run: {why}."
+        jobs = f"Jobs of {waiting.name!r} in the queue {waiting.queue!r}"
+        yield "problem", f"{jobs} ({waiting.jobs}, such as job {waiting.job_id}) can't run: {why}."
     if is_fine:
         yield "ok", f"No job that is due lacks a worker. Live workers: {len(workers)}."

@@ -25,8 +25,9 @@ STATUS_STYLES = {
     for style, statuses in {
         "green": "completed working ok",
         "cyan": "processing running",
-        "yellow": "paused waiting_for_signal waiting_for_workflows waiting_event compensating draining warning",
-        "red": "buried failed lost problem",
+        "yellow": "paused waiting_for_signal waiting_for_workflows waiting_event "
+        "compensating draining warning",
+        "red": "buried failed problem",
         "dim": "cancelled stopped",
     }.items()
     for status in statuses.split()

@@ -58,9 +58,8 @@ def imported(path: str, default_name: str | None, kind: type[T]) -> T:
     module_name = module_name.removeprefix("./").removesuffix(".py").replace("/", ".")
     name = name or default_name or ""
     if not all(part.replace("-", "_").isidentifier() for part in (*module_name.split("."), *name.split("."))):
-        raise Mistake(
-            f"{path!r} is not of the form MODULE:NAME, such as myapp.tasks:{default_name or kind.__name__.lower()}."
-        )
+        example = f"myapp.tasks:{default_name or kind.__name__.lower()}"
+        raise Mistake(f"{path!r} is not of the form MODULE:NAME, such as {example}.")
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     try:

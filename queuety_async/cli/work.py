@@ -1,8 +1,6 @@
 """`queuety work`."""
 
-import json
 import os
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any, cast
@@ -11,11 +9,13 @@ import typer
 
 from queuety_async.cli.logs import LogLevel, set_up_logging
 from queuety_async.cli.mistakes import Mistake
+from queuety_async.cli.process import child_command, run_here
 from queuety_async.cli.target import AppArgument, Dsn, Schema, find_app
 from queuety_async.cli.typers import commands
 from queuety_async.units import parse_duration, parse_megabytes
-from queuety_async.worker.pool import PoolSettings, run_pool, run_worker_process
+from queuety_async.worker.pool import PoolSettings, run_pool
 from queuety_async.worker.settings import WorkerOptions, WorkerSettings
+from queuety_async.worker.worker import Worker
 
 cli = commands()
 
@@ -23,6 +23,7 @@ PARSERS: dict[str, Callable[[str, str], object]] = {
     "lease": parse_duration,
     "drain_timeout": partial(parse_duration, allow_zero=True),
     "time_headroom": partial(parse_duration, allow_zero=True),
+    "time_budget": parse_duration,
     "idle_grace": parse_duration,
     "max_memory_mb": parse_megabytes,
     "memory_headroom_mb": partial(parse_megabytes, allow_zero=True),
@@ -73,6 +74,12 @@ def work(
     system_memory_headroom_mb: Annotated[
         str | None, setting("system_memory_headroom_mb", "SIZE", "Kept free in the container or host.")
     ] = None,
+    once: Annotated[
+        bool, typer.Option("--once", envvar="QUEUETY_ONCE", help="Exit when nothing is left to run.")
+    ] = False,
+    time_budget: Annotated[
+        str | None, setting("time_budget", "TIME", "--once, and within this time.")
+    ] = None,
     time_headroom: Annotated[
         str | None, setting("time_headroom", "TIME", "Kept free at the end of --time-budget.")
     ] = None,
@@ -80,7 +87,8 @@ def work(
     min_workers: Annotated[int | None, setting("min_workers", "N", "An adaptive pool's fewest.")] = None,
     max_workers: Annotated[int | None, setting("max_workers", "N", "An adaptive pool's most.")] = None,
     idle_grace: Annotated[
-        str | None, setting("idle_grace", "TIME", "An adaptive pool shrinks after this much spare time.")
+        str | None,
+        setting("idle_grace", "TIME", "An adaptive pool shrinks after this much spare time. Default: 15."),
     ] = None,
     log_level: LogLevel = "info",
     dsn: Dsn = None,
@@ -110,20 +118,16 @@ def work(
     WorkerSettings.checked(options)
     sizes = _parsed(workers=workers, min_workers=min_workers, max_workers=max_workers, idle_grace=idle_grace)
     pool = PoolSettings(**sizes) if sizes.keys() - {"idle_grace"} else None
+    budget = _parsed(time_budget=time_budget)
+    if pool is not None and (once or budget):
+        raise Mistake("--once and --time-budget are for one process. Leave out the pool's size.")
     if dsn is not None:
-        os.environ["QUEUETY_DSN"] = dsn  # for a pool's children, since anyone can read a command line
+        os.environ["QUEUETY_DSN"] = dsn
     app = find_app(path, dsn, schema)
     set_up_logging(log_level)
-    if pool is None:
-        return run_worker_process(app, options)
-    orders = {
-        "app": path,
-        "overrides_dsn": dsn is not None,
-        "schema": schema,
-        "log_level": log_level,
-        "options": options,
-    }
-    return run_pool(app, [sys.executable, "-m", "queuety_async.cli.child", json.dumps(orders)], options, pool)
+    if pool is not None:
+        return run_pool(app, child_command(path, dsn, schema, options, log_level), options, pool)
+    return run_here(app, options, partial(Worker.once, **budget) if once or budget else Worker.run)
 
 
 def _parsed(**given: Any) -> dict[str, Any]:

@@ -33,7 +33,7 @@ class Counts(msgspec.Struct):
 
 
 def list_files(folder: Path) -> Listing:
-    """The files below `folder`, but for hidden ones and Python's caches. Links to folders are not followed."""
+    """The files below `folder`, but for hidden ones and Python's caches. It follows no link to a folder."""
     listing, room = Listing(), MOST_BYTES
     for path in _walk(folder):
         if len(listing.sizes) + len(listing.too_large) == MOST_FILES:

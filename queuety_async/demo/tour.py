@@ -29,7 +29,7 @@ class Tour:
 
     @asynccontextmanager
     async def working(self, dsn: str) -> AsyncIterator[tuple[Queuety, Workflow]]:
-        """Two workers, on a schema that is dropped afterwards. Each has an app of its own, as on two hosts."""
+        """Two workers with an app each, as on two hosts, on a schema that is dropped afterwards."""
         schema = f"queuety_demo_{secrets.token_hex(4)}"
         try:
             async with AsyncExitStack() as workers:
@@ -84,8 +84,7 @@ class Tour:
         """Live work for the dashboard: one run after another, each left waiting a while for its approval."""
         while True:
             run = await digest.dispatch(self._state)
-            while (status := await run.status()).finished_at is None and not _awaits_approval(status):
-                await asyncio.sleep(1)
+            await _until(run, lambda status: _awaits_approval(status) or status.finished_at is not None)
             await asyncio.sleep(1)
             if _awaits_approval(await run.status()):
                 await run.signal("approval", {"by": "the demo"})
