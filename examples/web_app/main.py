@@ -29,6 +29,12 @@ class Cart(BaseModel):
     quantity: int = Field(ge=1, le=TENANT_BUDGET)
 
 
+class Receipt(Cart):
+    id: int
+    tenant: str
+    status: str
+
+
 @asynccontextmanager
 async def lifespan(_: FastAPI) -> AsyncIterator[None]:
     await create_tables()
@@ -46,7 +52,7 @@ async def index() -> HTMLResponse:
     return HTMLResponse(PAGE)
 
 
-@api.post("/tenants/{tenant}/orders", status_code=201)
+@api.post("/tenants/{tenant}/orders", status_code=201, response_model=Receipt)
 async def place_order(
     tenant: Tenant,
     cart: Cart,
@@ -77,7 +83,7 @@ async def place_order(
         return order
 
 
-@api.get("/tenants/{tenant}/orders/{order_id}")
+@api.get("/tenants/{tenant}/orders/{order_id}", response_model=Receipt)
 async def get_order(tenant: Tenant, order_id: Annotated[int, Path(ge=1, lt=2**63)]) -> Order:
     async with new_session() as session:
         order = await session.get(Order, order_id)

@@ -13,6 +13,7 @@ import pytest
 import pytest_asyncio
 
 from queuety_async import Queuety
+from tests.dashboard.browser import chromium
 from tests.examples.programs import ROOT, new_database
 from tests.support.waiting import eventually
 
@@ -24,17 +25,20 @@ STAFF = ("staff", "sesame")
 class Shop:
     """The example under uvicorn, in a process of its own."""
 
-    def __init__(self, dsn, listening, client, db):
-        self.dsn, self.listening, self.client, self.db = dsn, listening, client, db
+    def __init__(self, dsn, client, db):
+        self.dsn, self.client, self.db = dsn, client, db
 
     def start(self):
-        fd = self.listening.fileno()
-        self.process = subprocess.Popen(
-            [sys.executable, "-m", "uvicorn", "examples.web_app.main:api", "--fd", str(fd)],
-            cwd=ROOT,
-            env=os.environ | {"QUEUETY_DSN": self.dsn, "STAFF_PASSWORD": STAFF[1]},
-            pass_fds=[fd],
-        )
+        """Requests wait in the socket's backlog until it serves, and fail if it dies."""
+        with socket.create_server(("127.0.0.1", 0)) as listening:
+            self.client.base_url = f"http://127.0.0.1:{listening.getsockname()[1]}"
+            fd = listening.fileno()
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "uvicorn", "examples.web_app.main:api", "--fd", str(fd)],
+                cwd=ROOT,
+                env=os.environ | {"QUEUETY_DSN": self.dsn, "STAFF_PASSWORD": STAFF[1]},
+                pass_fds=[fd],
+            )
 
     def kill(self):
         self.process.kill()
@@ -84,17 +88,15 @@ class Shop:
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def shop(queuety_dsn):
-    with socket.create_server(("127.0.0.1", 0)) as listening:
-        url = f"http://127.0.0.1:{listening.getsockname()[1]}"
-        async with new_database(queuety_dsn) as dsn, httpx.AsyncClient(base_url=url, timeout=60) as client:
-            shop = Shop(dsn, listening, client, await asyncpg.connect(dsn))
-            shop.start()
-            try:
-                assert "Tea shop" in (await client.get("/")).text
-                yield shop
-            finally:
-                shop.kill()
-                await shop.db.close()
+    async with new_database(queuety_dsn) as dsn, httpx.AsyncClient(timeout=60) as client:
+        shop = Shop(dsn, client, await asyncpg.connect(dsn))
+        shop.start()
+        try:
+            assert "Tea shop" in (await client.get("/")).text
+            yield shop
+        finally:
+            shop.kill()
+            await shop.db.close()
 
 
 async def test_an_order_streams_its_progress_and_ships_once_approved(shop):
@@ -186,3 +188,18 @@ async def test_a_waiting_order_outlives_its_server(shop):
 
     await shop.decide(url)
     assert await shop.events(url, **{"Last-Event-ID": seen[-1][0]}) == [(None, "shipped")]
+
+
+@pytest.mark.slow
+async def test_the_page_follows_an_order_until_it_ships(shop):
+    async with chromium() as browser:
+        page = await browser.new_page(http_credentials={"username": STAFF[0], "password": STAFF[1]})
+        await page.goto(str(shop.client.base_url))
+        await page.get_by_role("button", name="Order").click()
+        await page.get_by_text("Waiting for approval").wait_for()
+        await page.get_by_role("button", name="Approve").click()
+        await page.get_by_text("The order is shipped").wait_for()
+
+        assert (await page.locator("li").all_inner_texts())[:3] == [
+            f"Packed teapot {n} of 3" for n in (1, 2, 3)
+        ]
