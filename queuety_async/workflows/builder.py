@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Self, TypedDict, Unpack, get_args
 
+import msgspec
+
 from queuety_async import codec
 from queuety_async.errors import InvalidDefinition
 from queuety_async.jobs.options import WorkOptions, checked_options, one_of
@@ -316,10 +318,16 @@ class Workflow(Blueprint):
             name=name,
             forget=_forgotten(options.get("forget") or ()),
             compensate=self._work(compensate, "undo", {}) if compensate else None,
-            **fields,
+            **_but_defaults(kind, fields),
         )
         step.check(self._draft.definition)
         return self._changed(steps=(*existing, step))
+
+
+def _but_defaults(kind: type[Step], fields: dict[str, Any]) -> dict[str, Any]:
+    """msgspec omits only a value that *is* its default, and the hash must not depend on an identity."""
+    defaults = {field.name: field.default for field in msgspec.structs.fields(kind)}
+    return {name: value for name, value in fields.items() if value != defaults[name]}
 
 
 def _only(options: Mapping[str, Any], allowed: type = Naming) -> Mapping[str, Any]:

@@ -4,25 +4,39 @@ They are counted ahead, on a connection of our own: in the handler's transaction
 locked against the handler's own charges, and against every other run below them.
 """
 
+import re
+from contextlib import suppress
+from typing import Any
+
+import asyncpg
+
 from queuety_async import codec
 from queuety_async.errors import BudgetExceeded, InvalidTransition
 from queuety_async.store.database import AnyConnection, Session
 from queuety_async.store.link import Line, Queries
 
 READ_PARENT = """
-SELECT coalesce(root_id, id), trees, tags::text FROM queuety.runs
+SELECT coalesce(root_id, id), trees, tags::text, definition, error FROM queuety.runs
 WHERE id = $1 AND status NOT IN ('failed', 'cancelled')
 """
 FIND_KEYS = "SELECT count(*) FROM queuety.workflow_dispatch_keys WHERE idempotency_key = ANY ($1::text[])"
-COUNT = "SELECT queuety.count_in_trees($1, 0, 0, 0, $2, true, true)::text"
-UNCOUNT_ROLLED_BACK = "SELECT queuety.uncount_rolled_back(true, $1)"
+BRIEFLY = " FROM set_config('lock_timeout', '100ms', true)"
+COUNT = "SELECT queuety.count_in_trees($1, 0, 0, 0, $2, true, true)::text" + BRIEFLY
+UNCOUNT_ROLLED_BACK = "SELECT queuety.uncount_rolled_back(true, $1)::text" + BRIEFLY
 READ_TRANSACTION = "SELECT pg_current_xact_id()::text"
 NOTE_UNCOMMITTED = "INSERT INTO queuety.uncommitted_descendants VALUES ($1::text::xid8, $2, $3)"
+TREE_VIOLATION = re.compile(r"(max_tree_\w+) is (\d+), but (\d+)")
 
 
-async def read_parent(session: Session, run_id: int) -> tuple[int, list[int] | None, dict[str, str]]:
-    """The root, the trees and the tags that its descendants get."""
-    for root_id, trees, tags in await session.line.fetch(READ_PARENT, run_id):
+async def read_parent(
+    session: Session, run_id: int, definitions: set[str]
+) -> tuple[int, list[int] | None, dict[str, str]]:
+    """The root, the trees and the tags that it gives to runs of these definitions."""
+    for root_id, trees, tags, definition, error in await session.line.fetch(READ_PARENT, run_id):
+        # Hooks are exempt from limits, so one that starts its run over would go on for ever in a full tree.
+        if trees and definition in definitions and (violation := TREE_VIOLATION.search(error or "")):
+            budget, limit, needed = violation.groups()
+            raise BudgetExceeded(budget, int(limit), int(needed), f"to start run {run_id} over")
         return root_id, trees, codec.decode(tags or "{}")
     raise InvalidTransition(f"Run {run_id} has failed or was cancelled, so its steps can start no more runs.")
 
@@ -37,11 +51,10 @@ async def count(session: Session, trees: list[int], keys: list[str | None], conn
         async with session.link(connection) as link:
             [(taken,)] = await link.fetch(FIND_KEYS, named)
     workflows = keys.count(None) + len(named) - taken
-    counters = session.part(_counters)
-    [(refusal,)] = await counters.fetch(COUNT, trees, workflows)
+    refusal = await _in_turn(session, COUNT, trees, workflows)
     if refusal is not None:
-        await counters.fetch(UNCOUNT_ROLLED_BACK, trees[0])
-        [(refusal,)] = await counters.fetch(COUNT, trees, workflows)
+        await _in_turn(session, UNCOUNT_ROLLED_BACK, trees[0])
+        refusal = await _in_turn(session, COUNT, trees, workflows)
     if refusal is not None:
         budget, limit, needed = codec.decode(refusal)
         raise BudgetExceeded(budget, limit, needed, "for the runs that this step dispatches")
@@ -50,7 +63,7 @@ async def count(session: Session, trees: list[int], keys: list[str | None], conn
 
 async def uncount(session: Session, trees: list[int], workflows: int) -> None:
     if workflows > 0:
-        await session.part(_counters).fetch(COUNT, trees, -workflows)
+        await _in_turn(session, COUNT, trees, -workflows)
 
 
 async def uncount_on_rollback(
@@ -63,6 +76,13 @@ async def uncount_on_rollback(
         if link.connection.is_in_transaction():
             [(transaction,)] = await link.fetch(READ_TRANSACTION)
             await session.line.fetch(NOTE_UNCOMMITTED, transaction, trees, workflows)
+
+
+async def _in_turn(session: Session, sql: str, *args: object) -> Any:
+    """While somebody's transaction holds one tree, the others get their turns on the connection."""
+    while True:
+        with suppress(asyncpg.LockNotAvailableError):
+            return (await session.part(_counters).fetch(sql, *args))[0][0]
 
 
 def _counters(session: Session) -> Queries:

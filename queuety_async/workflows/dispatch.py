@@ -94,19 +94,19 @@ async def dispatch_runs(
             registry, link, [msgspec.structs.replace(call, trace=trace) for call in chunk] if trace else chunk
         )
 
-    if (parent_id := _parent_id(registry)) is None:
+    parent_id = _parent_id(registry)
+    if parent_id is not None:
+        calls = list(calls)
+    if parent_id is None or not calls or not all(isinstance(call, RunCall) for call in calls):
         return await all_or_none(session, calls, RunCall, connection, insert)
 
-    root_id, trees, tags = await descendants.read_parent(session, parent_id)
+    definitions = {call.bundle.definition.hash for call in calls}
+    root_id, trees, tags = await descendants.read_parent(session, parent_id, definitions)
+    parent = (parent_id, root_id, trees)
     children = [
-        msgspec.structs.replace(
-            call, parent=(parent_id, root_id, trees), tags=tags | (call.tags or {}) or None
-        )
-        if isinstance(call, RunCall)
-        else call
-        for call in calls
+        msgspec.structs.replace(call, parent=parent, tags=tags | (call.tags or {}) or None) for call in calls
     ]
-    if not trees or not all(isinstance(call, RunCall) for call in children) or not children:
+    if not trees:
         return await all_or_none(session, children, RunCall, connection, insert)
     connection = children[0].connection if connection is None else connection
     counted = await descendants.count(session, trees, [call.key for call in children], connection)
