@@ -9,10 +9,10 @@ from fastapi import Depends, FastAPI, Header, HTTPException, Path, Response
 from fastapi.responses import HTMLResponse
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 from pydantic import BaseModel, Field
-from queuety_async.dashboard import Dashboard
 from sqlalchemy import update
 
 from queuety_async import InvalidTransition, NotFound
+from queuety_async.dashboard import Dashboard
 
 from .database import Order, Product, create_tables, engine, new_session
 from .fulfilment import TENANT_BUDGET, Decision, Fulfilment, app, fulfil_order

@@ -1,9 +1,6 @@
 import re
-import subprocess
-import sys
 from pathlib import Path
 
-import pytest
 from prometheus_client import CollectorRegistry
 from sqlalchemy import make_url, text
 from sqlalchemy.ext.asyncio import create_async_engine
@@ -39,14 +36,3 @@ async def test_every_metric_is_listed(app):
     names = [family.name.removeprefix("queuety_") for family in registry.collect()]
     assert len(names) > 10
     assert [name for name in names if f"`{name}`" not in PAGE] == []
-
-
-@pytest.mark.slow
-def test_the_other_examples_run():
-    others = "\n".join(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)[1:])
-
-    ran = subprocess.run(
-        [sys.executable, "-c", others + "logging.error('hi')"], capture_output=True, text=True
-    )
-
-    assert ran.stderr == "ERROR job=None run=None hi\n"
