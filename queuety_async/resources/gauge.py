@@ -7,6 +7,7 @@ by a job that sees no growth, or by another handler's jobs giving that memory ba
 
 import math
 from collections.abc import Collection
+from statistics import median_low
 
 from queuety_async.resources.memory import highest_process_memory, process_memory
 from queuety_async.resources.profile import Profile
@@ -45,12 +46,16 @@ class Gauge:
         before = self.rss
         if not profile.is_known or before - self.baseline > NOISE or now - self.sampled_at >= SAMPLE_EVERY:
             self.sample(now)
-        if self.grew_at < started:
-            profile.suspected_bytes = 0
-        # Threads free their memory side by side, so one drop may be several jobs'.
-        drop = min(before - self.rss, profile.peak_bytes) if in_thread else before - self.rss
+        drop, drops = before - self.rss, profile.drops
         # Another handler may have freed it, but hardly twice in a row.
-        size, profile.last_drop = min(drop, profile.last_drop), drop
+        size = min(drop, drops[-1] if drops else 0)
+        if in_thread:  # they free their memory side by side, so one drop may be several jobs'
+            size = min(size, max(profile.sure_bytes, profile.suspected_bytes))
+        drops.append(drop)
+        if self.grew_at < started and drop <= NOISE:
+            profile.suspected_bytes = profile.dropped_bytes = 0
+        else:
+            profile.dropped_bytes = median_low([each for each in drops if each > NOISE] or [0])
         if size > NOISE:
             profile.measure(size)
             left = max(0, self._unexplained(self.rss) + profile.sure_bytes)
@@ -59,8 +64,6 @@ class Gauge:
                     other.suspected_bytes = min(
                         other.suspected_bytes, other.sure_bytes + left // other.running
                     )
-        elif drop > NOISE:
-            profile.suspect(drop)
 
     def _blame(self, top: int, growth: int) -> None:
         learners, excess = self._learners(), self._unexplained(top)

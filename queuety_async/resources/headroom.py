@@ -31,6 +31,7 @@ class Headroom:
         self.profiles: dict[str, Profile] = {}
         self.deferrals: dict[str, Deferral] = {}
         """The handlers that the last offer left out."""
+        self._concurrency = concurrency
         self._gauge = Gauge(self.profiles.values())
         self._ceiling = math.inf if most_bytes is None else most_bytes - headroom_bytes
         self._system = None if system_headroom_bytes is None else SystemMemory()
@@ -65,6 +66,9 @@ class Headroom:
             profile.is_known = True
             if profile.running == 1:
                 profile.kept_bytes = min(profile.peak_bytes, gauge.rss - gauge.baseline)
+        elif not profile.is_known and gauge.grew_at < started:
+            # Jobs that fail at once may never have reached their allocation, but they show no danger either.
+            profile.ramp = min(profile.ramp + 1, self._concurrency)
 
     def offer(self, room: int, is_idle: bool, seconds_left: float | None, now: float) -> Offer:
         own, system = self._left(now)

@@ -1,5 +1,6 @@
 """What a worker knows about one handler: how long it takes, and how much memory."""
 
+from collections import deque
 from typing import Any
 
 DOUBT = 2 << 20
@@ -7,12 +8,6 @@ DOUBT = 2 << 20
 
 
 class Profile:
-    __slots__ = (
-        "completed", "declared_bytes", "failed", "is_known", "kept_bytes", "last_drop", "longest",
-        "measured_bytes", "name", "ramp", "ramp_at", "running", "seconds", "sure_bytes", "suspected_bytes",
-        "total", "waited",
-    )  # fmt: skip
-
     def __init__(self, name: str, declared_bytes: int | None) -> None:
         self.name = name
         self.declared_bytes = declared_bytes
@@ -25,7 +20,10 @@ class Profile:
         """What a job takes if growth that several handlers may have caused was all this one's."""
         self.kept_bytes = 0
         """What its first job left in the process, such as a model that the next needn't load."""
-        self.last_drop = 0
+        self.drops: deque[int] = deque(maxlen=5)
+        """How far the process's memory fell as each of its latest jobs ended."""
+        self.dropped_bytes = 0
+        """What those drops suggest that a job takes."""
         self.seconds = 0.0
         self.ramp = 1
         """Until its memory is known, the most of its jobs that may run at once."""
@@ -38,7 +36,7 @@ class Profile:
 
     @property
     def peak_bytes(self) -> int:
-        return max(self.sure_bytes, self.suspected_bytes)
+        return self.declared_bytes or max(self.sure_bytes, self.suspected_bytes, self.dropped_bytes)
 
     def suspect(self, size: int) -> None:
         if self.declared_bytes is None:
@@ -52,9 +50,10 @@ class Profile:
 
     def take_report(self) -> dict[str, Any] | None:
         """What its jobs did since the last report, as a row of `handler_minutes`."""
-        if not self.completed and not self.failed:
+        # A job that was released counts too: once() must learn that it takes at least this long.
+        if not self.total:
             return None
-        is_sure = self.is_known and self.suspected_bytes <= self.sure_bytes * 1.1 + DOUBT
+        is_sure = self.is_known and self.peak_bytes <= self.sure_bytes * 1.1 + DOUBT
         report = {
             "handler": self.name,
             "completed": self.completed,

@@ -41,6 +41,16 @@ async def test_light_jobs_fill_a_cold_worker_without_a_poll_or_a_completion(gate
     await gates.running("light", 100)
 
 
+async def test_a_handler_whose_jobs_only_fail_is_ramped_up_too(app, conn):
+    @app.job(max_attempts=1)
+    async def failing():
+        raise RuntimeError
+
+    await app.jobs.dispatch_many(failing.bind() for _ in range(200))
+    assert await app.worker().flush() == 200
+    assert await conn.fetchval("SELECT count(DISTINCT started_at) FROM job_status") < 50
+
+
 async def test_a_job_waits_for_system_memory_even_on_an_idle_worker(app, gates, start_worker, host_has):
     @app.job(memory_mb=500)
     async def heavy(): ...

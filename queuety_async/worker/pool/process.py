@@ -51,7 +51,7 @@ def run_worker_process(
                     target=_follow, args=(parent, obey), name="queuety-pool", daemon=True
                 ).start()
             try:
-                runner.run(_run(worker, work, parent))
+                _complete(loop.create_task(_run(worker, work, parent)))
                 deadline.status = 0
             finally:
                 deadline.within(TIME_FOR_LEFTOVERS)
@@ -88,6 +88,14 @@ def _new_loop() -> asyncio.AbstractEventLoop:
     import uvloop
 
     return uvloop.new_event_loop()
+
+
+def _complete(task: asyncio.Task[None]) -> None:
+    while not task.done():
+        # asyncio lets these out of any task, such as one that a handler started. Its awaiter gets them too.
+        with suppress(SystemExit, KeyboardInterrupt):
+            task.get_loop().run_until_complete(task)
+    task.result()
 
 
 def _follow(parent: Channel, obey: Callable[[Order], None]) -> None:
