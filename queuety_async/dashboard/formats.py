@@ -37,7 +37,7 @@ def span(seconds: float) -> str:
 
 def relative(moment: datetime, now: datetime) -> str:
     seconds = round((moment - now).total_seconds())
-    return f"in {span(seconds)}" if seconds > 0 else f"{span(-seconds)} ago" if seconds else "now"
+    return f"in {span(seconds)}" if seconds > 0 else f"{span(-seconds)} ago" if seconds else "just now"
 
 
 def stamp(moment: datetime, pattern: str = "%Y-%m-%d %H:%M:%S UTC") -> str:

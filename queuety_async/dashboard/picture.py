@@ -8,8 +8,8 @@ from queuety_async.monitoring import Diagram
 from queuety_async.monitoring.diagram import Arrow, Box
 
 BOX_WIDTH = 280
-BOX_HEIGHT = 50
-GAP = 28
+BOX_HEIGHT = 56
+GAP = 26
 PORT = 18
 """The room for each arrow at a box's side."""
 TRACK = 12

@@ -18,6 +18,7 @@ from queuety_async.monitoring.readings import (
 )
 from queuety_async.resources.limits import ScopeKind
 from queuety_async.store.paging import checked_id
+from queuety_async.text import checked_name
 from queuety_async.units import Duration, seconds
 from queuety_async.workflows.definition import Definition, read_definition
 
@@ -113,6 +114,7 @@ class Monitor:
         name: str | None = None,
     ) -> list[HandlerStats]:
         """Attempts that ended lately, by handler, by minute or by both. A minute with none is left out."""
+        name = None if name is None else checked_name(name, "a handler's name")
         return await self._read(list[HandlerStats], STATS, seconds(last, "last"), by, name)
 
     async def handlers(self) -> list[StoredHandler]:

@@ -20,7 +20,7 @@ BEGIN
     IF j.status IN ('scheduled', 'blocked') AND j.run_at > v_now THEN
         reason := CASE WHEN j.attempts > 0 THEN 'backoff' ELSE 'scheduled' END;
         until := j.run_at;
-        detail := format('it is due in %s seconds', round(extract(epoch FROM j.run_at - v_now), 1));
+        detail := 'it is due in ' || queuety.in_words(j.run_at - v_now);
         RETURN;
     ELSIF j.status IN ('scheduled', 'blocked') AND queuety.is_unfinished(j.after_id, NULL) THEN
         reason := 'after';
@@ -42,7 +42,7 @@ BEGIN
             WHEN r.reason = 'oversized_rate_units' THEN format(
                 '%s has a whole rate of %s units per %s seconds; this job needs %s', v_name, allowed, s.per, needed)
             WHEN r.reason LIKE '%paused' THEN format('%s is paused', v_name)
-                || coalesce(' for another ' || round(extract(epoch FROM until - v_now), 1) || ' seconds', '')
+                || coalesce(' for another ' || queuety.in_words(until - v_now), '')
             WHEN r.reason = 'group_limit' THEN format('%s has %s of %s jobs running', v_name, used, allowed)
             ELSE CASE WHEN r.reason LIKE '%rate'
                 THEN format('%s has started %s of %s units in the last %s seconds', v_name, used, allowed, s.per)
@@ -83,3 +83,10 @@ BEGIN
         detail := 'nothing holds it back; it waits for its turn';
     END IF;
 END $$;
+
+CREATE OR REPLACE FUNCTION queuety.in_words(span interval)
+RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN s < 120 THEN round(s, 1) || ' seconds' WHEN s < 7200 THEN round(s / 60) || ' minutes'
+        WHEN s < 172800 THEN round(s / 3600, 1) || ' hours' ELSE round(s / 86400, 1) || ' days' END
+    FROM extract(epoch FROM span) AS s
+$$;

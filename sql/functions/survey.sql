@@ -127,10 +127,10 @@ BEGIN
         WHERE after_id IS NOT NULL AND status = 'blocked' ORDER BY after_id LIMIT v_cap)
         UNION ALL
         (SELECT 'unfilled', queue, handler, id, created_at, 'unfilled' FROM queuety.jobs
-        WHERE status = 'unfilled' ORDER BY handler LIMIT v_cap)
+        WHERE status = 'unfilled' ORDER BY run_at LIMIT v_cap)
         UNION ALL
         (SELECT 'oversized', queue, handler, id, created_at, 'oversized' FROM queuety.jobs
-        WHERE status = 'oversized' ORDER BY queue LIMIT v_cap)
+        WHERE status = 'oversized' ORDER BY run_at LIMIT v_cap)
         UNION ALL
         (SELECT 'buried', queue, handler, id, finished_at, 'buried' FROM queuety.finished_jobs
         WHERE status = 'buried' ORDER BY id DESC LIMIT v_cap)

@@ -23,3 +23,31 @@ FROM (
 ) AS j
 -- Always true. It lets the planner leave the unfinished jobs out of a list of completed or buried ones.
 WHERE is_finished OR status NOT IN ('completed', 'buried');
+
+COMMENT ON VIEW queuety.job_status IS 'One row for each job that is not purged, finished or not.';
+COMMENT ON COLUMN queuety.job_status.id IS 'The job''s id.';
+COMMENT ON COLUMN queuety.job_status.name IS 'The name of its handler.';
+COMMENT ON COLUMN queuety.job_status.queue IS 'Its queue.';
+COMMENT ON COLUMN queuety.job_status.priority IS 'low, normal, high or urgent.';
+COMMENT ON COLUMN queuety.job_status.concurrency_group IS 'Its group.';
+COMMENT ON COLUMN queuety.job_status.cost_units IS 'What it holds of its queue''s and its group''s budget while it runs.';
+COMMENT ON COLUMN queuety.job_status.rate_units IS 'What each start takes from a rate.';
+COMMENT ON COLUMN queuety.job_status.workflow_id IS 'The run or machine that it belongs to.';
+COMMENT ON COLUMN queuety.job_status.created_at IS 'When it was dispatched.';
+COMMENT ON COLUMN queuety.job_status.status IS 'scheduled, pending, processing, completed, buried or cancelled.';
+COMMENT ON COLUMN queuety.job_status.concurrency_limit IS 'It waits while its group runs this many jobs.';
+COMMENT ON COLUMN queuety.job_status.attempts IS 'The attempts that it has begun.';
+COMMENT ON COLUMN queuety.job_status.max_attempts IS 'The attempts that it may make.';
+COMMENT ON COLUMN queuety.job_status.error IS 'The error of its last failed attempt, or why it was cancelled.';
+COMMENT ON COLUMN queuety.job_status.traceback IS 'The traceback of that error.';
+COMMENT ON COLUMN queuety.job_status.step_name IS 'The step or state that it runs.';
+COMMENT ON COLUMN queuety.job_status.index IS 'Its place among the branches of a fan-out, from 0.';
+COMMENT ON COLUMN queuety.job_status.after_id IS 'The job that it runs after.';
+COMMENT ON COLUMN queuety.job_status.worker_id IS 'The worker that runs it.';
+COMMENT ON COLUMN queuety.job_status.run_at IS 'When it is due, if it was delayed or backs off.';
+COMMENT ON COLUMN queuety.job_status.started_at IS 'When its latest attempt began.';
+COMMENT ON COLUMN queuety.job_status.finished_at IS 'When it ended.';
+COMMENT ON COLUMN queuety.job_status.spend IS 'The sum of its charges, over all attempts.';
+COMMENT ON COLUMN queuety.job_status.progress IS 'What its handler last reported as progress.';
+COMMENT ON COLUMN queuety.job_status.payload IS 'Its arguments.';
+COMMENT ON COLUMN queuety.job_status.result IS 'What its handler returned.';

@@ -25,3 +25,16 @@ SELECT substr(s.key, 7) AS queue, coalesce(c.pending, 0)::bigint AS pending, coa
             AND (w.queues IS NULL OR substr(s.key, 7) = ANY (w.queues))) AS workers
 FROM queuety.survey_scopes(ARRAY(SELECT 'queue:' || name FROM names WHERE name IS NOT NULL)) AS s
 LEFT JOIN sums AS c ON 'queue:' || c.queue = s.key;
+
+COMMENT ON VIEW queuety.queue_status IS 'One row for each queue that has unfinished or buried jobs, a handler or a limit of its own.';
+COMMENT ON COLUMN queuety.queue_status.queue IS 'The queue''s name.';
+COMMENT ON COLUMN queuety.queue_status.pending IS 'Jobs that are due and have not started.';
+COMMENT ON COLUMN queuety.queue_status.scheduled IS 'Jobs that are not due, or wait for another job.';
+COMMENT ON COLUMN queuety.queue_status.processing IS 'Jobs that hold a worker''s slot, also cancelled ones that have yet to stop.';
+COMMENT ON COLUMN queuety.queue_status.buried IS 'Jobs that are out of attempts.';
+COMMENT ON COLUMN queuety.queue_status.capped IS 'Which of pending, scheduled and buried may be too low, because counting stopped at a cap of 10,000 or less. job_status gives exact counts.';
+COMMENT ON COLUMN queuety.queue_status.pending_since IS 'The earliest time since which a job at the head of a line has been due.';
+COMMENT ON COLUMN queuety.queue_status.active_units IS 'The cost of its running jobs.';
+COMMENT ON COLUMN queuety.queue_status.budget IS 'Its cost budget.';
+COMMENT ON COLUMN queuety.queue_status.is_paused IS 'Whether it is paused.';
+COMMENT ON COLUMN queuety.queue_status.workers IS 'The live workers that serve it and are not draining.';

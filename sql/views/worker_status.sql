@@ -6,3 +6,20 @@ FROM queuety.workers AS w, LATERAL (
     FROM queuety.active_jobs WHERE worker_id = w.id
 ) AS a
 WHERE w.status <> 'stopped' AND w.lease_until > queuety.stable_now();
+
+COMMENT ON VIEW queuety.worker_status IS 'One row for each live worker.';
+COMMENT ON COLUMN queuety.worker_status.id IS 'The worker''s id. A restarted process has a new one.';
+COMMENT ON COLUMN queuety.worker_status.host IS 'The name of its host.';
+COMMENT ON COLUMN queuety.worker_status.pid IS 'Its process id.';
+COMMENT ON COLUMN queuety.worker_status.status IS 'working or draining.';
+COMMENT ON COLUMN queuety.worker_status.queues IS 'The queues that it serves, in order; NULL for all.';
+COMMENT ON COLUMN queuety.worker_status.handlers IS 'The names of the handlers that it has.';
+COMMENT ON COLUMN queuety.worker_status.concurrency IS 'The jobs that it may run at once.';
+COMMENT ON COLUMN queuety.worker_status.running IS 'The jobs that it runs.';
+COMMENT ON COLUMN queuety.worker_status.active_units IS 'The cost of those jobs.';
+COMMENT ON COLUMN queuety.worker_status.job_ids IS 'The ids of those jobs.';
+COMMENT ON COLUMN queuety.worker_status.memory_bytes IS 'Its resident memory, as last reported.';
+COMMENT ON COLUMN queuety.worker_status.deferrals IS 'The handlers that it can''t start now, each with a reason and a sentence.';
+COMMENT ON COLUMN queuety.worker_status.started_at IS 'When it started.';
+COMMENT ON COLUMN queuety.worker_status.seen_at IS 'When it last renewed its lease.';
+COMMENT ON COLUMN queuety.worker_status.lease_until IS 'When it counts as dead unless it renews.';

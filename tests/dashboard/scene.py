@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from queuety_async import Abort, Rate, current
 from tests.support.waiting import eventually, reaches
 
+MARKUP = """"'></title><img src=x onerror=alert(1)>"""
 SECTIONS = ["", "budgets", "waiting", "jobs", "workflows", "machines", "schedules", "workers", "handlers"]
 
 

@@ -1,0 +1,208 @@
+"""What operating a large installation costs: lookups, views, pages, commands, and an open dashboard.
+
+Run it with `python -m benchmarks.operating`. At `--scale 1` the database holds a million finished
+jobs, a million waiting and 100,000 runs.
+"""
+
+import argparse
+import asyncio
+import statistics
+import sys
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+
+import anyio
+import httpx
+import uvloop
+
+from benchmarks.harness.child import Child, child, in_background
+from benchmarks.harness.output import figure, table
+from benchmarks.harness.server import connected, describe, postgres
+from benchmarks.harness.timing import now
+from queuety_async import Queuety, State
+from queuety_async.dashboard import serve
+
+MODULE = "benchmarks.operating"
+FILL = Path(__file__).with_suffix(".sql").read_text()
+QUEUETY = Path(sys.executable).with_name("queuety")
+REFRESH = 2
+"""The seconds between an open page's requests, at their most frequent."""
+
+VIEWS = {
+    "job_status": "ORDER BY id DESC LIMIT 100",
+    "waiting_jobs": "ORDER BY id LIMIT 100",
+    "queue_status": "",
+    "budget_usage": "",
+    "workflow_status": "ORDER BY id DESC LIMIT 100",
+    "workflow_events": "WHERE workflow_id = 2",
+    "machine_status": "ORDER BY id DESC LIMIT 100",
+    "handler_stats": "WHERE minute > now() - interval '1 hour'",
+    "worker_status": "",
+}
+PAGES = [
+    *("", "?period=24h", "budgets", "waiting", "jobs", "jobs/1", "jobs?run=2", "jobs?name=absent"),
+    *(f"jobs?status={status}" for status in ("scheduled", "processing", "completed", "buried", "cancelled")),
+    *("workflows", "workflows?status=failed", "workflows?tag=tenant=t7", "runs/2", "machines"),
+    *("schedules", "workers", "handlers"),
+]
+COMMANDS = [
+    *("--version", "job list", "job list --status buried", "job show 1", "job explain {waiting}"),
+    *("workflow list", "workflow status 2", "workflow timeline 2", "workflow export 2", "machine list"),
+    *("queue list", "group list", "schedule list", "worker list", "handler list", "top", "doctor"),
+]
+
+handled = 0
+
+
+def build(dsn: str) -> Queuety:
+    app = Queuety(dsn, queue_cost_budgets={"providers": 20}, group_cost_budgets={"tenant:*": 6})
+
+    @app.job
+    async def nothing(n: int) -> None:
+        global handled
+        handled += 1
+
+    return app
+
+
+async def fill(app: Queuety, dsn: str, scale: float) -> None:
+    @app.step
+    async def draft(state: State) -> State:
+        return {"text": "words " * 20}
+
+    await app.workflow("report").max_spend(10_000).then(draft).then(draft).dispatch({"topic": "queues"})
+    await app.worker().flush()
+    async with connected(dsn) as admin:
+        await admin.execute(f"SET fill.jobs = {round(1e6 * scale)}; SET fill.runs = {round(1e5 * scale)}")
+        await admin.execute(FILL)
+        await admin.execute("VACUUM ANALYZE")
+        await admin.execute("CHECKPOINT")
+
+
+async def start_dashboard(dsn: str) -> str:
+    """In a child."""
+    url: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+    in_background(serve(build(dsn), port=0, on_ready=url.set_result))
+    return await url
+
+
+async def drain(dsn: str, seconds: float) -> float:
+    """In a child: the jobs a second that one worker takes from the longest lane."""
+    async with build(dsn) as app, app.worker(queues=["default"]):
+        await asyncio.sleep(0.2)
+        before, began = handled, now()
+        await asyncio.sleep(seconds)
+        return (handled - before) / (now() - began)
+
+
+async def timed(what: str, target_ms: float, rounds: int, work: Callable[[], Awaitable[object]]) -> list[str]:
+    times = []
+    for _ in range(rounds):
+        began = now()
+        await work()
+        times.append((now() - began) * 1000)
+    median = statistics.median(times)
+    return [
+        what,
+        figure(min(times)),
+        figure(median),
+        f"{target_ms:g}",
+        "" if median < target_ms else "missed",
+    ]
+
+
+async def time_reads(app: Queuety, waiting_id: int) -> list[list[str]]:
+    lookups = {
+        "a finished job's status": app.jobs.get(1).status,
+        "a waiting job's status": app.jobs.get(waiting_id).status,
+        "a waiting job's reason": app.jobs.get(waiting_id).explain,
+        "a run's status": app.workflows.get(2).status,
+    }
+    rows = [await timed(what, 5, 50, lookup) for what, lookup in lookups.items()]
+    for view, rest in VIEWS.items():
+        read = partial(app.db.fetch, f"SELECT * FROM queuety.{view} {rest}")
+        rows.append(await timed(f"view {view}", 500, 3, read))
+    return rows
+
+
+async def get(client: httpx.AsyncClient, path: str) -> None:
+    (await client.get(path)).raise_for_status()
+
+
+async def run_command(dsn: str, command: str) -> None:
+    words = command.split() + ([] if command == "--version" else ["--json", "--dsn", dsn])
+    done = await anyio.run_process([QUEUETY, *words], check=False)
+    if not done.stdout:  # not its exit code: doctor rightly finds that no worker runs
+        raise RuntimeError(f"queuety {command} failed: {done.stderr.decode()}")
+
+
+async def slowdown(worker: Child, client: httpx.AsyncClient, dsn: str, pairs: int) -> str:
+    """Drains with and without the overview open, in turn and each first in turn, so that drift hits both."""
+
+    async def watch() -> None:
+        while True:
+            await asyncio.sleep(REFRESH / 2)
+            await get(client, "")
+            await asyncio.sleep(REFRESH / 2)
+
+    rates: dict[bool, list[float]] = {False: [], True: []}
+    for turn in range(2 * pairs):
+        is_open = turn % 4 in (1, 2)
+        async with anyio.create_task_group() as tasks:
+            if is_open:
+                tasks.start_soon(watch)
+            rates[is_open].append(await worker.call("drain", dsn, REFRESH))
+            tasks.cancel_scope.cancel()
+    if not all(rates[False] + rates[True]):
+        return "The backlog ran out during the drains. Raise --scale, or lower --pairs."
+    alone, watched = (statistics.median(rates[is_open]) for is_open in (False, True))
+    return (
+        f"A drain runs at {figure(alone)} jobs/s alone ({figure(min(rates[False]))} to "
+        f"{figure(max(rates[False]))}), and {figure(watched)} with the overview open: "
+        f"{1 - watched / alone:.1%} slower (target: under 10%)."
+    )
+
+
+async def measure(dsn: str, pairs: int) -> None:
+    async with (
+        build(dsn) as app,
+        child(MODULE) as dashboard,
+        child(MODULE) as worker,
+        httpx.AsyncClient(
+            base_url=await dashboard.call("start_dashboard", dsn), timeout=60, trust_env=False
+        ) as client,
+    ):
+        [waiting] = await app.jobs.list(status="pending", limit=1)
+        rows = await time_reads(app, waiting.id)
+        rows += [await timed(f"page /{path}", 500, 3, partial(get, client, path)) for path in PAGES]
+        for pattern in COMMANDS:
+            command = pattern.format(waiting=waiting.id)
+            rows.append(await timed(f"queuety {command}", 500, 3, partial(run_command, dsn, command)))
+        print(table(["What", "Best, ms", "Median, ms", "Target, ms", ""], rows), end="\n\n", flush=True)
+        print(await slowdown(worker, client, dsn, pairs))
+
+
+async def run(dsn: str, scale: float, pairs: int) -> None:
+    for name, value in (await describe(dsn, {})).items():
+        print(f"{name}: {value}")
+    began = now()
+    async with build(dsn) as app:
+        await fill(app, dsn, scale)
+    print(f"Filled at scale {scale:g} in {now() - began:.0f} s.\n", flush=True)
+    await measure(dsn, pairs)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--scale", type=float, default=1, help="a factor on the numbers of jobs and runs")
+    parser.add_argument("--pairs", type=int, default=4, help="drains with and without a dashboard")
+    options = parser.parse_args()
+    if not options.scale >= 0.001 or options.pairs < 1:
+        parser.error("--scale must be at least 0.001, and --pairs at least 1")
+    with postgres({}) as dsn:
+        uvloop.run(run(dsn, options.scale, options.pairs))
+
+
+if __name__ == "__main__":
+    main()
