@@ -1,6 +1,7 @@
 """When a schedule ticks."""
 
 from datetime import UTC, datetime, timedelta
+from functools import cache
 from zoneinfo import ZoneInfo, available_timezones
 
 import msgspec
@@ -32,12 +33,7 @@ def checked_timing(name: str, every: Duration | None, cron: str | None, timezone
         raise InvalidDefinition(f"The schedule {name!r} needs either every= or cron=.")
     if every is not None:
         return Timing(every=max(seconds(every, f"every of the schedule {name!r}"), 0.001))
-    wanted = str(timezone).strip().lower()
-    zone = (
-        "UTC"
-        if wanted == "utc"
-        else next((zone for zone in available_timezones() if zone.lower() == wanted), None)
-    )
+    zone = _zone_named(str(timezone).strip().lower())
     if zone is None:
         raise InvalidDefinition(
             f"The schedule {name!r} has the unknown time zone {timezone!r}. Use a name such as Europe/Warsaw."
@@ -53,3 +49,10 @@ def checked_timing(name: str, every: Duration | None, cron: str | None, timezone
             f"The schedule {name!r} has a wrong cron {cron!r}: {str(error) or 'it never ticks'}."
         ) from None
     return timing
+
+
+@cache
+def _zone_named(lowercase: str) -> str | None:
+    if lowercase == "utc":
+        return "UTC"
+    return next((zone for zone in available_timezones() if zone.lower() == lowercase), None)
