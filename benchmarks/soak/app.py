@@ -104,7 +104,7 @@ async def doomed(key: int) -> int:
 
 @app.job(queue="providers", concurrency_group="tenant:{tenant}", cost_units="{cost}", max_attempts=50)
 async def call_provider(key: int, tenant: int, cost: int) -> int:
-    await hold(0.015, {"providers": cost, f"tenant:{tenant}": cost})
+    await hold(0.02, {"providers": cost, f"tenant:{tenant}": cost})
     return ran(key)
 
 

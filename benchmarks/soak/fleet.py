@@ -29,15 +29,15 @@ class Fleet:
         self.findings: list[str] = []
         self.directory = directory
         self._dsn = dsn
-        self._pids: set[int] = set()
+        self._prefixes: dict[int, Sequence[str]] = {}
         self._doomed: set[int] = set()
 
-    def spawn(self, prefix: Sequence[str] = ()) -> Process:
+    def spawn(self, prefix: Sequence[str]) -> Process:
         """The ledger knows a process by its id, so an id that has come round again is passed over."""
-        while (member := self._launch(prefix)).pid in self._pids:
+        while (member := self._launch(prefix)).pid in self._prefixes:
             member.kill()
             member.wait()
-        self._pids.add(member.pid)
+        self._prefixes[member.pid] = prefix
         return member
 
     def _launch(self, prefix: Sequence[str]) -> Process:
@@ -75,7 +75,7 @@ class Fleet:
                     if member.pid not in self._doomed and self.has_worked(member):
                         self.findings.append(f"worker {member.pid} exited by itself ({member.returncode})")
                     self.ended_at[member.pid] = min(self.ended_at[member.pid], time.time())
-                    self.members[place] = self.spawn()
+                    self.members[place] = self.spawn(self._prefixes[member.pid])
             await asyncio.sleep(0.2)
 
     async def stop(self) -> None:

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 EVENTS = 4
 MOST_RUNS_STARTING = 200
-JOBS_A_SECOND = {"call_provider": 40, "serial": 15, "metered": 20, "pay": 10, "threaded": 2, "flaky": 1}
+JOBS_A_SECOND = {"call_provider": 80, "serial": 25, "metered": 20, "pay": 10, "threaded": 2, "flaky": 1}
 
 
 async def insist(call: Callable[[], Awaitable[T]]) -> T:

@@ -21,6 +21,8 @@ else:
 
 DRIVER_ERRORS = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 CONNECT_TIMEOUT = 10
+CLOSE_TIMEOUT = 0.25
+"""Short, since a worker that must exit on time closes several connections to a peer that may be silent."""
 ENGINE_ONLY = {
     "prepared_statement_cache_size",
     "statement_cache_size",
@@ -114,7 +116,7 @@ DSN_FORM = (
 
 async def close(connection: Connection) -> None:
     try:
-        await connection.close(timeout=1)
+        await connection.close(timeout=CLOSE_TIMEOUT)
     except DRIVER_ERRORS:
         connection.terminate()
 

@@ -2,20 +2,30 @@
 
 import asyncio
 import contextvars
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import anyio
 import asyncpg
 
 from queuety_async.errors import DatabaseUnavailable, InvalidDefinition
-from queuety_async.store.address import DRIVER_ERRORS, Address, Connection, Pool
+from queuety_async.store.address import CLOSE_TIMEOUT, DRIVER_ERRORS, Address, Connection, Pool
 from queuety_async.store.link import Line, Link
 
 T = TypeVar("T")
-AnyConnection: TypeAlias = Any
+
+
+class _DriverConnection(Protocol):
+    def is_in_transaction(self) -> bool: ...
+
+
+class _SqlAlchemyConnection(Protocol):
+    def commit(self) -> Awaitable[None]: ...
+
+
+AnyConnection: TypeAlias = _DriverConnection | _SqlAlchemyConnection | None
 """An asyncpg connection, or a SQLAlchemy `AsyncSession` or `AsyncConnection`."""
 
 
@@ -98,7 +108,7 @@ class Borrowed:
                 return  # the pool has dropped the connection, and the work on it is done
 
 
-async def driver_connection(given: AnyConnection) -> Connection:
+async def driver_connection(given: Any) -> Connection:
     if isinstance(given, asyncpg.Connection):
         return given
     if hasattr(given, "sync_session") or hasattr(given, "sync_connection"):
@@ -119,8 +129,9 @@ async def open_pool(address: Address, size: int) -> Pool:
 
 
 async def close_pool(pool: Pool) -> None:
+    is_in_use = pool.get_idle_size() < pool.get_size()
     try:
-        await asyncio.wait_for(pool.close(), 2)
+        await asyncio.wait_for(pool.close(), 2 if is_in_use else CLOSE_TIMEOUT)
     except DRIVER_ERRORS:
         pool.terminate()
 

@@ -179,7 +179,7 @@ class Worker:
                 if until_idle and not exchange.maintenance.is_busy:
                     exchange.hurry_chores(0.001)
             await exchange.turn()
-        if any(profile.completed or profile.failed for profile in exchange.headroom.profiles.values()):
+        if any(profile.total for profile in exchange.headroom.profiles.values()):
             exchange.is_claiming = False
             exchange.report_now()
             await exchange.turn()
