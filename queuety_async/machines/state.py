@@ -50,12 +50,8 @@ class MachineState(Step, frozen=True, tag="state"):
     def enter(self, move: Move) -> Done | None:
         trigger, move.progress.trigger = move.progress.trigger, None
         if self.terminal is not None:
-            self._reject_kept(move)
-            finalizer.finish(
-                move,
-                self.terminal,
-                None if self.terminal == "completed" else f"It reached the state {self.name!r}.",
-            )
+            cause = None if self.terminal == "completed" else f"It reached the state {self.name!r}."
+            finalizer.finish(move, self.terminal, cause)
             return None
         if self.action is None:
             return self._wait(move)
@@ -102,11 +98,6 @@ class MachineState(Step, frozen=True, tag="state"):
         if self.after is not None:
             move.wake_in = self.after[0]
         return None
-
-    def _reject_kept(self, move: Move) -> None:
-        for number, name, _ in move.signals():
-            move.consume(number)
-            move.record("rejected", detail=f"The event {name!r} came too late: the machine has ended.")
 
     def _try(self, move: Move, name: str, payload: str) -> Done | str:
         """`_fire` for when no caller is there to be told: it gives the refusal's text."""

@@ -4,7 +4,8 @@ import asyncio
 from contextlib import AsyncExitStack, suppress
 from typing import Any
 
-from queuety_async.errors import InvalidDefinition, InvalidTransition
+from queuety_async.errors import DatabaseUnavailable, InvalidDefinition, InvalidTransition
+from queuety_async.store.address import close
 from queuety_async.store.database import Session
 from queuety_async.store.link import Link
 
@@ -35,39 +36,45 @@ class HandlerTransaction:
     async def begin(self, session: Session) -> Any:
         async with self._beginning:
             if not self._is_begun:
-                if self.given is None:
-                    await self._exits.enter_async_context(session.part(_turns))
-                elif not hasattr(self.given, "commit"):
-                    raise InvalidDefinition(
-                        "transaction() takes a SQLAlchemy AsyncSession or AsyncConnection, or nothing."
-                    )
-                else:
-                    self._exits.push_async_callback(self.given.close)
-                self.link = await self._exits.enter_async_context(session.link(self.given))
-                if self.given is None:
-                    # asyncpg's own, so that the handler can nest `connection.transaction()` in it.
-                    begun = self.link.connection.transaction(isolation="read_committed")
-                    await self._exits.enter_async_context(begun)
+                # A begin that fails keeps nothing, so the handler may try again.
+                async with AsyncExitStack() as exits:
+                    self.link = await (self._open if self.given is None else self._join)(session, exits)
+                    self._exits = exits.pop_all()
                 self._is_begun, self._joined = True, self._given_transaction()
         return self.link.connection if self.given is None else self.given
 
+    async def _open(self, session: Session, exits: AsyncExitStack) -> Link:
+        await exits.enter_async_context(session.part(_turns))
+        if session.pool.get_max_size() > 1:
+            link = await exits.enter_async_context(session.link())
+        else:
+            # With the pool's only connection, the handler's next call to the app would wait for itself.
+            link = Link(session.address, await session.address.connect())
+            exits.push_async_callback(close, link.connection)
+        # asyncpg's own, so that the handler can nest `connection.transaction()` in it.
+        await exits.enter_async_context(link.connection.transaction(isolation="read_committed"))
+        return link
+
+    async def _join(self, session: Session, exits: AsyncExitStack) -> Link:
+        if not hasattr(self.given, "get_transaction"):
+            raise InvalidDefinition(
+                "transaction() takes a SQLAlchemy AsyncSession or AsyncConnection, or nothing."
+            )
+        exits.push_async_callback(self.given.close)
+        return await exits.enter_async_context(session.link(self.given))
+
     async def prepare(self, lease_seconds: float) -> None:
         """Get ready to write the completion."""
-        if not self._is_open():
+        is_ours = self._is_begun and self._given_transaction() is self._joined
+        if is_ours and self.link.is_closed:
+            raise DatabaseUnavailable("The handler's transaction lost its connection, and stored nothing.")
+        if not is_ours or not self.link.connection.is_in_transaction():
             raise InvalidTransition(
                 "The handler ended the transaction that its completion was to join. Leave it open."
             )
         if hasattr(self.given, "flush"):
             await self.given.flush()
         await self.link.fetch(LIMIT_IDLING, f"{min(lease_seconds, 86_400) * 1000:.0f}")
-
-    def _is_open(self) -> bool:
-        return (
-            self._is_begun
-            and self._given_transaction() is self._joined
-            and not self.link.is_closed
-            and self.link.connection.is_in_transaction()
-        )
 
     def _given_transaction(self) -> object:
         """After a commit, SQLAlchemy begins another, and our connection may be a stranger's by then."""

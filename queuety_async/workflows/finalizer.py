@@ -15,6 +15,8 @@ HOOK = -1
 
 def finish(move: Move, outcome: str, cause: str | None = None) -> None:
     progress, definition = move.progress, move.definition
+    if definition.is_machine:
+        _reject_kept_events(move)
     if progress.child is not None:
         move.effects.append(CancelChild([progress.child]))
     move.leave_step(f"its run {outcome if outcome != 'cancelled' else 'was cancelled'}")
@@ -37,6 +39,12 @@ def finish(move: Move, outcome: str, cause: str | None = None) -> None:
     progress.ending = Ending(outcome, progress.error, [*([HOOK] if hook else []), *(progress.to_undo or ())])
     progress.has_undone, progress.to_undo = progress.has_undone or bool(progress.to_undo), None
     _undo_next(move, progress.ending)
+
+
+def _reject_kept_events(move: Move) -> None:
+    for number, name, _ in move.signals():
+        move.consume(number)
+        move.record("rejected", detail=f"The event {name!r} came too late: the machine has ended.")
 
 
 def undone(move: Move, ending: Ending, event: JobEnded) -> None:

@@ -56,7 +56,6 @@ class Model:
         self.state = state = self.states[name]
         if state.terminal:
             self.status = state.terminal
-            self.rejected += len(self.kept)
         elif state.action:
             self.afford("max_cost_units", self.cost + state.action.options.cost_units)
             self.status = "running"
@@ -154,8 +153,9 @@ def play(seed):
         assert (progress.transitions, progress.cost_units) == (model.transitions, model.cost)
         assert json.loads(run.state) == {"n": model.n}
         assert len(run.jobs) == (model.status == "running")
-        assert sum(entry.kind == "rejected" for entry in run.history) == model.rejected
-        assert run.has_ended or len(run.unconsumed) == len(model.kept)
+        too_late = len(model.kept) if run.has_ended else 0
+        assert sum(entry.kind == "rejected" for entry in run.history) == model.rejected + too_late
+        assert len(run.unconsumed) == len(model.kept) - too_late
     return run
 
 
