@@ -1,5 +1,6 @@
 """The workflow builder."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Self, TypedDict, Unpack, get_args
 
@@ -326,8 +327,12 @@ class Workflow(Blueprint):
 
 def _but_defaults(kind: type[Step], fields: dict[str, Any]) -> dict[str, Any]:
     """msgspec omits only a value that *is* its default, and the hash must not depend on an identity."""
-    defaults = {field.name: field.default for field in msgspec.structs.fields(kind)}
-    return {name: value for name, value in fields.items() if value != defaults[name]}
+    return {name: value for name, value in fields.items() if value != _defaults(kind)[name]}
+
+
+@functools.cache
+def _defaults(kind: type[Step]) -> dict[str, Any]:
+    return {field.name: field.default for field in msgspec.structs.fields(kind)}
 
 
 def _only(options: Mapping[str, Any], allowed: type = Naming) -> Mapping[str, Any]:
