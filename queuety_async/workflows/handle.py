@@ -40,8 +40,15 @@ DELETE = """
 SELECT CASE WHEN finished_at IS NULL THEN 'it has not ended; cancel it first'
     WHEN EXISTS (SELECT FROM queuety.waits WHERE run_id = $1) THEN 'another run is waiting for it'
     WHEN EXISTS (SELECT FROM queuety.jobs WHERE run_id = $1) THEN 'one of its handlers is still stopping'
+    WHEN EXISTS (SELECT FROM queuety.runs WHERE id = r.parent_id) AND EXISTS (
+        WITH RECURSIVE below AS (
+            SELECT r.id, r.finished_at
+            UNION ALL
+            SELECT c.id, c.finished_at FROM queuety.runs AS c JOIN below ON c.parent_id = below.id
+        ) SELECT FROM below WHERE finished_at IS NULL
+    ) THEN 'it links an unfinished run to its tree; cancel its descendants first'
     WHEN queuety.delete_runs(ARRAY[id]) = 0 THEN 'it is being changed; try again' END
-FROM queuety.runs WHERE id = $1
+FROM queuety.runs AS r WHERE id = $1
 """
 
 

@@ -108,6 +108,20 @@ async def test_delete_refuses_a_run_that_is_live_or_awaited(app, ends):
         await done.delete()
 
 
+async def test_delete_does_not_cut_a_live_run_off_from_its_tree(app):
+    flow = app.workflow("leaf").wait_for_signal("go")
+    for name in ("lower", "upper", "root"):
+        flow = app.workflow(name).start_workflows(name, flow)
+    root = await flow.dispatch({"root": [1], "upper": [1], "lower": [1]})
+    await app.worker().flush()
+    upper = app.workflows.get((await app.workflows.list(name="upper"))[0].id)
+
+    with pytest.raises(InvalidTransition, match="links an unfinished run"):
+        await upper.delete()
+    await root.cancel(descendants=True)
+    await upper.delete()
+
+
 async def test_a_run_stays_until_its_cancelled_handler_has_stopped(app):
     started, may_stop = threading.Event(), threading.Event()
 
