@@ -1,3 +1,9 @@
+-- Marks a handler's transaction as this worker's, for reap_worker to find.
+CREATE OR REPLACE FUNCTION queuety.mark_transaction(worker bigint)
+RETURNS void LANGUAGE sql AS $$
+    SELECT pg_advisory_xact_lock_shared(hashtext('queuety.workers'), (worker % 2147483647)::integer)
+$$;
+
 -- Takes back the jobs of a worker that is gone, and removes it. A loss spends an attempt, unless the
 -- worker had stopped on purpose. A job lost twice, or on its last attempt, is a suspect: suspects never
 -- share a worker, so only the one that kills them all runs out of attempts.
@@ -8,6 +14,11 @@ DECLARE
     v_job record;
 BEGIN
     SELECT status <> 'stopped' INTO v_died FROM queuety.workers WHERE id = worker FOR UPDATE;
+    -- Its handlers' transactions can no longer commit. If it is frozen or cut off, they would keep the
+    -- rows that they wrote from the next attempts.
+    PERFORM pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
+    WHERE v_died AND locktype = 'advisory' AND datname = current_database() AND usename = current_user
+        AND (classid, objid, objsubid) = (hashtext('queuety.workers')::oid, (worker % 2147483647)::oid, 2);
     FOR v_job IN
         SELECT id, claim, attempts < max_attempts OR is_suspect OR count(*) OVER () = 1 AS is_spent
         FROM queuety.active_jobs WHERE worker_id = worker ORDER BY id

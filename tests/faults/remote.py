@@ -60,6 +60,14 @@ async def obstinate(writes: bool) -> int:
 
 
 @app.job
+async def locks_a_row() -> int:
+    connection = await current().transaction()
+    await connection.execute(f'UPDATE "{app.db.settings.schema}".effects SET pid = $1', os.getpid())
+    await gate()
+    return os.getpid()
+
+
+@app.job
 async def blocks(seconds: float) -> int:
     note("started", job=current().job_id, attempt=current().attempt)
     if current().attempt == 1:

@@ -76,6 +76,19 @@ async def test_a_frozen_worker_stops_its_handlers_and_can_store_nothing_late(con
 
 
 @pytest.mark.slow
+async def test_a_frozen_workers_transaction_does_not_keep_its_rows_from_the_next_attempt(conn, workers):
+    await conn.execute("INSERT INTO effects VALUES (0)")
+    frozen = await workers.start("--lease", LEASE)
+    job = await remote.locks_a_row.dispatch()
+    await workers.ledger.wait_for("started")
+    frozen.freeze()
+    heir = await workers.start()
+    workers.ledger.note("open", to=heir.pid)
+    assert await job.result(timeout=20) == heir.pid
+    assert await conn.fetchval("SELECT pid FROM effects") == heir.pid
+
+
+@pytest.mark.slow
 async def test_a_cut_off_worker_stops_before_its_job_starts_elsewhere_and_later_rejoins(workers, network):
     cut_off = await workers.start("--lease", 4, QUEUETY_DSN=network.dsn)
     job = await remote.held.dispatch()

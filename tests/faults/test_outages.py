@@ -57,6 +57,29 @@ async def test_work_that_ends_during_a_crash_is_settled_and_not_redone(app, serv
     assert calls == {"job": 1, "step": 1}
 
 
+async def test_a_handler_that_meets_an_outage_fails_only_that_attempt(app, server):
+    started, may_go_on, has_tried = asyncio.Event(), asyncio.Event(), asyncio.Event()
+
+    @app.job(backoff=[0.01])
+    async def spend() -> int:
+        started.set()
+        await may_go_on.wait()
+        try:
+            await current().charge(1)
+        finally:
+            has_tried.set()
+        return current().attempt
+
+    job = await spend.dispatch()
+    async with app.worker(lease=300):
+        await started.wait()
+        async with crashed(server):
+            may_go_on.set()
+            await has_tried.wait()
+        assert await job.result(timeout=20) == 2
+    assert (await job.status()).spend == 1
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("queuety_app", [remote.app], ids=["processes"])
 async def test_every_dispatch_that_returned_is_run_once_across_crashes(server, workers):
