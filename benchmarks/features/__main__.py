@@ -1,4 +1,4 @@
-"""`python -m benchmarks.features [CASE ...]` runs the cases named, or all, and prints a table."""
+"""`python -m benchmarks.features [CASE ...] [POSTGRES_SETTING=VALUE ...]` times the cases, or all."""
 
 import sys
 
@@ -22,7 +22,8 @@ async def main(dsn: str, names: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - CASES.keys():
+    chosen = [argument for argument in sys.argv[1:] if "=" not in argument]
+    if unknown := set(chosen) - CASES.keys():
         sys.exit(f"There is no case {min(unknown)!r}. The cases are: {', '.join(CASES)}.")
-    with postgres({}) as server_dsn:
-        uvloop.run(main(server_dsn, sys.argv[1:] or list(CASES)))
+    with postgres(dict(argument.split("=", 1) for argument in sys.argv[1:] if "=" in argument)) as server_dsn:
+        uvloop.run(main(server_dsn, chosen or list(CASES)))
