@@ -1,0 +1,27 @@
+site_name: Queuety
+theme: readthedocs
+markdown_extensions: [tables]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_signature_annotations: true
+            show_if_no_docstring: true
+            members_order: source
+            heading_level: 3
+            filters: ["!^_"]
+            docstring_options: { warnings: false }
+nav:
+  - index.md
+  - tutorial.md
+  - budgets.md
+  - Writing work: [jobs.md, workflows.md, machines.md, schedules.md, handlers.md, testing.md]
+  - How to: [how-to/refund.md, how-to/review.md, how-to/chat.md, how-to/nightly.md, migrating.md]
+  - Running it: [workers.md, admission.md, deployment.md, dashboard.md, integrations.md, scaling.md]
+  - Reference: [guarantees.md, reference/api.md, reference/commands.md, reference/views.md, performance.md]
+  - architecture.md

@@ -1,0 +1,71 @@
+"""Runs the Python examples of each page in order, on a database of the page's own."""
+
+import ast
+import asyncio
+import inspect
+import re
+import secrets
+import subprocess
+import sys
+import types
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import asyncpg
+import pytest
+
+ROOT = Path(__file__).parents[2]
+BLOCK = re.compile(r"^(<!-- not run.*\n+)?```python\n((?s:.*?))^```", re.MULTILINE)
+
+
+def examples(page):
+    text = page.read_text()
+    # Blank lines in front keep a traceback's line numbers those of the page.
+    return ["\n" * text.count("\n", 0, block.start(2)) + block[2] for block in BLOCK.finditer(text) if not block[1]]
+
+
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))) if examples(page)]
+
+
+@pytest.fixture
+def database(queuety_dsn, monkeypatch):
+    async def execute(sql):
+        connection = await asyncpg.connect(queuety_dsn)
+        await connection.execute(sql)
+        await connection.close()
+
+    name = f"page_{secrets.token_hex(4)}"
+    run(execute(f"CREATE DATABASE {name}"))
+    monkeypatch.setenv("QUEUETY_DSN", urlsplit(queuety_dsn)._replace(path=f"/{name}").geturl())
+    yield
+    run(execute(f"DROP DATABASE {name} WITH (FORCE)"))
+
+
+def run(coroutine):
+    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        runner.run(coroutine)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_the_examples_do_what_they_say(page, database, monkeypatch):
+    module = types.ModuleType("example")
+    monkeypatch.setitem(sys.modules, "example", module)
+    for source in examples(page):
+        code = compile(source, str(page), "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+        if inspect.iscoroutine(outcome := eval(code, vars(module))):
+            run(outcome)
+
+
+def test_the_quickstart_gets_its_results_from_a_worker_process(database):
+    command = [sys.executable, "-m", "queuety_async", "work", "examples.quickstart:app", "--max-jobs", "10"]
+    with subprocess.Popen(command, cwd=ROOT) as worker:
+        try:
+            printed = subprocess.check_output([sys.executable, "-m", "examples.quickstart"], cwd=ROOT, text=True)
+        finally:
+            worker.terminate()
+    assert printed.strip() == str(list(range(10)))
+
+
+@pytest.mark.slow
+def test_the_manual_builds_with_no_warning(tmp_path):
+    subprocess.run([sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path], cwd=ROOT, check=True)
