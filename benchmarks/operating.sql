@@ -1,8 +1,8 @@
 -- A large installation, written straight into the tables. Run 1 is a real run, which the others copy.
 -- The settings `fill.jobs` and `fill.runs` give the sizes.
 
-INSERT INTO queuety.runs (id, spend, definition, status, progress, initial_state, state, step_name, finished_at, error, tags)
-SELECT nextval('queuety.run_ids'), n % 5000, definition, CASE WHEN n % 1000 = 0 THEN 'failed' ELSE status END, progress,
+INSERT INTO queuety.runs (id, definition, status, progress, initial_state, state, step_name, finished_at, error, tags)
+SELECT nextval('queuety.run_ids'), definition, CASE WHEN n % 1000 = 0 THEN 'failed' ELSE status END, progress,
     initial_state, state, step_name, finished_at, CASE WHEN n % 1000 = 0 THEN 'It failed.' END,
     jsonb_build_object('tenant', 't' || n % 1000)
 FROM queuety.runs, generate_series(2, current_setting('fill.runs')::integer) AS n WHERE id = 1;

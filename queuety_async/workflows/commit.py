@@ -39,7 +39,6 @@ class RunChange(msgspec.Struct, omit_defaults=True, gc=False):
     trace: str | None = None
     parent_id: int | None = None
     root_id: int | None = None
-    spend: int = 0
 
 
 def is_idle(move: Move) -> bool:

@@ -21,7 +21,7 @@ WHERE id = $1 AND status NOT IN ('failed', 'cancelled')
 """
 FIND_KEYS = "SELECT count(*) FROM queuety.workflow_dispatch_keys WHERE idempotency_key = ANY ($1::text[])"
 BRIEFLY = " FROM set_config('lock_timeout', '100ms', true)"
-COUNT = "SELECT queuety.count_in_trees($1, 0, 0, 0, $2, true, true)::text" + BRIEFLY
+COUNT = "SELECT queuety.count_in_trees($1, 0, 0, $2, true, true)::text" + BRIEFLY
 UNCOUNT_ROLLED_BACK = "SELECT queuety.uncount_rolled_back(true, $1)::text" + BRIEFLY
 READ_TRANSACTION = "SELECT pg_current_xact_id()::text"
 NOTE_UNCOMMITTED = "INSERT INTO queuety.uncommitted_descendants VALUES ($1::text::xid8, $2, $3)"

@@ -164,7 +164,9 @@ async def _create(registry: Registry, link: Queries, calls: list[RunCall]) -> Se
     created = document(moves)
     keys: list[dict[str, Any]] = []
     for number, (call, run) in enumerate(zip(calls, created["runs"], strict=True), 1):
-        run.definition, run.initial_state, run.spend = call.bundle.definition.hash, call.payload, call.spend
+        run.definition, run.initial_state = call.bundle.definition.hash, call.payload
+        if call.spend:
+            created.setdefault("spent", []).append((number, call.spend))
         run.idempotency_key, run.tags, run.trace = call.key, call.tags, call.trace
         if call.parent is not None:
             run.parent_id, run.root_id, trees = call.parent

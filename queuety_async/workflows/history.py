@@ -34,8 +34,8 @@ WHERE run_id = $1 AND position <= (
 ORDER BY position
 """
 READ_SPEND = """
-SELECT spend - (SELECT coalesce(sum(amount), 0) FROM queuety.charges WHERE run_id = $1 AND at > $2)::bigint
-FROM queuety.runs WHERE id = $1
+SELECT coalesce((SELECT spend FROM queuety.meters WHERE id = $1), 0) - coalesce(sum(amount), 0)::bigint
+FROM queuety.charges WHERE run_id = $1 AND at > $2
 """
 READ_SIGNALS = """
 SELECT name, payload, idempotency_key, is_consumed, at FROM queuety.signals WHERE run_id = $1 ORDER BY number

@@ -77,8 +77,10 @@ BEGIN
         WHEN 'PlantTree' THEN
             INSERT INTO queuety.trees
             SELECT t.id, v_run, coalesce(r.root_id, v_run), t.max_tree_cost_units, t.max_tree_spend, t.max_tree_workflows,
-                t.cost_units, t.held_units, r.spend, t.workflows
+                t.cost_units, t.held_units, t.workflows
             FROM jsonb_populate_record(NULL::queuety.trees, e -> 'tree') AS t, queuety.runs AS r WHERE r.id = v_run;
+            INSERT INTO queuety.meters
+            VALUES ((e -> 'tree' -> 'id')::bigint, coalesce((SELECT spend FROM queuety.meters WHERE id = v_run), 0));
         WHEN 'LimitTree' THEN
             UPDATE queuety.trees AS t SET (max_tree_cost_units, max_tree_spend, max_tree_workflows) = (
                 SELECT n.max_tree_cost_units, n.max_tree_spend, n.max_tree_workflows FROM jsonb_populate_record(t, e -> 'limits') AS n)

@@ -25,7 +25,7 @@ BEGIN
             move integer, trees bigint[], cost bigint, held bigint, workflows bigint)
         LOOP
             CONTINUE WHEN ids[v_use.move] = 0;
-            IF queuety.count_in_trees(v_use.trees, v_use.cost, v_use.held, 0, v_use.workflows, true, NOT in_exchange) IS NOT NULL THEN
+            IF queuety.count_in_trees(v_use.trees, v_use.cost, v_use.held, v_use.workflows, true, NOT in_exchange) IS NOT NULL THEN
                 ids[v_use.move] := 0;
             END IF;
         END LOOP;

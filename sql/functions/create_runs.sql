@@ -22,19 +22,24 @@ BEGIN
 
     INSERT INTO queuety.runs (
         id, created_at, updated_at, definition, status, progress, initial_state, state, step_name, finished_at,
-        wake_at, deadline_at, trees, error, idempotency_key, tags, trace, parent_id, root_id, spend)
+        wake_at, deadline_at, trees, error, idempotency_key, tags, trace, parent_id, root_id)
     SELECT v_ids[k], v_now, v_now, definition, status, progress, initial_state, state, step_name,
         CASE WHEN has_ended THEN v_now END, queuety.timer(v_now, wake_in), queuety.timer(v_now, deadline_in),
-        trees, error, idempotency_key, tags, trace, parent_id, root_id, coalesce(spend, 0)
+        trees, error, idempotency_key, tags, trace, parent_id, root_id
     FROM ROWS FROM (jsonb_to_recordset(v_moves -> 'runs') AS (
         definition text, status text, progress text, initial_state text, state text, step_name text,
         has_ended boolean, wake_in double precision, deadline_in double precision, trees bigint[], error text,
-        idempotency_key text, tags jsonb, trace text, parent_id bigint, root_id bigint, spend bigint
+        idempotency_key text, tags jsonb, trace text, parent_id bigint, root_id bigint
     )) WITH ORDINALITY AS given (
         definition, status, progress, initial_state, state, step_name, has_ended, wake_in, deadline_in, trees,
-        error, idempotency_key, tags, trace, parent_id, root_id, spend, k)
+        error, idempotency_key, tags, trace, parent_id, root_id, k)
     WHERE v_ids[k] <> 0;
 
+    -- A fork starts with what its source had spent.
+    IF v_moves ? 'spent' THEN
+        INSERT INTO queuety.meters SELECT v_ids[(s ->> 0)::integer], (s ->> 1)::bigint
+        FROM jsonb_array_elements(v_moves -> 'spent') AS s;
+    END IF;
     PERFORM queuety.apply_effects(v_moves, v_ids, v_now, false);
     RETURN v_answers;
 END $$;

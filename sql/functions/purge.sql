@@ -37,15 +37,20 @@ BEGIN
     )
     SELECT array_agg(id), array_agg(DISTINCT coalesce(root_id, id)) INTO ids, v_roots FROM gone;
     PERFORM queuety.delete_jobs(ARRAY(SELECT id FROM queuety.finished_jobs WHERE run_id = ANY (ids)));
+    DELETE FROM queuety.meters WHERE id = ANY (ids);
     DELETE FROM queuety.history WHERE run_id = ANY (ids);
     DELETE FROM queuety.signals WHERE run_id = ANY (ids);
     DELETE FROM queuety.inbox WHERE run_id = ANY (ids);
     DELETE FROM queuety.chunks WHERE run_id = ANY (ids);
     DELETE FROM queuety.attachments WHERE owner_id = ANY (ids) AND kind = 'run_artifact';
     -- A tree's counters stay while any of its runs does, since a failed one may be retried.
-    DELETE FROM queuety.trees AS t WHERE root_id = ANY (v_roots)
-        AND NOT EXISTS (SELECT FROM queuety.runs WHERE root_id = t.root_id)
-        AND NOT EXISTS (SELECT FROM queuety.runs WHERE id = t.root_id);
+    WITH felled AS (
+        DELETE FROM queuety.trees AS t WHERE root_id = ANY (v_roots)
+            AND NOT EXISTS (SELECT FROM queuety.runs WHERE root_id = t.root_id)
+            AND NOT EXISTS (SELECT FROM queuety.runs WHERE id = t.root_id)
+        RETURNING id
+    )
+    DELETE FROM queuety.meters WHERE id = ANY (ARRAY(SELECT id FROM felled));
     RETURN coalesce(cardinality(ids), 0);
 END $$;
 

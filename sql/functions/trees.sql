@@ -1,7 +1,7 @@
 -- Counts use against trees, all or none. Returns NULL, or what stopped it: [budget, limit, needed], or
 -- [] if a row was locked and `waits` is false. Use that goes down always fits.
 CREATE OR REPLACE FUNCTION queuety.count_in_trees(
-    ids bigint[], more_cost bigint, more_held bigint, more_spend bigint, more_workflows bigint,
+    ids bigint[], more_cost bigint, more_held bigint, more_workflows bigint,
     is_checked boolean, waits boolean
 ) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
@@ -21,14 +21,12 @@ BEGIN
         CONTINUE WHEN NOT is_checked;
         IF more_cost + more_held > 0 AND v.cost_units::numeric + v.held_units + more_cost + more_held > v.max_tree_cost_units THEN
             RETURN json_build_array('max_tree_cost_units', v.max_tree_cost_units, v.cost_units::numeric + v.held_units + more_cost + more_held);
-        ELSIF more_spend > 0 AND v.spend::numeric + more_spend > v.max_tree_spend THEN
-            RETURN json_build_array('max_tree_spend', v.max_tree_spend, v.spend::numeric + more_spend);
         ELSIF more_workflows > 0 AND v.workflows + more_workflows > v.max_tree_workflows THEN
             RETURN json_build_array('max_tree_workflows', v.max_tree_workflows, v.workflows + more_workflows);
         END IF;
     END LOOP;
     UPDATE queuety.trees SET cost_units = cost_units + more_cost, held_units = held_units + more_held,
-        spend = spend + more_spend, workflows = workflows + more_workflows
+        workflows = workflows + more_workflows
     WHERE id = ANY (ids);
     RETURN NULL;
 END $$;
@@ -49,7 +47,7 @@ BEGIN
     LOOP
         CONTINUE WHEN v.status = 'in progress';
         IF v.status = 'aborted' AND EXISTS (SELECT FROM queuety.trees WHERE id = v.trees[1]) THEN
-            CONTINUE WHEN queuety.count_in_trees(v.trees, 0, 0, 0, -v.workflows, false, waits) IS NOT NULL;
+            CONTINUE WHEN queuety.count_in_trees(v.trees, 0, 0, -v.workflows, false, waits) IS NOT NULL;
         END IF;
         DELETE FROM queuety.uncommitted_descendants WHERE ctid = v.tid;
     END LOOP;

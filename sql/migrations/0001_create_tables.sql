@@ -206,7 +206,6 @@ CREATE SEQUENCE queuety.run_ids;
 CREATE TABLE queuety.runs (
     id bigint PRIMARY KEY,
     revision bigint NOT NULL DEFAULT 0,         -- fences every move
-    spend bigint NOT NULL DEFAULT 0,
     created_at timestamptz NOT NULL DEFAULT queuety.now(),
     updated_at timestamptz NOT NULL DEFAULT queuety.now(),
     definition text COLLATE "C" NOT NULL,
@@ -250,7 +249,6 @@ CREATE TABLE queuety.trees (
     max_tree_workflows bigint,
     cost_units bigint NOT NULL DEFAULT 0,
     held_units bigint NOT NULL DEFAULT 0,       -- of work that is under way
-    spend bigint NOT NULL DEFAULT 0,
     workflows bigint NOT NULL DEFAULT 0
 ) WITH (fillfactor = 50);
 CREATE INDEX trees_of_root ON queuety.trees (root_id);
@@ -313,6 +311,13 @@ CREATE INDEX waits_of_waiter ON queuety.waits (waiter_id);
 CREATE INDEX waits_new ON queuety.waits (run_id) WHERE status = 'new';
 
 -- What handlers store ------------------------------------------------------------------------------
+
+-- What a run or a tree has spent; their ids come from one sequence. It is apart from their rows so that
+-- a charge never waits for a move, which a caller's transaction, or the handler's own, may hold open.
+CREATE TABLE queuety.meters (
+    id bigint PRIMARY KEY,
+    spend bigint NOT NULL
+) WITH (fillfactor = 50);
 
 CREATE TABLE queuety.charges (
     id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,

@@ -11,7 +11,7 @@ from tests.support.waiting import eventually
 
 WEEK = timedelta(days=7, minutes=1)
 TABLES = (
-    "runs", "history", "signals", "inbox", "waits", "trees",
+    "runs", "history", "signals", "inbox", "waits", "trees", "meters",
     "jobs", "finished_jobs", "charges", "attachments", "chunks",
 )  # fmt: skip
 
