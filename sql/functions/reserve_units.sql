@@ -49,3 +49,17 @@ BEGIN
         v_own_priorities := v_refusal.priority || v_own_priorities;
     END LOOP;
 END $$;
+
+-- Cursors that start a worker's next walk at the jobs for which it holds a queue's units. In a band too
+-- wide for one claim it would otherwise lose sight of them, while their units keep all others waiting.
+CREATE OR REPLACE FUNCTION queuety.reserved_cursors(worker bigint, keys text[], at timestamptz)
+RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (
+        SELECT coalesce(jsonb_object_agg(j.band, j.band || coalesce(j.concurrency_group, '')), '{}')
+        FROM queuety.live_reservations AS r, LATERAL (
+            SELECT queue || E'\x01' || priority::text AS band, concurrency_group
+            FROM queuety.jobs WHERE id = r.job_id OFFSET 0
+        ) AS j
+        WHERE r.scope = ANY (keys) AND starts_with(r.scope, 'queue:') AND r.worker_id = worker AND r.expires_at > at);
+END $$;

@@ -1,6 +1,7 @@
 """Never blocked by another's limit, never starved by lighter work, and everyone gets a turn."""
 
 import asyncio
+import random
 from collections import Counter
 
 import pytest
@@ -208,3 +209,57 @@ async def test_hundreds_of_groups_all_get_turns_at_a_full_queues_budget(app, gat
     await app.jobs.dispatch_many(spread(gates, "groups", names, 3))
     assert await app.worker(system_memory_awareness=False).flush() == 600
     assert set(gates.started[:300]) == set(names)
+
+
+@pytest.mark.parametrize(("kind", "count"), [("groups", 5), ("groups", 150), ("queues", 250)])
+@pytest.mark.parametrize("workers", [1, 2])
+async def test_mixed_costs_of_many_scopes_share_one_budget_and_never_stall(
+    app, start_worker, no_polls, kind, count, workers
+):
+    ended = []
+
+    @app.job
+    async def work(seconds):
+        await asyncio.sleep(seconds)
+        ended.append(seconds)
+
+    def call(n):
+        place = {"queue": f"q{n % count}", "concurrency_group": "all"}
+        if kind == "groups":
+            place = {"queue": "all", "concurrency_group": f"g{n % count}"}
+        return work.options(cost_units=chance.choice([1, 1, 1, 1, 3, 20]), **place).bind(
+            chance.random() / 200
+        )
+
+    chance = random.Random(count)
+    await app.queues.set_budget("all", 20)
+    await app.groups.set_budget("all", 20)
+    await app.jobs.dispatch_many(call(n) for n in range(300))
+    for _ in range(workers):
+        await start_worker()
+    await eventually(lambda: len(ended) == 300, 12)
+
+
+async def test_overlapping_queue_and_group_budgets_never_hold_each_other_up(app, start_worker, no_polls):
+    ended = []
+
+    @app.job
+    async def work(seconds):
+        await asyncio.sleep(seconds)
+        ended.append(seconds)
+
+    chance = random.Random(1)
+    await app.queues.set_budget("*", 8)
+    await app.groups.set_budget("*", 8)
+    await app.jobs.dispatch_many(
+        work.options(
+            queue=chance.choice("abc"),
+            concurrency_group=chance.choice("xyz"),
+            cost_units=chance.choice([1, 1, 2, 5, 8]),
+            priority=chance.choice(["normal", "normal", "high"]),
+        ).bind(chance.random() / 200)
+        for _ in range(200)
+    )
+    for queues in (None, ["a", "b"], ["c"]):
+        await start_worker(queues=queues)
+    await eventually(lambda: len(ended) == 200, 12)

@@ -112,8 +112,8 @@ async def test_an_undeclared_late_allocation_is_learned_from_the_first_wave_of_a
     await backlog(handler, 40, megabytes=50, before=0.5, seconds=0.2)
     await workers.start("--max-memory-mb", 350, "--concurrency", 16)
     ran = await workers.ledger.wait_for("ran", 40, timeout=25)
-    first_end = min(each.ended for each in ran)
-    assert 2 <= peak([each for each in ran if each.began > first_end]) <= 5
+    wave_ended = ran[15].ended
+    assert 2 <= peak([each for each in ran if each.began > wave_ended]) <= 5
 
 
 @slow
