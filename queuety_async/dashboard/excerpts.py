@@ -16,7 +16,8 @@ def _excerpt(column: str, longest: int = 20_000) -> str:
 
 
 JOB = f"""
-SELECT {_excerpt("payload")}, {_excerpt("progress")}, {_excerpt("result")} FROM queuety.job_status WHERE id = $1
+SELECT {_excerpt("payload")}, {_excerpt("progress")}, {_excerpt("result")}
+FROM queuety.job_status WHERE id = $1
 """
 STATE = f"SELECT {_excerpt('state')} FROM queuety.run_status WHERE id = $1"
 EVENTS = f"""
@@ -39,5 +40,5 @@ async def run_values(db: Database, run_id: int) -> dict[str, Any]:
     return {
         "state": next((state for (state,) in await db.fetch(STATE, run_id)), None),
         "events": [dict(row) for row in await db.fetch(EVENTS, run_id)],
-        "visits": {name: count for name, count in await db.fetch(VISITS, run_id)},
+        "visits": dict(await db.fetch(VISITS, run_id)),
     }

@@ -27,7 +27,8 @@ def span(seconds: float) -> str:
         return f"{max(seconds, 0) * 1000:.0f}ms"
     if seconds < 10:
         return f"{round(seconds, 1):g}s"
-    parts, rest = [], round(seconds)
+    parts: list[str] = []
+    rest = round(seconds)
     for length, unit in SPANS:
         count, rest = divmod(rest, length)
         if count or parts:

@@ -45,7 +45,8 @@ FROM queuety.active_jobs GROUP BY handler, queue, concurrency_group ORDER BY uni
 """
 WAITING = """
 SELECT l.queue, l.handler AS name, w.concurrency_group, w.priority, l.since, l.job_id, w.scope, w.until,
-    json_build_object('value', l.jobs, 'is_capped', l.is_capped) AS jobs, coalesce(w.reason, 'more') AS reason,
+    json_build_object('value', l.jobs, 'is_capped', l.is_capped) AS jobs,
+    coalesce(w.reason, 'more') AS reason,
     coalesce(w.detail, 'they are in further groups of this queue, too many to list') AS detail
 FROM (
     SELECT queue, handler, job_id, jobs, is_capped, since, false AS is_later FROM queuety.survey_lanes()
@@ -59,17 +60,21 @@ ORDER BY l.is_later, l.job_id IS NULL, l.jobs DESC, l.job_id
 STATS = """
 SELECT CASE WHEN $2 <> 'name' THEN minute END AS minute, CASE WHEN $2 <> 'minute' THEN name END AS name,
     sum(completed) AS completed, sum(failed) AS failed, sum(total_seconds) AS total_seconds,
-    max(longest_seconds) AS longest_seconds, sum(waited_seconds) AS waited_seconds, max(peak_bytes) AS peak_bytes
+    max(longest_seconds) AS longest_seconds, sum(waited_seconds) AS waited_seconds,
+    max(peak_bytes) AS peak_bytes
 FROM queuety.handler_stats
-WHERE minute >= date_trunc('minute', queuety.stable_now() - $1 * interval '1 second') AND ($3::text IS NULL OR name = $3)
+WHERE minute >= date_trunc('minute', queuety.stable_now() - $1 * interval '1 second')
+    AND ($3::text IS NULL OR name = $3)
 GROUP BY 1, 2 ORDER BY 1, 2
 """
 HANDLERS = """
-SELECT name, is_step, options, (SELECT count(*) FROM queuety.worker_status WHERE h.name = ANY (handlers)) AS workers
+SELECT name, is_step, options,
+    (SELECT count(*) FROM queuety.worker_status WHERE h.name = ANY (handlers)) AS workers
 FROM queuety.handlers AS h ORDER BY name
 """
 DEFINITION = """
-SELECT d.document FROM queuety.runs AS r JOIN queuety.definitions AS d ON d.hash = r.definition WHERE r.id = $1
+SELECT d.document FROM queuety.runs AS r JOIN queuety.definitions AS d ON d.hash = r.definition
+WHERE r.id = $1
 """
 
 

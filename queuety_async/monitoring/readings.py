@@ -124,7 +124,7 @@ class WorkerStatus(msgspec.Struct, frozen=True):
 
 
 class HandlerStats(msgspec.Struct, frozen=True):
-    """Rows of the view `handler_stats`, summed. Whichever of `minute` and `name` was summed over is `None`."""
+    """Rows of the view `handler_stats`, summed. A `minute` or `name` that was summed over is `None`."""
 
     minute: datetime | None
     name: str | None

@@ -32,7 +32,7 @@ COMMENT ON COLUMN queuety.queue_status.pending IS 'Jobs that are due and have no
 COMMENT ON COLUMN queuety.queue_status.scheduled IS 'Jobs that are not due, or wait for another job.';
 COMMENT ON COLUMN queuety.queue_status.processing IS 'Jobs that hold a worker''s slot, also cancelled ones that have yet to stop.';
 COMMENT ON COLUMN queuety.queue_status.buried IS 'Jobs that are out of attempts.';
-COMMENT ON COLUMN queuety.queue_status.capped IS 'Which of pending, scheduled and buried may be too low, because counting stopped at a cap of 10,000 or less. job_status gives exact counts.';
+COMMENT ON COLUMN queuety.queue_status.capped IS 'Which of pending, scheduled and buried may be too low, because counting stopped at a cap of about 10,000, or less with many queues. job_status gives exact counts.';
 COMMENT ON COLUMN queuety.queue_status.pending_since IS 'The earliest time since which a job at the head of a line has been due.';
 COMMENT ON COLUMN queuety.queue_status.active_units IS 'The cost of its running jobs.';
 COMMENT ON COLUMN queuety.queue_status.budget IS 'Its cost budget.';

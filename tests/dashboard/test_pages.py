@@ -69,9 +69,8 @@ async def test_jobs_are_found_by_id_name_queue_group_and_status_a_page_at_a_time
     one = await rare.options(delay=60).dispatch()
     many = await app.jobs.dispatch_many(common.bind() for _ in range(60))
     client = await mount()
-    for name, value in dict(
-        id=f" #{one.id} ", name="rare\n", queue="slow", group="a&b", status="Scheduled"
-    ).items():
+    typed = {"id": f" #{one.id} ", "name": "rare\n", "queue": "slow", "group": "a&b", "status": "Scheduled"}
+    for name, value in typed.items():
         assert listed(await client.get("jobs", params={name: value})) == [one.id]
     assert listed(await client.get("jobs?id=9999")) == []
 

@@ -100,16 +100,8 @@ async def test_the_example_of_a_dispatch_from_sql_runs_its_job(app, env, conn):
     assert await job.result(timeout=10) == 43
 
 
-@pytest.mark.parametrize(
-    ("condition", "indexes"),
-    [
-        ("status = 'buried'", {"finished_jobs_unsuccessful"}),
-        ("workflow_id = 7", {"finished_jobs_of_run", "jobs_of_run"}),
-        ("id = 7", {"finished_jobs_pkey", "jobs_pkey"}),
-        ("true", {"finished_jobs_pkey", "jobs_pkey"}),
-    ],
-)
-async def test_a_list_of_jobs_reads_only_the_indexes_that_hold_them(conn, condition, indexes):
+@pytest.fixture
+async def backlog(conn):
     shared = (
         "cost_units, rate_units, timeout, max_attempts, attempts, priority, handler, queue, payload, run_id"
     )
@@ -121,7 +113,31 @@ async def test_a_list_of_jobs_reads_only_the_indexes_that_hold_them(conn, condit
         INSERT INTO finished_jobs (id, created_at, finished_at, status, {shared})
         SELECT n, now(), now(), CASE WHEN n % 500 = 0 THEN 'buried' ELSE 'completed' END, {rows};
         ANALYZE jobs, finished_jobs""")
+
+
+@pytest.mark.parametrize(
+    ("condition", "indexes"),
+    [
+        ("status = 'buried'", {"finished_jobs_unsuccessful"}),
+        ("workflow_id = 7", {"finished_jobs_of_run", "jobs_of_run"}),
+        ("id = 7", {"finished_jobs_pkey", "jobs_pkey"}),
+        ("true", {"finished_jobs_pkey", "jobs_pkey"}),
+    ],
+)
+async def test_a_list_of_jobs_reads_only_the_indexes_that_hold_them(conn, backlog, condition, indexes):
     query = f"SELECT id, name, status FROM job_status WHERE {condition} ORDER BY id DESC LIMIT 50"
     plan = "\n".join(line for (line,) in await conn.fetch(f"EXPLAIN {query}"))
     assert "Seq Scan" not in plan
     assert set(re.findall(r"(?:using|Index Scan on) (\w+)", plan)) == indexes, plan
+
+
+async def test_a_repeated_list_of_jobs_keeps_a_plan_for_its_own_values(open_app, backlog):
+    """A generic plan doesn't know the status, so it can't use a partial index."""
+    app = await open_app(pool_size=1)
+    for status in ["pending"] * 6 + ["buried"] * 6:
+        await app.jobs.list(status=status, limit=1)
+    [(custom, generic)] = await app.db.fetch(
+        "SELECT custom_plans, generic_plans FROM pg_prepared_statements WHERE statement LIKE $1",
+        "%job_status%",
+    )
+    assert (custom, generic) == (12, 0)
