@@ -30,7 +30,7 @@ def dashboard(
     host: Annotated[
         str, typer.Option(metavar="ADDRESS", help="Where to listen. It has no login, so keep it private.")
     ] = LOOPBACK,
-    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 picks a free one.")] = 8377,
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 picks a free one.")] = 8765,
     actions: Annotated[
         bool,
         typer.Option("--actions", help="Allow retrying, cancelling, signals, pauses and setting budgets."),

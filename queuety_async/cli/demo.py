@@ -45,7 +45,7 @@ def demo(
     except OSError as error:
         raise Mistake(f"The folder {str(path)!r} can't be read: {str(error.strerror).lower()}.") from error
     serve = dashboard_server() if dashboard else None
-    set_up_logging("error")
+    set_up_logging("critical")  # the report names each file whose job was buried
     tour = Tour(path)
     with ExitStack() as server:
         if dsn and dsn.strip():

@@ -16,9 +16,8 @@ from queuety_async.cli.target import AppOption, Dsn, Schema
 from queuety_async.cli.typers import commands
 from queuety_async.errors import QueuetyError
 from queuety_async.monitoring import Monitor
-from queuety_async.store.address import Address, close
+from queuety_async.store.address import DRIVER_ERRORS, Address, close
 from queuety_async.store.database import Session
-from queuety_async.store.link import DRIVER_ERRORS
 from queuety_async.store.schema import READ_VERSION, prepare_schema
 from queuety_async.units import parse_duration
 

@@ -8,7 +8,7 @@ import typer
 from queuety_async.app import Queuety
 from queuety_async.cli.connected import connected
 from queuety_async.cli.mistakes import Mistake
-from queuety_async.cli.output import Report, counted, duration, table
+from queuety_async.cli.output import Report, counted, duration, period, table
 from queuety_async.cli.typers import group
 from queuety_async.monitoring import Monitor
 from queuety_async.resources.limits import rate_change, write_limits
@@ -31,7 +31,7 @@ async def list_handlers(app: Queuety) -> Report:
                 handler.name,
                 "step" if handler.is_step else "job",
                 *(handler.options.get(option) for option in ("queue", "concurrency_group", "cost_units")),
-                rate and f"{rate.rate} per {duration(rate.rate_per or 0)}",
+                rate and f"{rate.rate} per {period(rate.rate_per)}",
                 handler.workers,
                 recent and recent.completed,
                 recent and recent.failed,
@@ -39,7 +39,15 @@ async def list_handlers(app: Queuety) -> Report:
             )
         )
     headers = "Name", "Kind", "Queue", "Group", "Cost", "Rate", "Workers", "Completed", "Failed", "Mean"
-    return Report(data, table(headers, rows, "No handlers. `queuety migrate MODULE:app` stores an app's."))
+    return Report(
+        data,
+        table(
+            headers,
+            rows,
+            "No handlers. `queuety migrate MODULE:app` stores an app's.",
+            spare=("Kind", "Mean", "Cost", "Rate"),
+        ),
+    )
 
 
 @connected(cli)

@@ -65,7 +65,7 @@ async def list_jobs(
         for job in jobs
     )
     headers = "ID", "Name", "Status", "Queue", "Group", "Attempts", "Run", "Created", "Error"
-    return page(jobs, limit, table(headers, rows, "No jobs."))
+    return page(jobs, limit, table(headers, rows, "No jobs.", spare=("Created", "Run", "Attempts", "Group")))
 
 
 @connected(cli)

@@ -9,7 +9,7 @@ from typing import Any
 
 import anyio
 import msgspec
-from rich.console import Console, RenderableType
+from rich.console import Console, ConsoleOptions, JustifyMethod, RenderableType, RenderResult
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
@@ -18,8 +18,10 @@ from queuety_async.cli.mistakes import printable
 
 LONGEST_VALUE = 2000
 LONGEST_CELL = 100
+NARROWEST_PROSE = 24
 UNWRAPPED = 100_000
 BAR_WIDTH = 20
+TIME_UNITS = ("d", 86_400), ("h", 3600), ("m", 60), ("s", 1)
 STATUS_STYLES = {
     status: style
     for style, statuses in {
@@ -98,10 +100,19 @@ def status(value: str) -> Text:
 
 
 def duration(seconds: float) -> str:
-    for unit, size in (("d", 86_400), ("h", 3600), ("m", 60), ("s", 1)):
+    """A measured time, rounded."""
+    for unit, size in TIME_UNITS:
         if seconds >= size:
             return f"{round(seconds / size, 1):g}{unit}"
-    return f"{seconds * 1000:.0f}ms"
+    return f"{max(seconds, 0) * 1000:.0f}ms"
+
+
+def period(seconds: float | None) -> str:
+    """A time that someone has set, exactly."""
+    for unit, size in TIME_UNITS:
+        if seconds and seconds % size == 0:
+            return f"{seconds // size:.0f}{unit}"
+    return f"{seconds}s"
 
 
 def counted(number: int, noun: str) -> str:
@@ -113,21 +124,45 @@ def bar(used: float, allowed: float, style: str = "cyan", width: int = BAR_WIDTH
     return Text.assemble(("█" * filled, style), ("░" * (width - filled), "dim"))
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[object]], empty: str = "None.") -> Table | Text:
-    """Leaves out a column that has nothing in it."""
+def table(
+    headers: Sequence[str], rows: Iterable[Sequence[object]], empty: str = "None.", spare: Sequence[str] = ()
+) -> RenderableType:
+    """Leaves out a column that has nothing in it and, in a narrow terminal, the `spare` ones in order."""
     rows = list(rows)
     if not rows:
         return Text(empty)
-    shown = Table(box=None, pad_edge=False, header_style="bold")
-    columns = []
-    for header, values in zip(headers, zip(*rows, strict=True), strict=True):
-        if given := [value for value in values if value is not None]:
-            is_number = all(type(value) is int for value in given)
-            shown.add_column(header, justify="right" if is_number else "left", overflow="fold")
-            columns.append([cell(value, LONGEST_CELL) for value in values])
-    for row in zip(*columns, strict=True):
-        shown.add_row(*row)
-    return shown
+    columns = zip(headers, zip(*rows, strict=True), strict=True)
+    return _Columns([(name, values) for name, values in columns if any(v is not None for v in values)], spare)
+
+
+class _Columns:
+    def __init__(self, columns: Sequence[tuple[str, Sequence[object]]], spare: Sequence[str]) -> None:
+        self._cells = {name: [cell(value, LONGEST_CELL) for value in values] for name, values in columns}
+        self._numbers = {
+            name for name, values in columns if all(value is None or type(value) is int for value in values)
+        }
+        self._spare = spare
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        widths = {
+            name: max(len(name), *(each.cell_len for each in cells)) for name, cells in self._cells.items()
+        }
+        *_, last = widths
+        widths[last] = min(widths[last], NARROWEST_PROSE)
+
+        def fits() -> bool:
+            return sum(widths.values()) + 2 * (len(widths) - 1) <= options.max_width
+
+        for name in self._spare:
+            if not fits():
+                widths.pop(name, None)
+        shown = Table(box=None, pad_edge=False, header_style="bold")
+        for name in widths:
+            justify: JustifyMethod = "right" if name in self._numbers else "left"
+            shown.add_column(name, justify=justify, overflow="fold", no_wrap=name != last and fits())
+        for row in zip(*(self._cells[name] for name in widths), strict=True):
+            shown.add_row(*row)
+        yield shown
 
 
 def fields(values: Mapping[str, Any]) -> Table:

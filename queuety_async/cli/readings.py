@@ -6,7 +6,7 @@ from datetime import datetime
 from rich.console import RenderableType
 from rich.text import Text
 
-from queuety_async.cli.output import bar, duration, status, table
+from queuety_async.cli.output import bar, period, status, table
 from queuety_async.monitoring import BudgetUsage, QueueStatus, Waiting, WorkerStatus
 
 MOST_HOLDERS = 3
@@ -38,14 +38,14 @@ def usage_table(budgets: Sequence[BudgetUsage], *, with_kind: bool = False) -> R
             _use(each.active_units, each.budget) or each.active_units,
             each.reserved_units or None,
             _use(each.active_jobs, each.concurrency_limit) or each.active_jobs,
-            _use(each.rate_used, each.rate, f" per {duration(each.rate_per or 0)}"),
+            _use(each.rate_used, each.rate, f" per {period(each.rate_per)}"),
             _note(each),
             _holders(each),
         )
         for each in budgets
     )
     headers = "Name", "Units", "Reserved", "Jobs", "Rate", "", "Held by"
-    return table(headers, rows, "No limit is set, and no units are in use.")
+    return table(headers, rows, "No limit is set.", spare=("Jobs", "Held by", "Reserved"))
 
 
 def _use(used: int, allowed: int | None, suffix: str = "") -> Text | None:
@@ -76,7 +76,9 @@ def waiting_table(waiting: Sequence[Waiting], now: datetime) -> RenderableType:
     rows = (
         (each.jobs, each.name, each.queue, each.job_id, now - each.since, each.detail) for each in waiting
     )
-    return table(("Waiting", "Name", "Queue", "First", "For", "Why"), rows, "Nothing waits.")
+    return table(
+        ("Waiting", "Name", "Queue", "First", "For", "Why"), rows, "Nothing waits.", spare=("First", "Queue")
+    )
 
 
 def worker_table(workers: Sequence[WorkerStatus], now: datetime) -> RenderableType:
@@ -93,5 +95,8 @@ def worker_table(workers: Sequence[WorkerStatus], now: datetime) -> RenderableTy
         for each in workers
     )
     return table(
-        ("Worker", "Process", "Status", "Queues", "Jobs", "Memory", "Up"), rows, "No worker is alive."
+        ("Worker", "Process", "Status", "Queues", "Jobs", "Memory", "Up"),
+        rows,
+        "No worker is alive.",
+        spare=("Up", "Process"),
     )

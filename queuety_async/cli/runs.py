@@ -85,7 +85,7 @@ def add_reading(cli: typer.Typer, noun: str, runs_of: Callable[[Queuety], Runs[A
             for run in runs
         )
         headers = "ID", "Name", "Status", "At", "Cost", "Spend", "Created", "Error"
-        return page(runs, limit, table(headers, rows, f"No {noun}s."))
+        return page(runs, limit, table(headers, rows, f"No {noun}s.", spare=("Created", "Spend", "Cost")))
 
     @connected(cli, "status")
     async def show_status(app: Queuety, run_id: Id) -> Report:
@@ -116,7 +116,10 @@ def add_reading(cli: typer.Typer, noun: str, runs_of: Callable[[Queuety], Runs[A
             (each.number, each.at, each.kind, each.step_name, each.detail, each.output or None)
             for each in entries
         )
-        return Report(entries, table(("#", "Time", "Event", "At", "Detail", "Output"), rows, "Nothing yet."))
+        return Report(
+            entries,
+            table(("#", "Time", "Event", "At", "Detail", "Output"), rows, "Nothing yet.", spare=("Output",)),
+        )
 
     @connected(cli)
     async def state(

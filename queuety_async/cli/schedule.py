@@ -6,7 +6,7 @@ import typer
 
 from queuety_async.app import Queuety
 from queuety_async.cli.connected import connected
-from queuety_async.cli.output import Report, duration, table
+from queuety_async.cli.output import Report, period, table
 from queuety_async.cli.typers import group
 from queuety_async.schedules.schedule import ScheduleStatus
 
@@ -22,12 +22,18 @@ async def list_schedules(app: Queuety) -> Report:
         for each in schedules
     )
     return Report(
-        schedules, table(("Name", "Starts", "When", "Overlap", "Next", "Last"), rows, "No schedules.")
+        schedules,
+        table(
+            ("Name", "Starts", "When", "Overlap", "Next", "Last"),
+            rows,
+            "No schedules.",
+            spare=("Overlap", "Last"),
+        ),
     )
 
 
 def _timing(schedule: ScheduleStatus) -> str:
-    return f"every {duration(schedule.every)}" if schedule.every else f"{schedule.cron} ({schedule.timezone})"
+    return f"every {period(schedule.every)}" if schedule.every else f"{schedule.cron} ({schedule.timezone})"
 
 
 @connected(cli)

@@ -8,7 +8,7 @@ from queuety_async.app import Queuety
 from queuety_async.cli.connected import connected
 from queuety_async.cli.inputs import read_rate
 from queuety_async.cli.mistakes import Mistake
-from queuety_async.cli.output import Report, duration
+from queuety_async.cli.output import Report, period
 from queuety_async.monitoring import BudgetUsage, Monitor
 from queuety_async.resources.limits import Scopes
 
@@ -34,7 +34,7 @@ def add_limits(cli: typer.Typer, kind: Literal["queue", "group"]) -> None:
         if found and found.budget:
             limits.append(f"a budget of {found.budget}")
         if found and found.rate:
-            limits.append(f"a rate of {found.rate} per {duration(found.rate_per or 0)}")
+            limits.append(f"a rate of {found.rate} per {period(found.rate_per)}")
         now = f" It has {' and '.join(limits)}." if limits else ""
         return Report(found or {"kind": kind, "name": name}, f"{how} the {kind} {name!r}.{now}")
 

@@ -2,12 +2,13 @@
 
 import asyncio
 import sys
+from bisect import bisect
 from datetime import datetime
 from typing import Annotated
 
 import msgspec
 import typer
-from rich.console import Group, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
@@ -48,13 +49,24 @@ async def top(
     with Live(console=console(), screen=True, auto_refresh=False) as live:
         trouble: list[Text] = []
         while True:
-            rows = max(2, (live.console.height - 14) // 4)
-            live.update(Group(*trouble, *_parts(app, overview, rows)), refresh=True)
+            live.update(_fitted(live.console, app, overview, trouble), refresh=True)
             await asyncio.sleep(pause)
             try:
                 overview, trouble = await _look(monitor), []
             except DatabaseUnavailable as error:
                 trouble = [Text.assemble(cell(f"These figures are old. {error}"), style="red")]
+
+
+def _fitted(screen: Console, app: Queuety, seen: Overview, trouble: list[Text]) -> Group:
+    """With as many rows in each table as the screen has room for."""
+
+    def shown(rows: int) -> Group:
+        return Group(*trouble, *_parts(app, seen, rows))
+
+    rows = bisect(
+        range(1, screen.height), screen.height, key=lambda rows: len(screen.render_lines(shown(rows)))
+    )
+    return shown(max(1, rows))
 
 
 async def _look(monitor: Monitor) -> Overview:
@@ -74,9 +86,12 @@ def _parts(app: Queuety, seen: Overview, rows: int) -> list[RenderableType]:
     parts: list[RenderableType] = [
         Text.assemble((app.db.settings.schema, "bold cyan"), "  ", cell(seen.now), "  ", recent)
     ]
+    limited = [
+        each for each in seen.budgets if each.budget or each.rate or each.concurrency_limit or each.is_paused
+    ]
     for shown, total in (
         (readings.queue_table(seen.queues[:rows], seen.now), len(seen.queues)),
-        (readings.usage_table(seen.budgets[:rows], with_kind=True), len(seen.budgets)),
+        (readings.usage_table(limited[:rows], with_kind=True), len(limited)),
         (readings.waiting_table(seen.waiting[:rows], seen.now), len(seen.waiting)),
         (readings.worker_table(seen.workers[:rows], seen.now), len(seen.workers)),
     ):

@@ -12,8 +12,9 @@ import msgspec
 from queuety_async import Abort
 
 # So that any folder takes seconds.
-MOST_FILES = 2000
+MOST_FILES = 1000
 MOST_BYTES = 32 * 2**20
+LARGEST_FILE = MOST_BYTES // 2
 
 WORD = re.compile(r"[^\W\d_]+")
 SHORTEST_TOPIC = 6
@@ -36,11 +37,11 @@ def list_files(folder: Path) -> Listing:
     """The files below `folder`, but for hidden ones and Python's caches. It follows no link to a folder."""
     listing, room = Listing(), MOST_BYTES
     for path in _walk(folder):
-        if len(listing.sizes) + len(listing.too_large) == MOST_FILES:
+        size = os.path.getsize(path) if os.path.isfile(path) else 0
+        if len(listing.sizes) + len(listing.too_large) == MOST_FILES or room < size <= LARGEST_FILE:
             listing.is_cut_short = True
             break
-        size = os.path.getsize(path) if os.path.isfile(path) else 0
-        if size > room:
+        if size > LARGEST_FILE:
             listing.too_large.append(path.relative_to(folder))
         else:
             listing.sizes[path.relative_to(folder)] = size

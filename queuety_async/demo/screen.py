@@ -11,7 +11,7 @@ from queuety_async import State, WorkflowStatus
 from queuety_async.cli.output import bar, cell, console, counted, fields, table, write
 from queuety_async.cli.runs import budget_table
 from queuety_async.demo.digest import BUDGET, DEAREST, GROUP, unpacked
-from queuety_async.demo.files import MOST_BYTES, MOST_FILES
+from queuety_async.demo.files import LARGEST_FILE, MOST_BYTES, MOST_FILES
 from queuety_async.demo.meter import Meter
 
 WIDTH = 100
@@ -49,7 +49,10 @@ class Screen:
             f"{counted(state['units'], 'unit')} in all."
         )
         if state["is_cut_short"]:
-            self.say(f"The folder has more. The demo takes the first {MOST_FILES:,}.", style="yellow")
+            self.say(
+                f"The folder has more. The demo stops at {MOST_FILES:,} files or {MOST_BYTES >> 20} MB.",
+                style="yellow",
+            )
 
     def fan_out(self) -> Live:
         self.say(f"Two workers share the group {GROUP!r}, which may have {BUDGET} units in use at once.")
@@ -94,7 +97,7 @@ class Screen:
         if rows:
             self.say("", table(("Longest files", "Units", "Lines", "Words", "Frequent words"), rows))
         skipped = {name: why.removeprefix("Abort: ") for name, why in state["unreadable"].items()}
-        skipped |= dict.fromkeys(state["too_large"], f"past the {MOST_BYTES >> 20} MB that the demo reads")
+        skipped |= dict.fromkeys(state["too_large"], f"larger than {LARGEST_FILE >> 20} MB")
         if skipped:
             names = ((cell(unpacked(name)), why) for name, why in sorted(skipped.items()))
             self.say("", table(("Not read", "Why"), names), style="yellow")

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import asynccontextmanager, suppress
 
+import anyio
 import httpx
 
 
@@ -39,3 +40,12 @@ async def line_with(process, text):
 
 def page(url):
     return httpx.get(url, trust_env=False, timeout=30).raise_for_status().content
+
+
+async def read_until(keyboard, text):
+    """What a terminal shows, up to `text`."""
+    seen = b""
+    while text not in seen:
+        await anyio.wait_readable(keyboard)
+        seen += os.read(keyboard, 4096)
+    return seen

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from queuety_async.demo import files
-from tests.cli.processes import line_with, page, started
+from tests.cli.processes import line_with, page, read_until, started
 
 CHECKOUT = Path(__file__).parents[2]
 DEMO_SCHEMAS = "SELECT count(*) FROM pg_namespace WHERE nspname LIKE 'queuety\\_demo\\_%'"
@@ -46,6 +46,7 @@ async def test_the_demo_digests_a_folder_and_names_what_it_cannot_read(queuety, 
         "max_cost_units 1 4",
     ]:
         assert expected in shown
+    assert "is buried" not in shown
     assert 3 <= int(re.search(r"saw it: (\d+) of 12", shown)[1]) <= 8
     assert await conn.fetchval(DEMO_SCHEMAS) == 0
 
@@ -65,30 +66,24 @@ async def test_a_folder_that_is_not_one_gets_one_line(offline, folder):
 
 
 def test_what_a_large_folder_has_too_much_of_is_told(folder, monkeypatch):
-    monkeypatch.setattr(files, "MOST_BYTES", 100)
+    monkeypatch.setattr(files, "LARGEST_FILE", 100)
     listing = files.list_files(folder)
     assert (len(listing.sizes), listing.too_large, listing.is_cut_short) == (1, [Path("long.txt")], False)
-    monkeypatch.setattr(files, "MOST_FILES", 1)
-    assert files.list_files(folder).is_cut_short
+    for limit in ("MOST_FILES", "MOST_BYTES"):
+        with monkeypatch.context() as lowered:
+            lowered.setattr(files, limit, 1)
+            assert files.list_files(folder).is_cut_short
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("typed", "outcome"), [(b"\n", b"2,002 lines"), (b"n\n", b"Not approved")])
 async def test_on_a_terminal_the_demo_asks_for_its_approval(queuety, folder, typed, outcome):
-    def converse():
-        seen = b""
-        while b"Publish the report?" not in seen:
-            seen += os.read(keyboard, 4096)
-        assert b"Report" not in seen
-        os.write(keyboard, typed)
-        while b"Next:" not in seen:
-            seen += os.read(keyboard, 4096)
-        return seen
-
     keyboard, terminal = pty.openpty()
     async with started("demo", folder, stdin=terminal, stdout=terminal) as demo:
         os.close(terminal)
-        assert outcome in await asyncio.to_thread(converse)
+        assert b"Report" not in await read_until(keyboard, b"Publish the report?")
+        os.write(keyboard, typed)
+        assert outcome in await read_until(keyboard, b"Next:")
         assert await demo.wait() == 0
     os.close(keyboard)
 

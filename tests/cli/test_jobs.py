@@ -5,8 +5,10 @@ import pty
 import sys
 
 import pytest
+from rich.console import Console
 
 from queuety_async import Abort, current
+from queuety_async.cli.output import table
 
 HOSTILE = "[bold red]x[/] :smile: \x1b[2J\x9b31m\u202e"
 
@@ -155,3 +157,15 @@ async def test_a_purge_asks_on_a_terminal(queuety, app, echo, monkeypatch, typed
         answer = await queuety.run("job", "purge", "--name", "echo")
     assert "Delete all completed jobs with name 'echo'?" in answer.err
     assert (answer.code, len(await app.jobs.list())) == (left, left)
+
+
+def test_a_narrow_terminal_loses_minor_columns_before_a_name_is_broken():
+    def shown(width):
+        screen = Console(width=width, file=io.StringIO())
+        screen.print(
+            table(("Name", "Created", "Error"), [("summarize", "2030-01-31 09:00", "no")], spare=["Created"])
+        )
+        return screen.file.getvalue().split()
+
+    assert shown(20) == ["Name", "Error", "summarize", "no"]
+    assert "2030-01-31" in shown(40)

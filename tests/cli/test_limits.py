@@ -1,10 +1,14 @@
 import asyncio
+import os
+import pty
+import signal
 
 import pytest
 
 from queuety_async import Rate
 from queuety_async.cli.inputs import read_rate
 from queuety_async.errors import QueuetyError
+from tests.cli.processes import read_until, started
 
 
 @pytest.mark.parametrize("kind", ["queue", "group"])
@@ -78,3 +82,17 @@ async def test_a_handler_is_removed_with_its_rate_once_no_worker_has_it(queuety,
     assert await conn.fetch("SELECT * FROM budget_usage") == []
     assert "'old'" in await queuety.refusal("job", "dispatch", "old")
     assert "'old'" in await queuety.refusal("handler", "remove", "old")
+
+
+@pytest.mark.slow
+async def test_on_a_terminal_top_follows_changes_until_ctrl_c(queuety, app):
+    keyboard, terminal = pty.openpty()
+    async with started("top", "--interval", "100ms", stdin=terminal, stdout=terminal) as top:
+        os.close(terminal)
+        await read_until(keyboard, b"No limit is set")
+        await app.groups.set_budget("openai", 31)
+        await read_until(keyboard, b"0/31")
+        top.send_signal(signal.SIGINT)
+        await read_until(keyboard, b"\x1b[?1049l")  # it gives the screen back
+        assert await top.wait() == 130
+    os.close(keyboard)
