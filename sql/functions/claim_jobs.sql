@@ -35,6 +35,9 @@ DECLARE
     v_moved jsonb := '{}';
     v_served_queue text;
     v_frees_at timestamptz;
+    v_slots bigint; v_is_last boolean;
+    v_has_units boolean := false;  -- whether any scope has a budget, a rate or a pause
+    v_blocked boolean;
     v_again boolean := false;
     v_deferred boolean := false;
     t integer; q integer; g integer; h integer; n integer := 0;
@@ -69,6 +72,7 @@ BEGIN
         FOREACH v_scope IN ARRAY v_scopes LOOP
             IF queuety.is_limited(v_scope) THEN
                 v_locks := v_locks || v_scope.key;
+                v_has_units := true;
             END IF;
         END LOOP;
     END IF;
@@ -78,7 +82,7 @@ BEGIN
         END IF;
         PERFORM queuety.lock_buckets('scopes', v_locks);
         v_now := queuety.now();
-        v_scopes := queuety.find_usage(v_scopes, v_keys, v_now);
+        v_scopes := CASE WHEN v_has_units THEN queuety.find_usage(v_scopes, v_keys, v_now) ELSE queuety.find_active(v_scopes, v_keys) END;
         v_scopes_before := v_scopes;
     END IF;
 
@@ -111,10 +115,17 @@ BEGIN
             v_wanted := least(v_share, v_left);
             CONTINUE WHEN v_wanted = 0;
             g := t_groups[t];
-            -- One more than can fit, so that the job that doesn't is refused and gets its reservation.
-            v_wanted := least(v_wanted, 1 + greatest(0, least(v_wanted,
-                (v_scopes[g]).budget - (v_scopes[g]).active_units, t_limits[t] - (v_scopes[g]).active_jobs,
-                CASE WHEN t_firsts[t] = t_lasts[t] THEN caps[array_position(handlers, (l_lanes[t_firsts[t]]).handler)] END)));
+            -- Look at one more than can fit, so that the job that doesn't is refused and gets its reservation.
+            -- A concurrency limit reserves nothing, so a lane with no other limit needs no such look.
+            v_slots := t_limits[t] - (v_scopes[g]).active_jobs;
+            v_is_last := v_slots <= v_wanted AND NOT v_has_units AND t_plain[t] AND t_firsts[t] = t_lasts[t];
+            IF v_is_last THEN
+                v_wanted := greatest(0, v_slots);
+                v_blocked := true;
+            ELSE
+                v_wanted := least(v_wanted, 1 + greatest(0, least(v_wanted, v_slots, (v_scopes[g]).budget - (v_scopes[g]).active_units,
+                    CASE WHEN t_firsts[t] = t_lasts[t] THEN caps[array_position(handlers, (l_lanes[t_firsts[t]]).handler)] END)));
+            END IF;
 
             SELECT array_agg(tid), array_agg(id), array_agg(k), array_agg(cost_units), array_agg(rate_units),
                 count(*), sum(cost_units), sum(rate_units), max(place)
@@ -127,12 +138,12 @@ BEGIN
                 ) AS j
                 ORDER BY place LIMIT v_wanted
             ) AS oldest;
-            t_open[t] := v_count = v_wanted;
+            t_open[t] := v_count = v_wanted AND v_is_last IS NOT TRUE;
             CONTINUE WHEN v_count = 0;
             t_from[t] := v_place + 1;
 
             -- Most turns fit whole, which takes one check instead of one a job.
-            IF t_plain[t] AND v_locks IS NOT NULL THEN
+            IF t_plain[t] AND v_locks IS NOT NULL AND v_is_last IS NOT TRUE THEN
                 t_plain[t] := (v_scopes[g]).reservations IS NULL AND (v_scopes[q]).reservations IS NULL
                     AND (queuety.check_admission(ARRAY[NULL, v_scopes[g], v_scopes[q]], NULL, NULL, t_limits[t], v_count, v_cost, v_rate)).reason IS NULL;
                 FOR n IN t_firsts[t] .. t_lasts[t] LOOP
@@ -193,7 +204,7 @@ BEGIN
     END LOOP;
 
     v_refusals := v_refusals || v_later_refusals;
-    IF v_locks IS NOT NULL THEN
+    IF v_has_units THEN
         FOR n IN 1 .. cardinality(v_keys) LOOP
             v_scope := v_scopes[n];
             CONTINUE WHEN v_scope.rate IS NULL OR v_scope.rate_total = (v_scopes_before[n]).rate_total;
@@ -228,7 +239,7 @@ BEGIN
     END IF;
 
     RETURN NEXT queuety.report_row(json_build_object(
-        'again', v_again, 'blocked', v_refusals IS NOT NULL, 'deferred', v_deferred,
+        'again', v_again, 'blocked', coalesce(v_blocked, v_refusals IS NOT NULL), 'deferred', v_deferred,
         'frees_in', date_part('epoch', v_frees_at - v_now), 'cursors', v_moved, 'cut', CASE WHEN room > 0 THEN cut END));
 END $$;
 

@@ -63,7 +63,7 @@ BEGIN
         END IF;
         RETURN NEXT queuety.report_row(json_build_object(
             'claim', v_claim, 'now', date_part('epoch', queuety.now()), 'walked', v_walked, 'lanes', cardinality(v_lanes)));
-        IF hint_keys IS NOT NULL OR v_walked > 0.0002 THEN
+        IF hint_keys IS NOT NULL OR v_walked > 0.0004 THEN
             RETURN NEXT queuety.report_row(json_build_object('heads', (
                 SELECT json_object_agg(key, head) FROM unnest(v_lanes[:64]))));
         END IF;

@@ -37,12 +37,11 @@ BEGIN
     RETURN v_scopes;
 END $$;
 
--- Adds each scope's use to its limits. A claim calls this after it has locked the scopes, so that
--- the snapshot holds every claim that went before.
-CREATE OR REPLACE FUNCTION queuety.find_usage(scopes queuety.scope[], keys text[], at timestamptz)
+-- Adds the processing jobs and their cost to each scope, in one aggregate. A claim calls this after it
+-- has locked the scopes, so that the snapshot holds every claim that went before.
+CREATE OR REPLACE FUNCTION queuety.find_active(scopes queuety.scope[], keys text[])
 RETURNS queuety.scope[] LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    v_scope queuety.scope;
     v_row record;
     k integer;
 BEGIN
@@ -56,7 +55,18 @@ BEGIN
         scopes[k].active_jobs := v_row.jobs;
         scopes[k].active_units := v_row.units;
     END LOOP;
+    RETURN scopes;
+END $$;
 
+-- Adds all of each scope's use to its limits: what is active, what is reserved, and its rate's window.
+CREATE OR REPLACE FUNCTION queuety.find_usage(scopes queuety.scope[], keys text[], at timestamptz)
+RETURNS queuety.scope[] LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    v_scope queuety.scope;
+    v_row record;
+    k integer;
+BEGIN
+    scopes := queuety.find_active(scopes, keys);
     FOR v_row IN
         SELECT scope, ROW(job_id, priority, cost_units, rate_units)::queuety.reservation AS reservation
         FROM queuety.live_reservations WHERE scope = ANY (keys) AND expires_at > at
