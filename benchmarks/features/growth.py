@@ -16,13 +16,16 @@ from queuety_async import END, Queuety, State
 
 JOBS = 100_000
 COPY_JOB = """
-INSERT INTO queuety.jobs (status, handler, queue, priority, max_attempts, timeout, cost_units, rate_units, payload)
+INSERT INTO queuety.jobs (
+    status, handler, queue, priority, max_attempts, timeout, cost_units, rate_units, payload)
 SELECT 'pending', 'empty', 'default', 2, 3, 300, 1, 1, '{"key":1}' FROM generate_series(1, $1::integer)
 """
 COPY_HISTORY = """
-INSERT INTO queuety.finished_jobs (id, created_at, finished_at, status, handler, queue, priority, max_attempts,
+INSERT INTO queuety.finished_jobs (
+    id, created_at, finished_at, status, handler, queue, priority, max_attempts,
     attempts, timeout, cost_units, rate_units, payload)
-SELECT nextval('queuety.job_ids'), now(), now(), 'completed', 'empty', 'default', 2, 3, 1, 300, 1, 1, '{"key":1}'
+SELECT nextval('queuety.job_ids'), now(), now(), 'completed', 'empty', 'default', 2, 3, 1, 300, 1, 1,
+    '{"key":1}'
 FROM generate_series(1, $1::integer)
 """
 COUNT_STATEMENTS = "SELECT xact_commit FROM pg_stat_database WHERE datname = 'trial'"

@@ -32,7 +32,8 @@ from queuety_async.worker.walk import Walk
 log = logging.getLogger("queuety")
 
 REGISTER = """
-INSERT INTO queuety.workers (host, pid, queues, handlers, concurrency, lease, lease_until, backend_pid, claim_floor)
+INSERT INTO queuety.workers (
+    host, pid, queues, handlers, concurrency, lease, lease_until, backend_pid, claim_floor)
 VALUES ($1, $2, $3, $4, $5, $6, queuety.now() + $6, pg_backend_pid(), nextval('queuety.claims')) RETURNING id
 """
 RESUME = "SELECT queuety.resume_worker($1, $2)"

@@ -229,12 +229,21 @@ class Execution(ClaimedContext):
                 outcome, self.epoch, self.index, self.cost_units, None, failures.passes_run_limit(error)
             )
         if outcome.error is not None:
+            is_buried = outcome.status == "buried"
+            level, fate = (
+                (logging.ERROR, "is buried")
+                if is_buried
+                else (logging.WARNING, f"failed attempt {self.attempt}")
+            )
             log.log(
-                logging.ERROR if outcome.status == "buried" else logging.WARNING,
+                level,
                 "Job %d (%r) %s: %r",
-                self.job_id, self.name, "is buried" if outcome.status == "buried" else f"failed attempt {self.attempt}", outcome.error,
+                self.job_id,
+                self.name,
+                fate,
+                outcome.error,
                 extra=self.log_fields,
-            )  # fmt: skip
+            )
         if self.open_transaction is not None:
             await self.open_transaction.roll_back()
 

@@ -25,12 +25,12 @@ class Walk:
         """Where each band too wide for one claim was first entered; `None` once all of it was seen."""
         self._heads: dict[str, _Head] = {}
         self._hint_until = 0.0
-        self._is_hinted = False
+        self._is_hinted = self._has_news = False
         self._lowest = math.inf
 
     def news(self, place: int | None = None) -> None:
         """There may be work anywhere again; with `place`, at that place in line or later."""
-        self._laps.clear()
+        self._has_news = True
         if place is not None:
             self._lowest = min(self._lowest, place)
 
@@ -40,6 +40,9 @@ class Walk:
         Heads are hinted only while a walk without them is slow, as it is when dead index entries pile
         up. Such a walk still comes regularly, and finds what a late commit put behind a head.
         """
+        if self._has_news:  # not when it arrives: a claim that is under way has not seen it
+            self._has_news = False
+            self._laps.clear()
         self._is_hinted = now < self._hint_until
         if self._lowest < math.inf:
             for head in self._heads.values():

@@ -58,8 +58,9 @@ def document(moves: Sequence[Move]) -> dict[str, Any]:
     for number, move in enumerate(moves, 1):
         run, progress = move.run, move.progress
         change = RunChange(
-            run.id, run.revision, move.status, codec.dump(progress), move.step_name, move.new_state, move.result,
-            progress.error, progress.outcome is not None, run.facts.is_overdue, move.wake_in, move.deadline_in,
+            run.id, run.revision, move.status, codec.dump(progress), move.step_name, move.new_state,
+            move.result, progress.error, progress.outcome is not None, run.facts.is_overdue, move.wake_in,
+            move.deadline_in,
         )  # fmt: skip
         runs.append(change)
         if move.outcomes:

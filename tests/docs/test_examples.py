@@ -21,7 +21,11 @@ BLOCK = re.compile(r"^(<!-- not run.*\n+)?```python\n((?s:.*?))^```", re.MULTILI
 def examples(page):
     text = page.read_text()
     # Blank lines in front keep a traceback's line numbers those of the page.
-    return ["\n" * text.count("\n", 0, block.start(2)) + block[2] for block in BLOCK.finditer(text) if not block[1]]
+    return [
+        "\n" * text.count("\n", 0, block.start(2)) + block[2]
+        for block in BLOCK.finditer(text)
+        if not block[1]
+    ]
 
 
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))) if examples(page)]
@@ -60,7 +64,9 @@ def test_the_quickstart_gets_its_results_from_a_worker_process(database):
     command = [sys.executable, "-m", "queuety_async", "work", "examples.quickstart:app", "--max-jobs", "10"]
     with subprocess.Popen(command, cwd=ROOT) as worker:
         try:
-            printed = subprocess.check_output([sys.executable, "-m", "examples.quickstart"], cwd=ROOT, text=True)
+            printed = subprocess.check_output(
+                [sys.executable, "-m", "examples.quickstart"], cwd=ROOT, text=True
+            )
         finally:
             worker.terminate()
     assert printed.strip() == str(list(range(10)))
@@ -68,4 +74,6 @@ def test_the_quickstart_gets_its_results_from_a_worker_process(database):
 
 @pytest.mark.slow
 def test_the_manual_builds_with_no_warning(tmp_path):
-    subprocess.run([sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path], cwd=ROOT, check=True)
+    subprocess.run(
+        [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path], cwd=ROOT, check=True
+    )
