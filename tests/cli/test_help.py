@@ -90,7 +90,7 @@ def test_the_reference_covers_every_command_flag_and_variable():
     sections = dict(re.findall(r"^## `queuety (\w+)`\n(.*?)(?=^## |\Z)", text, re.M | re.S))
     assert sections.keys() == COMMANDS.keys()
     shared = text[: text.index("## `queuety ")]
-    source = "".join(path.read_text() for path in Path(queuety_async.cli.__file__).parent.glob("*.py"))
+    source = "".join(path.read_text() for path in Path(queuety_async.cli.__file__).parent.rglob("*.py"))
     variables = set(re.findall(r"QUEUETY_[A-Z_]+", source))
     known = {"--help", "-h", "--version", "--install-completion", "--show-completion"}
     for name, command in every_command():

@@ -8,8 +8,8 @@ from urllib.parse import quote, unquote
 import msgspec
 
 from queuety_async import Queuety, State, Workflow
-from queuety_async.demo.files import MOST_FILES, count, list_files
-from queuety_async.demo.meter import Meter
+from queuety_async.cli.demo.files import MOST_FILES, count, list_files
+from queuety_async.cli.demo.meter import Meter
 
 GROUP = "readers"
 BUDGET = 12

@@ -10,10 +10,10 @@ from pathlib import Path
 import anyio
 
 from queuety_async import Queuety, Workflow, WorkflowFailed, WorkflowHandle, WorkflowStatus
+from queuety_async.cli.demo.digest import build, packed
+from queuety_async.cli.demo.meter import Meter
+from queuety_async.cli.demo.screen import Screen
 from queuety_async.cli.output import agrees
-from queuety_async.demo.digest import build, packed
-from queuety_async.demo.meter import Meter
-from queuety_async.demo.screen import Screen
 from queuety_async.testing.environment import drop_schema
 
 WORKERS = ("worker 1", "worker 2")

@@ -8,11 +8,11 @@ from rich.padding import Padding
 from rich.text import Text
 
 from queuety_async import State, WorkflowStatus
+from queuety_async.cli.demo.digest import BUDGET, DEAREST, GROUP, unpacked
+from queuety_async.cli.demo.files import LARGEST_FILE, MOST_BYTES, MOST_FILES
+from queuety_async.cli.demo.meter import Meter
 from queuety_async.cli.output import bar, cell, console, counted, fields, table, write
 from queuety_async.cli.runs import budget_table
-from queuety_async.demo.digest import BUDGET, DEAREST, GROUP, unpacked
-from queuety_async.demo.files import LARGEST_FILE, MOST_BYTES, MOST_FILES
-from queuety_async.demo.meter import Meter
 
 WIDTH = 100
 BAR_WIDTH = 3 * BUDGET

@@ -1,4 +1,4 @@
-"""`queuety demo`."""
+"""The command: it finds the folder and the database, and starts the tour."""
 
 import asyncio
 import os
@@ -11,10 +11,10 @@ from typing import Annotated, Any
 import typer
 
 from queuety_async.cli.dashboard import LOOPBACK, dashboard_server
+from queuety_async.cli.demo.tour import Tour
 from queuety_async.cli.logs import set_up_logging
 from queuety_async.cli.mistakes import Mistake
 from queuety_async.cli.typers import commands
-from queuety_async.demo.tour import Tour
 from queuety_async.localdb import throwaway
 
 cli = commands()
