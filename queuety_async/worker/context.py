@@ -2,13 +2,16 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from queuety_async import codec
 from queuety_async.context import AttachmentKind, Context
 from queuety_async.errors import BudgetExceeded, InvalidTransition
 from queuety_async.worker.services import Services
 from queuety_async.worker.transaction import HandlerTransaction
+
+if TYPE_CHECKING:
+    from queuety_async.worker.execution import Batch
 
 CHARGE = "SELECT id, refusal FROM queuety.charge($1, $2, $3, $4, $5)"
 SETTLE = "SELECT queuety.settle_charge($1, $2, $3)"
@@ -34,6 +37,7 @@ class ClaimedContext(Context):
 
     claim: int
     services: Services
+    batch: "Batch"
 
     @property
     def resources(self) -> Any:
@@ -68,7 +72,7 @@ class ClaimedContext(Context):
             self.open_transaction = HandlerTransaction(session)
         elif session is not self.open_transaction.given:
             raise InvalidTransition("A job has one transaction, and this one has begun another.")
-        return await self.open_transaction.begin(self.services.session)
+        return await self.open_transaction.begin(self.services.session, self.batch.worker_id)
 
     async def _emit(self, data: str) -> None:
         if not await self.services.emit(self.job_id, self.claim, data):

@@ -9,6 +9,8 @@ from queuety_async.store.address import close
 from queuety_async.store.database import Session
 from queuety_async.store.link import Link
 
+# A transaction that is marked is ended when its worker is reaped, which frees its rows.
+MARK = "SELECT queuety.mark_transaction($1)"
 # A worker that freezes from here on must not keep its job and its run locked past its lease.
 LIMIT_IDLING = "SELECT set_config('idle_in_transaction_session_timeout', $1, true)"
 
@@ -33,12 +35,13 @@ class HandlerTransaction:
         self._joined: object = None
         self._beginning = asyncio.Lock()
 
-    async def begin(self, session: Session) -> Any:
+    async def begin(self, session: Session, worker_id: int) -> Any:
         async with self._beginning:
             if not self._is_begun:
                 # A begin that fails keeps nothing, so the handler may try again.
                 async with AsyncExitStack() as exits:
                     self.link = await (self._open if self.given is None else self._join)(session, exits)
+                    await self.link.fetch(MARK, worker_id)
                     self._exits = exits.pop_all()
                 self._is_begun, self._joined = True, self._given_transaction()
         return self.link.connection if self.given is None else self.given
