@@ -37,8 +37,9 @@ def give_head_start(move: Move, definitions: Mapping[str, Definition]) -> None:
                 continue
             if first.entries or first.effects or first.wake_in is not None or first.deadline_in is not None:
                 continue
+            effect.progress = codec.dump(first.progress)
             move.effects[position] = StartedChildren(
-                **msgspec.structs.asdict(effect) | {"progress": codec.dump(first.progress)},
+                **msgspec.structs.asdict(effect),
                 status=first.status,
                 step_name=first.step_name,
                 specs=[spec for spec, *_ in first.jobs],
