@@ -6,11 +6,13 @@ jobs, a million waiting and 100,000 runs.
 
 import argparse
 import asyncio
+import os
 import statistics
 import sys
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import anyio
 import httpx
@@ -130,11 +132,23 @@ async def get(client: httpx.AsyncClient, path: str) -> None:
     (await client.get(path)).raise_for_status()
 
 
-async def run_command(dsn: str, command: str) -> None:
+async def run_command(dsn: str, command: str, environment: dict[str, str]) -> None:
     words = command.split() + ([] if command == "--version" else ["--json", "--dsn", dsn])
-    done = await anyio.run_process([QUEUETY, *words], check=False)
+    done = await anyio.run_process([QUEUETY, *words], check=False, env=environment)
     if not done.stdout:  # not its exit code: doctor rightly finds that no worker runs
         raise RuntimeError(f"queuety {command} failed: {done.stderr.decode()}")
+
+
+async def time_commands(dsn: str, waiting_id: int) -> list[list[str]]:
+    """Each is a whole process, with its bytecode compiled, as that of an installed package is."""
+    with TemporaryDirectory() as cache:
+        environment = os.environ | {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+        await run_command(dsn, "top", environment)
+        commands = [pattern.format(waiting=waiting_id) for pattern in COMMANDS]
+        return [
+            await timed(f"queuety {command}", 500, 3, partial(run_command, dsn, command, environment))
+            for command in commands
+        ]
 
 
 async def slowdown(worker: Child, client: httpx.AsyncClient, dsn: str, pairs: int) -> str:
@@ -176,9 +190,7 @@ async def measure(dsn: str, pairs: int) -> None:
         [waiting] = await app.jobs.list(status="pending", limit=1)
         rows = await time_reads(app, waiting.id)
         rows += [await timed(f"page /{path}", 500, 3, partial(get, client, path)) for path in PAGES]
-        for pattern in COMMANDS:
-            command = pattern.format(waiting=waiting.id)
-            rows.append(await timed(f"queuety {command}", 500, 3, partial(run_command, dsn, command)))
+        rows += await time_commands(dsn, waiting.id)
         print(table(["What", "Best, ms", "Median, ms", "Target, ms", ""], rows), end="\n\n", flush=True)
         print(await slowdown(worker, client, dsn, pairs))
 
