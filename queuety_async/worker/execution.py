@@ -20,7 +20,7 @@ from queuety_async.worker import failures
 from queuety_async.worker.context import ClaimedContext, StopReason
 from queuety_async.worker.services import FanOut, Services
 from queuety_async.workflows.events import JobEnded
-from queuety_async.workflows.mover import move_locked
+from queuety_async.workflows.mover import move_within
 from queuety_async.workflows.run import Run
 from queuety_async.workflows.step_handler import SECOND_PARAMETER, StepHandler
 
@@ -213,7 +213,7 @@ class Execution(ClaimedContext):
         if not await link.fetch(HOLD_WORKER, self.batch.worker_id):
             raise RetryLater(0)
         if self.event is not None and self.workflow_id is not None:
-            move = await move_locked(services.registry, link, self.workflow_id, self.event)
+            move = await move_within(services.registry, link, self.workflow_id, self.event, self.run)
             if not any(event is self.event for event in move.ended_jobs):
                 raise self.refusal()
         elif not (await link.fetch(COMPLETE, self.job_id, self.claim, self.result))[0][0]:

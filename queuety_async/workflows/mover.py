@@ -14,6 +14,7 @@ from queuety_async.workflows.commit import document, is_idle
 from queuety_async.workflows.events import Event
 from queuety_async.workflows.move import Move
 from queuety_async.workflows.planner import Definitions, Errand, plan
+from queuety_async.workflows.run import Run
 
 LOCK = "SELECT FROM queuety.runs WHERE id = $1 FOR NO KEY UPDATE"
 COMMIT = "SELECT ids, woken FROM queuety.commit_alone($1)"
@@ -45,8 +46,10 @@ async def move_run(
                     return (await _take_turn(registry, link, run_id, event, is_machine, wants))[1]
 
 
-async def move_locked(registry: Registry, link: Link, run_id: int, event: Event) -> Move:
-    """Make the move in a transaction that is open, under the run's lock."""
+async def move_within(registry: Registry, link: Link, run_id: int, event: Event, known: Run | None) -> Move:
+    """Make the move in an open transaction: from the `known` revision, or else under the run's lock."""
+    if known is not None and (moved := await _try(registry, link, Errand(run_id, [event], known), None)):
+        return moved[0]
     return (await _take_turn(registry, link, run_id, event, None, {}))[0]
 
 
