@@ -13,8 +13,10 @@ from starlette.routing import Route
 from queuety_async import codec
 from queuety_async.app import Queuety
 from queuety_async.dashboard.fields import optional_number, required_number
-from queuety_async.errors import InvalidPayload, NotFound
+from queuety_async.errors import InvalidPayload, InvalidTransition, NotFound
 from queuety_async.jobs.options import one_of
+from queuety_async.monitoring import Monitor
+from queuety_async.resources.limits import ScopeKind
 from queuety_async.workflows.definition import LIMITS
 
 Form: TypeAlias = dict[str, str]
@@ -62,14 +64,17 @@ class Actions:
         return f"Machine {machine.id} was cancelled."
 
     async def _scope(self, verb: str, form: Form) -> str:
-        kind = one_of(form.get("kind", ""), "kind", ("queue", "group"))
-        scopes = self._app.queues if kind == "queue" else self._app.groups
+        is_queue = one_of(form.get("kind", ""), "kind", ("queue", "group")) == "queue"
+        kind: ScopeKind = "queue" if is_queue else "group"
+        scopes = self._app.queues if is_queue else self._app.groups
         name = form.get("name") or form.get("typed_name", "").strip()
         if verb == "set":
             units = optional_number(form.get("units"), "A budget")
             await scopes.set_budget(name, units)
             return f"The budget of {kind} {name} is now {'as declared' if units is None else units}."
         await _plain(scopes, verb, ("pause", "resume"), name)
+        if verb == "resume" and await Monitor(self._app).is_paused(kind, name):
+            raise InvalidTransition(f"The {kind} {name} is paused by a pattern. Resume the pattern.")
         return f"The {kind} {name} was {PAST[verb]}."
 
 

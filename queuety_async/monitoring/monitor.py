@@ -38,20 +38,23 @@ BUDGETS = """
 SELECT *, '[]'::json AS holders FROM queuety.budget_usage WHERE $1::text IS NULL OR kind = $1
 ORDER BY kind DESC, name
 """
+PAUSED = "SELECT FROM queuety.survey_scopes(ARRAY[$1]) WHERE paused_until IS NOT NULL"
 HOLDERS = """
 SELECT handler AS name, queue, concurrency_group, count(*) AS jobs, sum(cost_units) AS units,
     (array_agg(id ORDER BY started_at, id))[1] AS job_id, min(started_at) AS since
 FROM queuety.active_jobs GROUP BY handler, queue, concurrency_group ORDER BY units DESC, handler
 """
 WAITING = """
-SELECT l.queue, l.handler AS name, w.concurrency_group, w.priority, l.since, l.job_id, w.scope, w.until,
+SELECT l.queue, l.handler AS name, l.concurrency_group, (queuety.priorities())[l.priority] AS priority,
+    l.since, l.job_id, w.scope, w.until,
     json_build_object('value', l.jobs, 'is_capped', l.is_capped) AS jobs,
     coalesce(w.reason, 'more') AS reason,
     coalesce(w.detail, 'they are in further groups of this queue, too many to list') AS detail
 FROM (
-    SELECT queue, handler, job_id, jobs, is_capped, since, false AS is_later FROM queuety.survey_lanes()
+    SELECT queue, handler, concurrency_group, priority, job_id, jobs, is_capped, since, false AS is_later
+    FROM queuety.survey_lanes()
     UNION ALL
-    SELECT queue, handler, job_id, jobs, is_capped, since, kind IN ('scheduled', 'blocked')
+    SELECT queue, handler, NULL, NULL, job_id, jobs, is_capped, since, kind IN ('scheduled', 'blocked')
     FROM queuety.survey_parked() WHERE kind <> 'buried'
 ) AS l
 LEFT JOIN LATERAL (SELECT * FROM queuety.waiting_jobs WHERE id = l.job_id OFFSET 0) AS w ON true
@@ -103,6 +106,10 @@ class Monitor:
         for budget in budgets:
             budget.holders.extend(holders.get((budget.kind, budget.name), ()))
         return budgets
+
+    async def is_paused(self, kind: ScopeKind, name: str) -> bool:
+        """Whether a queue or group is paused, by its name or by a pattern."""
+        return bool(await self._db.fetch(PAUSED, f"{kind}:{checked_name(name, 'name')}"))
 
     async def waiting(self) -> list[Waiting]:
         """What waits and why: the largest backlog first, and what is not due last."""

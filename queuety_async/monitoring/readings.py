@@ -87,6 +87,7 @@ class BudgetUsage(msgspec.Struct, frozen=True):
 class Waiting(msgspec.Struct, frozen=True):
     """Jobs that wait alike. The first, `job_id`, speaks for them as in the view `waiting_jobs`.
 
+    Jobs that are not in line, such as those not due, are summed over groups and priorities.
     Where a queue has too many groups to list, one entry with the reason `more` stands for the rest.
     """
 

@@ -70,3 +70,10 @@ async def test_a_budget_is_set_and_a_blank_returns_to_the_declared_one(app, open
 
 async def test_a_form_that_is_too_large_is_refused(post):
     assert "1 MiB" in await post("budgets/set", 413, kind="group", name="x" * 2**20)
+
+
+async def test_resuming_what_a_pattern_has_paused_says_that_it_is_still_paused(post):
+    await post("budgets/pause", kind="group", name="tenant:*")
+    assert "paused by a pattern" in await post("budgets/resume", 409, kind="group", name="tenant:acme")
+    await post("budgets/resume", kind="group", name="tenant:*")
+    await post("budgets/resume", kind="group", name="tenant:acme")

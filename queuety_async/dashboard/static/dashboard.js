@@ -45,7 +45,7 @@ function keyOf(node) {
 
 // Rows may change places, which must not happen under a selection, a field or a button about to be pressed.
 function isInUse() {
-  return !getSelection().isCollapsed || document.querySelector("main [id] form :is(input:focus, button:hover)");
+  return !getSelection().isCollapsed || document.querySelector(":is(.budget, tr) :is(input:focus, button:hover)");
 }
 
 async function refresh(isForced = false) {
