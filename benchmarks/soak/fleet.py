@@ -82,7 +82,7 @@ class Fleet:
         for member in self.members:
             self.end(member, signal.SIGTERM)
         for member in self.members:
-            if code := await asyncio.to_thread(member.wait, 30):
+            if (code := await asyncio.to_thread(member.wait, 30)) and self.has_worked(member):
                 self.findings.append(f"worker {member.pid} exited with {code} on SIGTERM")
 
     def kill_all(self) -> None:

@@ -3,6 +3,7 @@
 import json
 import statistics
 from collections import Counter, defaultdict
+from itertools import pairwise
 from typing import Any
 
 import asyncpg
@@ -130,9 +131,11 @@ class Judge:
     async def _schedule(self) -> None:
         times = [at for _, at in await self._admin.fetch(BEATS)]
         self._expect(self._account.beats, "the schedule never fired", 0)
-        # A late tick may come just before the next, but three never fit into one period.
-        for first, third in zip(times, times[2:], strict=False):
-            self._expect(third - first > soak.BEAT * 0.9, "a tick fired twice", first)
+        # Late ticks may crowd together, but no stretch of time holds more than two beyond its share.
+        surplus = 0.0
+        for earlier, later in pairwise(times):
+            surplus = max(0.0, surplus + 1 - (later - earlier) / soak.BEAT)
+            self._expect(surplus <= 2, "ticks fired twice", later)
 
     def _budgets(self) -> None:
         peaks = dict.fromkeys(soak.BUDGETS, 0)

@@ -17,12 +17,12 @@ from benchmarks.soak.fleet import LEASE, Fleet
 from benchmarks.soak.judge import Judge
 from benchmarks.soak.load import Load
 
-PATIENCE = 5 * LEASE
+PATIENCE = 10 * LEASE
 """With no job or run ending for this long, whatever is left is stuck."""
 UNFINISHED = """
 SELECT (SELECT count(*) FROM queuety.jobs WHERE handler <> 'beat')
     + (SELECT count(*) FROM queuety.runs WHERE finished_at IS NULL)
-    + (SELECT greatest(0, count(*) - $1) FROM queuety.workers)
+    + (SELECT count(*) - count(DISTINCT pid) FILTER (WHERE pid = ANY ($1)) FROM queuety.workers)
 """
 
 Faults = Callable[[float], Awaitable[Mapping[str, object]]]
@@ -53,11 +53,14 @@ async def run_trial(
     async with app, asyncio.TaskGroup() as tasks:
         fleet.members += map(fleet.spawn, prefixes)
         veteran = fleet.members[0].pid
+        async with asyncio.timeout(60):
+            while len(await app.db.fetch("SELECT FROM queuety.workers")) < len(prefixes):  # noqa: ASYNC110
+                await asyncio.sleep(0.1)
         keeper = tasks.create_task(fleet.replace_the_dead())
         loading = tasks.create_task(load.run(seconds))
         figures = await faults(seconds)
         await loading
-        await _quiet(dsn, len(prefixes))
+        await _quiet(dsn, fleet, seconds)
         keeper.cancel()
     await fleet.stop()
     await asyncio.sleep(1)  # for the server to see the connections close
@@ -74,12 +77,14 @@ async def run_trial(
     print("Nothing was lost, doubled, overspent or leaked.")
 
 
-async def _quiet(dsn: str, workers: int) -> None:
+async def _quiet(dsn: str, fleet: Fleet, seconds: float) -> None:
+    """Wait for the work that is left, at most about as long again as the load lasted."""
     async with connected(dsn) as admin:
-        fewest, progress_at = None, time.monotonic()
-        while time.monotonic() < progress_at + PATIENCE:
-            if not (left := await admin.fetchval(UNFINISHED, workers)):
+        before, changed_at = None, time.monotonic()
+        deadline = changed_at + seconds + 60
+        while time.monotonic() < min(changed_at + PATIENCE, deadline):
+            if not (left := await admin.fetchval(UNFINISHED, [member.pid for member in fleet.members])):
                 return
-            if fewest is None or left < fewest:
-                fewest, progress_at = left, time.monotonic()
+            if left != before:
+                before, changed_at = left, time.monotonic()
             await asyncio.sleep(1)

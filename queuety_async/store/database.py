@@ -128,10 +128,11 @@ async def open_pool(address: Address, size: int) -> Pool:
     return await asyncpg.create_pool(min_size=0, max_size=size, connect=address.connect, reset=reset)
 
 
-async def close_pool(pool: Pool) -> None:
+async def close_pool(pool: Pool, patience: float = 2) -> None:
+    """Connections that are in use get `patience` seconds to come back."""
     is_in_use = pool.get_idle_size() < pool.get_size()
     try:
-        await asyncio.wait_for(pool.close(), 2 if is_in_use else CLOSE_TIMEOUT)
+        await asyncio.wait_for(pool.close(), patience if is_in_use else CLOSE_TIMEOUT)
     except DRIVER_ERRORS:
         pool.terminate()
 

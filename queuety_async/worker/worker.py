@@ -18,6 +18,7 @@ from queuety_async.errors import DatabaseUnavailable, InvalidTransition
 from queuety_async.jobs.handler import Registry
 from queuety_async.resources.headroom import SAMPLE_EVERY
 from queuety_async.schedules.schedule import Schedules
+from queuety_async.store.address import CLOSE_TIMEOUT
 from queuety_async.store.database import close_pool, open_pool
 from queuety_async.store.listener import Listener
 from queuety_async.units import Duration, seconds
@@ -120,7 +121,7 @@ class Worker:
             await exits.enter_async_context(self._app)
             session = self._registry.db.session
             pool = await open_pool(session.address, SIDE_CONNECTIONS)
-            exits.push_async_callback(close_pool, pool)
+            exits.push_async_callback(close_pool, pool, TIME_TO_STOP / 2)
             services = Services(self._registry, session, pool, self.settings.lease)
             exchange = Exchange(services, self._schedules, self.settings, self._retention)
             exits.push_async_callback(exchange.line.close)
@@ -161,7 +162,8 @@ class Worker:
                 tasks.cancel_scope.cancel()
         finally:
             exchange.runner.stop("release")
-            await exchange.maintenance.stop()
+            with suppress(TimeoutError):  # a cancelled query waits for an answer, which may never come
+                await asyncio.wait_for(exchange.maintenance.stop(), CLOSE_TIMEOUT)
             await self._leave(exchange)
             await exchange.lease.stop()
         return exchange.runner.started
