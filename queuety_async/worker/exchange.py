@@ -27,6 +27,7 @@ from queuety_async.worker.reports import Report, read_report
 from queuety_async.worker.runner import Runner
 from queuety_async.worker.services import Services
 from queuety_async.worker.settings import WorkerSettings
+from queuety_async.worker.sharing import Sharing
 from queuety_async.worker.walk import Walk
 
 log = logging.getLogger("queuety")
@@ -36,6 +37,7 @@ INSERT INTO queuety.workers (
     host, pid, queues, handlers, concurrency, lease, lease_until, backend_pid, claim_floor)
 VALUES ($1, $2, $3, $4, $5, $6, queuety.now() + $6, pg_backend_pid(), nextval('queuety.claims')) RETURNING id
 """
+NOTIFY_FREED = "SELECT queuety.notify_workers('f', '0', $1)"
 RESUME = "SELECT queuety.resume_worker($1, $2)"
 EXCHANGE = f"SELECT * FROM queuety.exchange({', '.join(f'${n}' for n in range(1, 21))})"
 PASSING_ERRORS = (asyncpg.TransactionRollbackError, asyncpg.LockNotAvailableError, asyncpg.QueryCanceledError)
@@ -71,11 +73,12 @@ class Exchange:
         self._services = services
         self._schedules = schedules
         self._walk = Walk()
+        self._sharing = Sharing()
         self._names: list[str] = []
         self._connection: int | None = None
         self._steady_since: float | None = None
         self._claim_at = self._chores_at = self._report_at = self._profiles_at = 0.0
-        self._is_blocked = self._is_sending = self._has_more_due = False
+        self._is_sending = self._has_more_due = False
         self._floor_at = 0
         self._last_claim = 0
         self._failures = 0
@@ -85,7 +88,9 @@ class Exchange:
         kind, detail, sender = (hint or "j 0 0").split()
         if kind == "t":
             self.hurry_chores(float(detail))
-        elif int(sender) != self.lease.worker_id and (kind == "j" or self._is_blocked or self._is_sending):
+        elif int(sender) != self.lease.worker_id and (
+            kind == "j" or self._sharing.is_blocked or self._is_sending
+        ):
             self._walk.news(int(detail) if kind == "j" else None)
             self.hurry_claim()
         if hint is None:
@@ -152,7 +157,9 @@ class Exchange:
             elif len(self._names) != len(self._services.registry.handlers):
                 await self._publish()
             await self.outbox.pack(parcel, self.line, now)
-            await self._send(parcel, time.monotonic())
+            if await self._send(parcel, time.monotonic()):
+                parcel = Parcel()  # it is delivered, whatever becomes of the hint
+                await self.line.fetch(NOTIFY_FREED, self.lease.worker_id)
         except (DatabaseUnavailable, asyncpg.PostgresError) as error:
             await self._recover(parcel, error)
 
@@ -179,7 +186,8 @@ class Exchange:
         # With half at a time, handlers run while the database works on the other half.
         return max(0, min(room, max(32, (settings.concurrency + 1) // 2), 1000))
 
-    async def _send(self, parcel: Parcel, now: float) -> None:
+    async def _send(self, parcel: Parcel, now: float) -> bool:
+        """True if it freed limited units and left them to others."""
         is_first = not self._profiles_at
         chores = self._chores(now) if now >= self._chores_at or (self._has_more_due and parcel.mail) else None
         seconds_left = None if self.last_start is None else self.last_start - now
@@ -201,7 +209,8 @@ class Exchange:
             rows = await self.line.fetch(
                 EXCHANGE, self.lease.worker_id, self._connection, floor, *arguments, chores,
                 offer.room, self.settings.queues, self._names, offer.caps, offer.needs, offer.memory,
-                not self.runner.suspects and not self.starting, *self._walk.arguments(now),
+                not self.runner.suspects and not self.starting, self._sharing.is_patient,
+                *self._walk.arguments(now),
             )  # fmt: skip
         finally:
             self._is_sending = False
@@ -210,11 +219,12 @@ class Exchange:
         if report.is_gone:
             self.outbox.put_back(parcel)
             self._connection, self._claim_at = None, 0
-            return
+            return False
         began, now = now, time.monotonic()
         self._failures = 0
         if self.outbox.is_empty:
             self.outbox.most_at_once = MOST_JOBS
+        self._sharing.freed([job.footprint for job in parcel.jobs])
         self.outbox.delivered(parcel, report.moved, now)
         self.outbox.wake(report.woken or ())
         if report.chores_at is not None:
@@ -224,12 +234,17 @@ class Exchange:
             report.chores_at is not None and (report.due_in is None or report.due_in > 0) and not report.due
         )
         self.found_nothing = is_settled and report.claim is not None and not claimed and not has_more
+        if report.gave_way:
+            self.found_nothing = False
+            self.hurry_claim(self._sharing.give_way())
+            return False
+        return self._sharing.has_left_units(row[7] for row in claimed)
 
     def _after_claim(
         self, report: Report, claimed: list[Any], offer: Offer, began: float, now: float
     ) -> bool:
         assert report.claim is not None
-        self._last_claim, self._is_blocked = report.claim, report.blocked
+        self._last_claim, self._sharing.is_blocked = report.claim, report.blocked
         if claimed:
             self.outbox.claims[report.claim] = len(claimed)
             self._walk.news()
@@ -239,7 +254,7 @@ class Exchange:
                 asyncio.get_running_loop().call_soon(self._start, claimed, report, len(claimed))
             else:
                 self._start(claimed, report, 0)
-        has_more = self._walk.learn(report, now) or report.again
+        has_more = not report.gave_way and (self._walk.learn(report, now) or report.again)
         if len(claimed) == offer.room or (claimed and report.deferred):
             self.hurry_claim()
         elif has_more:

@@ -50,18 +50,16 @@ class Parcel:
         return [*self.completed, *self.others, *(job for mail in self.mail for job in mail.jobs)]
 
     def arguments(self) -> tuple[object, ...]:
-        """`done_ids` to `freed` of `queuety.exchange`."""
+        """`done_ids` to `moves` of `queuety.exchange`."""
         completed = self.completed
         outcomes = [job.outcome for job in self.others if not job.is_settled]
         moves = [mail.errand.move for mail in self.mail if mail.errand and mail.errand.move]
-        freed = [job.footprint for job in self.jobs if job.footprint is not None]
         return (
             [job.job_id for job in completed] or None,
             [job.claim for job in completed] or None,
             [job.result for job in completed] or None,
             codec.dump(outcomes) if outcomes else None,
             codec.dump(document(moves)) if moves else None,
-            sum(freed) if freed else None,
         )
 
 

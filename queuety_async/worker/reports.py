@@ -24,6 +24,7 @@ class Report(msgspec.Struct):
     now: float = 0
     again: bool = False
     blocked: bool = False
+    gave_way: bool = False
     deferred: bool = False
     frees_in: float | None = None
     cursors: dict[str, str] = {}

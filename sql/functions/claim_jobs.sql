@@ -7,7 +7,7 @@
 -- that each takes, and the bytes to share out. Each is NULL where it can't bind.
 CREATE OR REPLACE FUNCTION queuety.claim_jobs(
     worker bigint, new_claim bigint, room integer, queues text[], handlers text[], caps integer[], needs bigint[],
-    memory bigint, takes_suspect boolean, seen queuety.lane[], cut text[]
+    memory bigint, takes_suspect boolean, is_patient boolean, seen queuety.lane[], cut text[]
 ) RETURNS SETOF queuety.claimed_job LANGUAGE plpgsql AS $$
 DECLARE
     v_now timestamptz := queuety.now();
@@ -80,7 +80,10 @@ BEGIN
         IF current_setting('transaction_isolation') <> 'read committed' THEN
             RAISE invalid_transaction_state USING MESSAGE = 'a claim needs READ COMMITTED, or it would pass its budgets';
         END IF;
-        PERFORM queuety.lock_buckets('scopes', v_locks);
+        IF NOT queuety.lock_buckets('scopes', v_locks, is_patient) THEN
+            RETURN NEXT queuety.report_row('{"gave_way": true, "blocked": true}');
+            RETURN;
+        END IF;
         v_now := queuety.now();
         v_scopes := CASE WHEN v_has_units THEN queuety.find_usage(v_scopes, v_keys, v_now) ELSE queuety.find_active(v_scopes, v_keys) END;
         v_scopes_before := v_scopes;
@@ -233,6 +236,9 @@ BEGIN
             END IF;
         END LOOP;
         IF '' = ANY (cut) THEN v_served_queue := v_lane.queue; END IF;
+    END IF;
+    IF cut IS NOT NULL AND v_refusals IS NOT NULL THEN
+        v_moved := v_moved || queuety.reserved_cursors(worker, v_keys, v_now);
     END IF;
     IF v_served_queue IS NOT NULL THEN
         v_moved := v_moved || jsonb_build_object('', v_served_queue || E'\x02');

@@ -4,10 +4,10 @@
 -- The plans are pinned, because a queue's statistics are always stale.
 CREATE OR REPLACE FUNCTION queuety.exchange(
     worker bigint, worker_connection integer, new_floor bigint,
-    done_ids bigint[], done_claims bigint[], done_results text[], outcomes text, moves text, freed bigint,
+    done_ids bigint[], done_claims bigint[], done_results text[], outcomes text, moves text,
     chores text,
     room integer, queues text[], handlers text[], caps integer[], needs bigint[], memory bigint,
-    takes_suspect boolean, cursors text, hint_keys text[], hint_heads bigint[]
+    takes_suspect boolean, is_patient boolean, cursors text, hint_keys text[], hint_heads bigint[]
 ) RETURNS SETOF queuety.claimed_job LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off SET enable_mergejoin = off
 SET jit = off SET plan_cache_mode = force_generic_plan AS $$
@@ -59,7 +59,7 @@ BEGIN
             RETURN QUERY SELECT * FROM queuety.take_jobs(NULL, v_lanes[1], room, worker, v_claim, queuety.now(), false);
         ELSIF cardinality(v_lanes) > 0 THEN
             RETURN QUERY SELECT * FROM queuety.claim_jobs(
-                worker, v_claim, room, queues, handlers, caps, needs, memory, takes_suspect, v_lanes, v_walk.cut);
+                worker, v_claim, room, queues, handlers, caps, needs, memory, takes_suspect, is_patient, v_lanes, v_walk.cut);
         END IF;
         RETURN NEXT queuety.report_row(json_build_object(
             'claim', v_claim, 'now', date_part('epoch', queuety.now()), 'walked', v_walked, 'lanes', cardinality(v_lanes)));
@@ -69,20 +69,11 @@ BEGIN
         END IF;
     END IF;
 
-    -- Wake the others only for what this worker left: jobs that it added, or units that it freed.
+    -- Wake the others only for the jobs that this worker added and left.
     IF v_added IS NOT NULL AND (cardinality(v_added) > room OR EXISTS (
         SELECT FROM queuety.jobs WHERE id = ANY (v_added) AND status || '' = 'pending'
     )) THEN
         PERFORM queuety.notify_workers('j', v_added[1]::text, worker);
-    END IF;
-    IF freed IS NULL THEN
-        RETURN;
-    END IF;
-    IF freed IS DISTINCT FROM (
-        SELECT sum(queuety.footprint(queue, concurrency_group, cost_units)) FROM queuety.jobs
-        WHERE status = 'processing' AND worker_id = worker AND claim = v_claim
-    ) THEN
-        PERFORM queuety.notify_workers('f', '0', worker);
     END IF;
 END $$;
 

@@ -1,8 +1,16 @@
 -- Locks keys until commit. They share 32 advisory locks, taken in order: a lock for each key would
--- run out of shared memory, and a locked row would cost a write.
-CREATE OR REPLACE FUNCTION queuety.lock_buckets(family text, keys text[])
-RETURNS void LANGUAGE plpgsql AS $$
+-- run out of shared memory, and a locked row would cost a write. False if one is taken and it may not wait.
+CREATE OR REPLACE FUNCTION queuety.lock_buckets(family text, keys text[], waits boolean DEFAULT true)
+RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    v_bucket integer;
 BEGIN
-    PERFORM pg_advisory_xact_lock(hashtext('queuety.' || family), bucket)
-    FROM (SELECT DISTINCT hashtext(key COLLATE "C") & 31 AS bucket FROM unnest(keys) AS key ORDER BY 1) AS sorted;
+    FOR v_bucket IN SELECT DISTINCT hashtext(key COLLATE "C") & 31 FROM unnest(keys) AS key ORDER BY 1 LOOP
+        CONTINUE WHEN pg_try_advisory_xact_lock(hashtext('queuety.' || family), v_bucket);
+        IF NOT waits THEN
+            RETURN false;
+        END IF;
+        PERFORM pg_advisory_xact_lock(hashtext('queuety.' || family), v_bucket);
+    END LOOP;
+    RETURN true;
 END $$;

@@ -1,4 +1,4 @@
--- The same for jobs that use the same units, so that a sum tells whether freed units were reused.
+-- The same for jobs that use the same units, so that a worker can tell whether it reused what it freed.
 CREATE OR REPLACE FUNCTION queuety.footprint(queue text, concurrency_group text, cost_units bigint)
 RETURNS integer LANGUAGE sql IMMUTABLE AS $$
     SELECT hashtext(queue || coalesce(concurrency_group, '') || cost_units::text)
