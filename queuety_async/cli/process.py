@@ -11,7 +11,7 @@ from queuety_async.cli.logs import set_up_logging
 from queuety_async.cli.mistakes import exit_code
 from queuety_async.cli.output import counted
 from queuety_async.cli.target import find_app
-from queuety_async.worker.pool import run_worker_process
+from queuety_async.pool import run_worker_process
 from queuety_async.worker.settings import WorkerOptions
 from queuety_async.worker.worker import Worker
 

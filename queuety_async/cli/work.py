@@ -12,8 +12,8 @@ from queuety_async.cli.mistakes import Mistake
 from queuety_async.cli.process import child_command, run_here
 from queuety_async.cli.target import AppArgument, Dsn, Schema, find_app
 from queuety_async.cli.typers import commands
+from queuety_async.pool import PoolSettings, run_pool
 from queuety_async.units import parse_duration, parse_megabytes
-from queuety_async.worker.pool import PoolSettings, run_pool
 from queuety_async.worker.settings import WorkerOptions, WorkerSettings
 from queuety_async.worker.worker import Worker
 

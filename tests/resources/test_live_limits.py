@@ -3,7 +3,7 @@
 import pytest
 
 from queuety_async import BudgetExceeded, InvalidDefinition, Queuety, Rate
-from queuety_async.worker.pool import PoolSettings
+from queuety_async.pool import PoolSettings
 
 
 async def budget_of(gates, group):

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from queuety_async.worker.pool.sizing import PoolSettings, Sizing, restart_delay
+from queuety_async.pool.sizing import PoolSettings, Sizing, restart_delay
 from tests.support.waiting import eventually
 from tests.support.workers import worker_processes
 

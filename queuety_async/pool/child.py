@@ -7,7 +7,7 @@ import time
 
 import psutil
 
-from queuety_async.worker.pool.channel import VARIABLE, Channel, Order
+from queuety_async.pool.channel import VARIABLE, Channel, Order
 
 
 class Child:

@@ -10,14 +10,14 @@ import asyncpg
 
 from queuety_async.app import Queuety
 from queuety_async.errors import DatabaseUnavailable
+from queuety_async.pool.channel import Order
+from queuety_async.pool.child import Child
+from queuety_async.pool.process import orders_from_signals, time_to_exit
+from queuety_async.pool.sizing import PoolSettings, Sizing, restart_delay
 from queuety_async.resources.memory import SystemMemory
 from queuety_async.store.address import Address
 from queuety_async.store.link import Line
 from queuety_async.text import described
-from queuety_async.worker.pool.channel import Order
-from queuety_async.worker.pool.child import Child
-from queuety_async.worker.pool.process import orders_from_signals, time_to_exit
-from queuety_async.worker.pool.sizing import PoolSettings, Sizing, restart_delay
 from queuety_async.worker.settings import WorkerOptions, WorkerSettings
 
 log = logging.getLogger("queuety")

@@ -9,8 +9,8 @@ from importlib.util import find_spec
 from typing import Any
 
 from queuety_async.app import Queuety
-from queuety_async.worker.pool.channel import Channel, Order
-from queuety_async.worker.pool.deadline import ExitDeadline
+from queuety_async.pool.channel import Channel, Order
+from queuety_async.pool.deadline import ExitDeadline
 from queuety_async.worker.settings import WorkerOptions
 from queuety_async.worker.worker import Worker
 

@@ -1,7 +1,0 @@
-"""Workers as processes: one alone, or a pool of them."""
-
-from queuety_async.worker.pool.parent import run_pool
-from queuety_async.worker.pool.process import run_worker_process
-from queuety_async.worker.pool.sizing import PoolSettings
-
-__all__ = ["PoolSettings", "run_pool", "run_worker_process"]
