@@ -1,9 +1,11 @@
 """Insert jobs."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, groupby
+from contextlib import suppress
+from itertools import chain
 from typing import Any, Generic, Protocol, TypeVar
 
+import asyncpg
 import msgspec
 
 from queuety_async import codec
@@ -14,7 +16,7 @@ from queuety_async.jobs.options import Spec
 from queuety_async.resources.ceilings import Ceilings
 from queuety_async.store.batcher import BATCH_BYTES, BATCH_ITEMS, Batcher
 from queuety_async.store.database import AnyConnection, Session
-from queuety_async.store.link import Queries
+from queuety_async.store.link import Link, Queries
 
 R_co = TypeVar("R_co", covariant=True)
 R = TypeVar("R")
@@ -41,16 +43,21 @@ ADD_MIXED = """
 SELECT ids, CASE WHEN $3 THEN queuety.notify_workers('j', ids[1]::text) END
 FROM queuety.add_jobs($1::text::jsonb, $2::text::jsonb) AS ids
 """
-# Keys are taken in one order, so that two batches can't deadlock.
-# A volatile output is evaluated after the sort.
+# Ids are drawn in the order given, and keys are taken in one order, so that two statements can't
+# deadlock. A volatile output is evaluated after the sort.
 ADD_UNIQUE = """
-SELECT array_agg(id ORDER BY k) FROM (
+SELECT array_agg(id ORDER BY k), queuety.notify_workers('j', min(id)::text) FROM (
     SELECT k, queuety.add_unique_job(
-        jsonb_build_array(job -> 0), jsonb_build_array(jsonb_build_array(1, job -> 1))) AS id
-    FROM jsonb_array_elements($1::text::jsonb) WITH ORDINALITY AS given (job, k)
+        jsonb_build_array(job -> 0),
+        jsonb_build_array(jsonb_build_array(1, job -> 1, NULL, NULL, NULL, new_id))) AS id
+    FROM (
+        SELECT job, k, nextval('queuety.job_ids') AS new_id
+        FROM jsonb_array_elements($1::text::jsonb) WITH ORDINALITY AS given (job, k) OFFSET 0
+    ) AS numbered
     ORDER BY job -> 0 ->> 'handler', job -> 0 ->> 'unique_key', k
 ) AS added
 """
+TAKE_TURN = "SELECT pg_advisory_xact_lock(hashtext('queuety.keyed_batches'), 0)"
 FIND_MISSING = """
 SELECT id FROM unnest($1::bigint[]) AS wanted (id)
 WHERE NOT EXISTS (SELECT FROM queuety.job_status WHERE id = wanted.id OFFSET 0)
@@ -108,15 +115,10 @@ async def dispatch_jobs(
         if parents := [spec.after_id for spec in specs if spec.after_id is not None]:
             for (missing,) in await link.fetch(FIND_MISSING, parents):
                 raise NotFound(f"after= names job {missing}, which doesn't exist or isn't committed.")
-        ids: list[int] = []
-        for _, alike in groupby(_traced(chunk, trace), _is_unique):
-            ids += await _insert(link, list(alike))
+        ids = await _insert(link, _traced(chunk, trace))
         return [JobHandle(db, id, call.decode) for id, call in zip(ids, chunk, strict=True)]
 
-    def is_one_statement(chunk: list[JobCall[R]]) -> bool:
-        return len({call.spec.unique_key is None for call in chunk}) == 1
-
-    return await all_or_none(db.session, calls, JobCall, connection, insert, is_one_statement)
+    return await all_or_none(db.session, calls, JobCall, connection, insert, _is_unique)
 
 
 async def all_or_none(
@@ -125,7 +127,7 @@ async def all_or_none(
     kind: type[Any],
     connection: AnyConnection,
     insert: Callable[[Queries, list[C]], Any],
-    is_one_statement: Callable[[list[C]], bool] = lambda _: True,
+    has_key: Callable[[C], bool],
 ) -> list[Any]:
     """Insert `calls` a chunk at a time, in one transaction if it takes more than one statement."""
     chunks = _chunks(calls, kind)
@@ -133,22 +135,37 @@ async def all_or_none(
     if first is None:
         return []
     connection = first[0].connection if connection is None else connection
-    handles: list[Any] = []
 
-    async def insert_all(link: Queries, rest: Iterable[list[C]]) -> list[Any]:
-        for chunk in chain([first], rest):
-            if any(call.connection is not None and call.connection is not connection for call in chunk):
-                raise InvalidDefinition(
-                    "One dispatch_many can use only one connection. Pass it as connection=."
-                )
-            handles.extend(await insert(link, chunk))
-        return handles
+    async def insert_chunk(link: Queries, chunk: list[C]) -> list[Any]:
+        if any(call.connection is not None and call.connection is not connection for call in chunk):
+            raise InvalidDefinition("One dispatch_many can use only one connection. Pass it as connection=.")
+        return list(await insert(link, chunk))
+
+    async def insert_keyed(link: Link, rest: list[list[C]]) -> list[Any]:
+        """Keys are in order only within a chunk, and in none in a caller's transaction."""
+        while True:
+            with suppress(asyncpg.DeadlockDetectedError):
+                async with link.transaction():
+                    if len(rest) > 1:
+                        await link.fetch(TAKE_TURN)
+                    return [handle for chunk in rest for handle in await insert_chunk(link, chunk)]
 
     async with session.link(connection) as link:
-        if second is None and is_one_statement(first):
-            return await insert_all(link, [])
+        # In a caller's transaction, a deadlock is theirs to handle.
+        is_ours = not link.connection.is_in_transaction()
+        if second is None:
+            if is_ours and len(first) > 1 and any(map(has_key, first)):
+                return await insert_keyed(link, [first])
+            return await insert_chunk(link, first)
+        handles: list[Any] = []
+        chunks = chain([first, second], chunks)
         async with link.transaction():
-            return await insert_all(link, chain([second] if second else [], chunks))
+            for chunk in chunks:
+                if is_ours and any(map(has_key, chunk)):
+                    handles += await insert_keyed(link, [chunk, *chunks])
+                else:
+                    handles += await insert_chunk(link, chunk)
+        return handles
 
 
 def _chunks(calls: Iterable[C], kind: type[Any]) -> Iterator[list[C]]:
@@ -182,13 +199,17 @@ def _traced(calls: list[JobCall[R]], trace: str | None) -> list[JobCall[R]]:
 
 async def _insert(link: Queries, calls: list[JobCall[Any]]) -> Sequence[int]:
     spec = calls[0].spec
-    if spec.unique_key is not None:
-        rows = await link.fetch(ADD_UNIQUE, codec.dump([(call.spec, call.payload) for call in calls]))
-    elif _is_due(spec) and all(call.spec is spec or call.spec == spec for call in calls):
+    if (
+        _is_due(spec)
+        and spec.unique_key is None
+        and all(call.spec is spec or call.spec == spec for call in calls)
+    ):
         columns = (*msgspec.structs.astuple(spec)[:10], spec.trace)
         if len(calls) == 1:
             return [(await link.fetch(ADD_ONE, *columns, calls[0].payload))[0][0]]
         rows = await link.fetch(ADD_ALIKE, *columns, [call.payload for call in calls])
+    elif any(map(_is_unique, calls)):
+        rows = await link.fetch(ADD_UNIQUE, codec.dump([(call.spec, call.payload) for call in calls]))
     else:
         specs: dict[Spec, int] = {}
         jobs = [(specs.setdefault(call.spec, len(specs) + 1), call.payload) for call in calls]

@@ -28,7 +28,12 @@ log = logging.getLogger("queuety")
 
 READ_PAYLOAD = "SELECT payload FROM queuety.jobs WHERE id = $1"
 READ_STATE = "SELECT coalesce(state, initial_state) FROM queuety.runs WHERE id = $1"
-HOLD_WORKER = "SELECT FROM queuety.workers WHERE id = $1 AND lease_until > queuety.now() FOR KEY SHARE"
+# An older snapshot sees no renewal. There the lock alone tells, since it fails if the worker was reaped.
+HOLD_WORKER = """
+SELECT FROM queuety.workers WHERE id = $1
+    AND (lease_until > queuety.now() OR current_setting('transaction_isolation') <> 'read committed')
+FOR KEY SHARE
+"""
 COMPLETE = "SELECT queuety.complete_job($1, $2, $3)"
 # What most jobs lack: the backoff, whether it has a group, whether it is a suspect, and the trace.
 _read_rare = msgspec.json.Decoder(tuple[str | None, bool, bool, str | None]).decode

@@ -98,7 +98,7 @@ async def dispatch_runs(
     if parent_id is not None:
         calls = list(calls)
     if parent_id is None or not calls or not all(isinstance(call, RunCall) for call in calls):
-        return await all_or_none(session, calls, RunCall, connection, insert)
+        return await all_or_none(session, calls, RunCall, connection, insert, _has_key)
 
     definitions = {call.bundle.definition.hash for call in calls}
     root_id, trees, tags = await descendants.read_parent(session, parent_id, definitions)
@@ -107,11 +107,11 @@ async def dispatch_runs(
         msgspec.structs.replace(call, parent=parent, tags=tags | (call.tags or {}) or None) for call in calls
     ]
     if not trees:
-        return await all_or_none(session, children, RunCall, connection, insert)
+        return await all_or_none(session, children, RunCall, connection, insert, _has_key)
     connection = children[0].connection if connection is None else connection
     counted = await descendants.count(session, trees, [call.key for call in children], connection)
     try:
-        ids: list[int] = await all_or_none(session, children, RunCall, connection, insert)
+        ids: list[int] = await all_or_none(session, children, RunCall, connection, insert, _has_key)
     except DatabaseUnavailable:  # they may exist, so they stay counted
         raise
     except Exception:
@@ -121,6 +121,10 @@ async def dispatch_runs(
     await descendants.uncount(session, trees, counted - created)
     await descendants.uncount_on_rollback(session, trees, created, connection)
     return ids
+
+
+def _has_key(call: RunCall) -> bool:
+    return call.key is not None
 
 
 def _parent_id(registry: Registry) -> int | None:

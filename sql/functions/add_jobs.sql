@@ -1,5 +1,6 @@
 -- Inserts jobs, each of which names its options by their position in `specs`, and returns their ids
--- in order. A job of a run names its move, and is left out if `run_ids` has 0 for that.
+-- in order. A job of a run names its move, and is left out if `run_ids` has 0 for that. A job may
+-- bring its id.
 CREATE OR REPLACE FUNCTION queuety.add_jobs(specs jsonb, jobs jsonb, run_ids bigint[] DEFAULT NULL)
 RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
@@ -10,10 +11,10 @@ DECLARE
 BEGIN
     WITH added AS (
         INSERT INTO queuety.jobs AS j (
-            created_at, status, run_at, payload, run_id, epoch, index, handler, queue, priority,
+            id, created_at, status, run_at, payload, run_id, epoch, index, handler, queue, priority,
             max_attempts, timeout, cost_units, rate_units, backoff, concurrency_group, concurrency_limit,
             after_id, unique_key, role, step_name, trace)
-        SELECT v_now,
+        SELECT coalesce(id, nextval('queuety.job_ids')), v_now,
             CASE WHEN (spec).is_unfilled THEN 'unfilled' WHEN due IS NULL THEN 'pending' ELSE 'scheduled' END,
             due, payload, run_id, epoch, index, (spec).handler, (spec).queue, (spec).priority,
             (spec).max_attempts, (spec).timeout, (spec).cost_units, (spec).rate_units, (spec).backoff,
@@ -22,7 +23,7 @@ BEGIN
         FROM (
             SELECT v_specs[(job ->> 0)::integer] AS spec, job ->> 1 AS payload,
                 run_ids[(job ->> 2)::integer] AS run_id, (job ->> 3)::integer AS epoch,
-                (job ->> 4)::integer AS index
+                (job ->> 4)::integer AS index, (job ->> 5)::bigint AS id
             FROM jsonb_array_elements(jobs) AS job OFFSET 0
         ) AS given,
         LATERAL (SELECT coalesce((spec).run_at, v_now + (spec).delay * interval '1 second') AS due) AS timing
@@ -38,7 +39,7 @@ END $$;
 
 -- Adds one job, unless an unfinished one has its unique key. Returns the id of either.
 CREATE OR REPLACE FUNCTION queuety.add_unique_job(specs jsonb, jobs jsonb)
-RETURNS bigint LANGUAGE plpgsql SET enable_seqscan = off AS $$
+RETURNS bigint LANGUAGE plpgsql SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     v_id bigint;
 BEGIN
@@ -49,7 +50,6 @@ BEGIN
         EXIT WHEN FOUND;
         BEGIN
             v_id := (queuety.add_jobs(specs, jobs))[1];
-            PERFORM queuety.notify_workers('j', v_id::text);
             EXIT;
         EXCEPTION WHEN unique_violation THEN
             -- Under an older snapshot than the winner's, no further look would find it.

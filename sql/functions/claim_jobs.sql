@@ -32,6 +32,7 @@ DECLARE
     v_refusal queuety.refusal;
     v_refusals queuety.refusal[]; v_later_refusals queuety.refusal[];
     v_full_queues text[] := '{}';
+    v_open_bands text[] := '{}';
     v_moved jsonb := '{}';
     v_served_queue text;
     v_frees_at timestamptz;
@@ -222,20 +223,21 @@ BEGIN
     -- The next claim starts after the last group and queue that were served. Where the walk was cut
     -- short and all that it found is done with, the next one goes on from there.
     FOR t IN 1 .. v_turns LOOP
-        CONTINUE WHEN t_served[t] IS NULL OR v_turns = 1;
         v_lane := l_lanes[t_firsts[t]];
+        IF t_open[t] AND cut IS NOT NULL THEN v_open_bands := v_open_bands || queuety.band(v_lane); END IF;
+        CONTINUE WHEN t_served[t] IS NULL OR v_turns = 1 AND cut IS NULL;
         v_moved := v_moved || jsonb_build_object(queuety.band(v_lane), queuety.group_end(v_lane));
-        IF queues IS NULL AND t_queues[1] <> t_queues[v_turns] THEN v_served_queue := v_lane.queue; END IF;
+        IF queues IS NULL AND (t_queues[1] <> t_queues[v_turns] OR '' = ANY (cut)) THEN v_served_queue := v_lane.queue; END IF;
     END LOOP;
-    IF cut IS NOT NULL AND room > 0 THEN
+    IF cut IS NOT NULL THEN
         FOREACH v_lane IN ARRAY seen LOOP
             IF v_lane.queue = ANY (v_full_queues) THEN
                 cut := array_remove(cut, queuety.band(v_lane));
-            ELSIF queuety.band(v_lane) = ANY (cut) THEN
+            ELSIF queuety.band(v_lane) = ANY (cut) AND (room > 0 OR queuety.band(v_lane) <> ALL (v_open_bands)) THEN
                 v_moved := v_moved || jsonb_build_object(queuety.band(v_lane), queuety.group_end(v_lane));
             END IF;
         END LOOP;
-        IF '' = ANY (cut) THEN v_served_queue := v_lane.queue; END IF;
+        IF '' = ANY (cut) AND room > 0 THEN v_served_queue := v_lane.queue; END IF;
     END IF;
     IF cut IS NOT NULL AND v_refusals IS NOT NULL THEN
         v_moved := v_moved || queuety.reserved_cursors(worker, v_keys, v_now);

@@ -9,6 +9,7 @@ DECLARE
     v_changes queuety.run_change[] := ARRAY(SELECT jsonb_populate_recordset(NULL::queuety.run_change, moves -> 'runs'));
     v_sorted bigint[];
     v_use record;
+    v_move integer;
     v_effects record;
 BEGIN
     SELECT array_agg(c.id), array_agg(coalesce((
@@ -19,6 +20,17 @@ BEGIN
                     AND j.claim = c.claims[width_bucket(j.id, c.job_ids)] AND j.stop_reason IS NULL)
         FOR NO KEY UPDATE SKIP LOCKED), 0))
     INTO v_sorted, ids FROM unnest(v_changes) AS c;
+
+    -- A caller's open transaction that has ended an awaited run holds that wait, and must stall no worker.
+    IF in_exchange AND moves ? 'rare' THEN
+        FOR v_move IN SELECT e -> 'move' FROM jsonb_array_elements(moves -> 'rare') AS e WHERE e ->> 'type' = 'StopWaiting' LOOP
+            IF (SELECT count(*) FROM queuety.waits WHERE waiter_id = ids[v_move]) > (
+                SELECT count(*) FROM (SELECT FROM queuety.waits WHERE waiter_id = ids[v_move] FOR UPDATE SKIP LOCKED) AS free
+            ) THEN
+                ids[v_move] := 0;
+            END IF;
+        END LOOP;
+    END IF;
 
     IF moves ? 'tree_uses' THEN
         FOR v_use IN SELECT * FROM jsonb_to_recordset(moves -> 'tree_uses') AS u (

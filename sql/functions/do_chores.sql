@@ -6,6 +6,7 @@ DECLARE
     -- After an outage, nobody is reaped until all have had a whole lease in which to renew.
     v_steady interval := least(v_now - pg_postmaster_start_time(), (chores ->> 'steady_for')::double precision * interval '1 second');
     v_woken bigint[];
+    v_arm_at timestamptz;
 BEGIN
     PERFORM queuety.reap_worker(id) FROM (
         SELECT id FROM queuety.workers
@@ -13,7 +14,7 @@ BEGIN
         FOR UPDATE SKIP LOCKED
     ) AS dead;
     PERFORM queuety.promote_jobs(v_now);
-    PERFORM queuety.arm_waits();
+    v_arm_at := CASE WHEN queuety.arm_waits() THEN v_now ELSE v_now + interval '0.1 seconds' END;
     PERFORM queuety.uncount_rolled_back(false);
 
     IF chores ? 'report' THEN
@@ -39,7 +40,7 @@ BEGIN
     v_woken := ARRAY(
         SELECT id FROM queuety.runs WHERE least(wake_at, deadline_at) <= v_now
         ORDER BY least(wake_at, deadline_at) LIMIT 500 FOR NO KEY UPDATE SKIP LOCKED
-    ) || ARRAY(SELECT DISTINCT run_id FROM queuety.inbox ORDER BY run_id LIMIT 500);
+    ) || ARRAY(SELECT DISTINCT run_id FROM queuety.inbox WHERE run_id > 0 ORDER BY run_id LIMIT 500);
 
     RETURN json_build_object(
         'chores_at', date_part('epoch', v_now),
@@ -55,7 +56,7 @@ BEGIN
             (SELECT min(run_at) FROM queuety.jobs WHERE status = 'scheduled'),
             (SELECT min(least(wake_at, deadline_at)) FROM queuety.runs WHERE least(wake_at, deadline_at) > v_now),
             (SELECT min(next_at) FROM queuety.schedules WHERE chores -> 'schedules' ? name AND next_at > v_now),
-            (SELECT v_now FROM queuety.waits WHERE status = 'new' LIMIT 1)) - v_now),
+            (SELECT v_arm_at FROM queuety.waits WHERE status = 'new' LIMIT 1)) - v_now),
         'profiles', CASE WHEN chores ? 'wants_profiles' THEN (
             SELECT coalesce(json_object_agg(handler, json_build_array(seconds, bytes)), '{}') FROM (
                 SELECT handler, max(longest_seconds) AS seconds, max(peak_bytes) AS bytes FROM queuety.handler_minutes

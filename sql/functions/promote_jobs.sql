@@ -3,6 +3,7 @@
 CREATE OR REPLACE FUNCTION queuety.promote_jobs(at timestamptz)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
+    v_completed bigint[];
     v_free bigint[];
     v_dependent bigint[];
     v_job record;
@@ -11,6 +12,15 @@ DECLARE
     v_places bigint[];
     v_first bigint;
 BEGIN
+    WITH nudges AS (
+        DELETE FROM queuety.inbox WHERE ctid = ANY (ARRAY(SELECT ctid FROM queuety.inbox WHERE run_id = 0 FOR UPDATE SKIP LOCKED))
+        RETURNING other_id
+    )
+    SELECT array_agg(other_id) INTO v_completed FROM nudges;
+    IF v_completed IS NOT NULL THEN
+        UPDATE queuety.jobs SET status = 'scheduled' WHERE after_id = ANY (v_completed) AND status = 'blocked';
+    END IF;
+
     SELECT array_agg(id) FILTER (WHERE is_free), array_agg(id) FILTER (WHERE NOT is_free) INTO v_free, v_dependent
     FROM (
         SELECT id, after_id IS NULL AND role IS DISTINCT FROM 'undo' AS is_free FROM queuety.jobs

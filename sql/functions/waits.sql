@@ -19,8 +19,9 @@ END $$;
 
 -- A new wait and the end of its run can commit without seeing each other. So each wait is checked once
 -- more under a lock on that run: either the run has ended, or its end will see the wait.
+-- False if it could check none.
 CREATE OR REPLACE FUNCTION queuety.arm_waits()
-RETURNS void LANGUAGE plpgsql AS $$
+RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     v_live tid[];
     v_ended bigint[];
@@ -38,4 +39,5 @@ BEGIN
     IF v_ended IS NOT NULL THEN
         PERFORM queuety.tell_waiters(v_ended);
     END IF;
+    RETURN v_live IS NOT NULL OR v_ended IS NOT NULL;
 END $$;
