@@ -97,7 +97,8 @@ class Queuety:
         self.queues = Scopes(self.db, "queue")
         self.groups = Scopes(self.db, "group")
         self.schedules = Schedules(self.registry)
-        self._resources = resources
+        self.open_resources = resources
+        """The `resources` factory. A process that runs no handler may set it to `None` before opening."""
         self._retention = None if retention is None else seconds(retention, "retention", allow_zero=True)
         self._limits = declared("queue", queue_cost_budgets, queue_rate_limits) + declared(
             "group", group_cost_budgets, group_rate_limits
@@ -119,8 +120,8 @@ class Queuety:
         await write_limits(session, self._limits)
         await self.registry.publish(session)
         await self.schedules.publish(session)
-        if self._resources is not None:
-            session.resources = await session.exits.enter_async_context(self._resources())
+        if self.open_resources is not None:
+            session.resources = await session.exits.enter_async_context(self.open_resources())
 
     @overload
     def job(

@@ -8,7 +8,7 @@ import msgspec
 
 from queuety_async.errors import InvalidPayload
 from queuety_async.value_checks import LARGEST_VALUE as LARGEST_VALUE
-from queuety_async.value_checks import check, is_pydantic
+from queuety_async.value_checks import NOTHING, Reader, check, is_pydantic
 
 # Errors are logged, and a log must hold no payload.
 QUOTED_VALUE = re.compile(r"^(Invalid (?:enum )?value) .*?(?=( - at `[^`]*`)?$)", re.DOTALL)
@@ -44,13 +44,13 @@ def dump(value: object) -> str:
     return _encode(value).decode()
 
 
-def encode(value: object, what: str, *, is_typed: bool = False) -> str:
+def encode(value: object, what: str, *, restored_by: Reader = NOTHING) -> str:
     """A user's value as compact JSON, or `InvalidPayload` with the path to what JSON can't hold.
 
-    Only where an annotation will restore them (`is_typed`, or inside a model) may there be values
+    Only where an annotation will restore them (`restored_by`, or inside a model) may there be values
     such as dates and bytes, which JSON holds as something else.
     """
-    check(value, what, is_typed)
+    check(value, what, restored_by)
     return encode_checked(value, what)
 
 

@@ -10,6 +10,7 @@ from queuety_async import codec
 from queuety_async.errors import InvalidPayload, InvalidTransition
 from queuety_async.text import checked_name
 from queuety_async.units import whole
+from queuety_async.value_checks import reader_of
 
 if TYPE_CHECKING:
     import asyncpg
@@ -82,7 +83,9 @@ class Context(ABC):
         if stored is None:
             value = make()
             stored = codec.encode(
-                await value if isawaitable(value) else value, what, is_typed=type is not None
+                await value if isawaitable(value) else value,
+                what,
+                restored_by=reader_of(Any if type is None else type),
             )
             await self._attach("checkpoint", key, stored)
         return codec.decode(stored) if type is None else codec.reader(type, what)(stored)

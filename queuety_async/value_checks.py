@@ -9,7 +9,7 @@ import typing
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, Final
+from typing import Any, Final, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -23,6 +23,7 @@ WORTH_REMEMBERING = 256
 LONGEST_PATH = 12
 SURROGATE = re.compile("[\ud800-\udfff]")
 JSON_TYPES = {Any, object, str, int, float, bool, list, dict, tuple, type(None), Mapping, Sequence}
+CONTAINERS = {list, tuple, set, frozenset, dict, Mapping, Sequence}
 UNIONS = {typing.Union, types.UnionType}
 TOO_LARGE = "it takes more than the limit of 64 MiB as JSON"
 
@@ -31,8 +32,18 @@ NOTHING: Final = 0
 ANNOTATION: Final = 1
 PYDANTIC: Final = 2
 
+
+class Members(NamedTuple):
+    """An annotation of a container that restores only some members, such as `tuple[date, Any]`."""
+
+    each: "Reader"
+    by_position: "tuple[Reader, ...]" = ()
+
+
+Reader: TypeAlias = int | Members
+
 # A part that is referred to many times is walked once. Keeping it keeps its id from being reused.
-Measured = dict[tuple[int, int, int], tuple[int, object]]
+Measured = dict[tuple[int, Reader, int], tuple[int, object]]
 
 
 class _Unfit(Exception):
@@ -57,10 +68,28 @@ def restores(annotation: Any) -> bool:
     return any(map(restores, arguments))
 
 
-def check(value: object, what: str, is_typed: bool, name: str | None = None) -> int:
+def reader_of(annotation: Any) -> Reader:
+    if not restores(annotation):
+        return NOTHING
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    kinds = [kind for kind in arguments if kind is not Ellipsis and kind is not type(None)]
+    if origin is typing.Annotated or (origin in UNIONS and len(kinds) == 1):
+        return reader_of(kinds[0])
+    if origin is tuple and Ellipsis not in arguments:
+        return Members(NOTHING, tuple(map(reader_of, arguments)))
+    if (
+        kinds
+        and origin in CONTAINERS
+        and (each := reader_of(arguments[-1] if len(kinds) > 1 else kinds[0])) != ANNOTATION
+    ):
+        return Members(each)
+    return ANNOTATION
+
+
+def check(value: object, what: str, reader: Reader, name: str | None = None) -> int:
     """The least size of `value` as JSON, or `InvalidPayload` with a path, which `name` begins."""
     try:
-        return _measure(value, is_typed, 0, {})
+        return _measure(value, reader, 0, {})
     except _Unfit as unfit:
         keys = ([] if name is None else [name]) + unfit.path[::-1]
         path = "".join(map(_path_step, keys[:LONGEST_PATH])) + ("..." if len(keys) > LONGEST_PATH else "")
@@ -71,7 +100,7 @@ def _path_step(key: object) -> str:
     return f".{key}" if isinstance(key, str) and len(key) < 80 and key.isidentifier() else f"[{brief(key)}]"
 
 
-def _measure(value: Any, reader: int, depth: int, measured: Measured) -> int:
+def _measure(value: Any, reader: Reader, depth: int, measured: Measured) -> int:
     kind = type(value)
     if kind is str:
         if len(value) > LARGEST_VALUE:
@@ -98,9 +127,9 @@ def _measure(value: Any, reader: int, depth: int, measured: Measured) -> int:
     return size
 
 
-def _measure_compound(value: Any, reader: int, depth: int, measured: Measured) -> int:
+def _measure_compound(value: Any, reader: Reader, depth: int, measured: Measured) -> int:
     members: Iterable[tuple[Any, Any]]
-    readers: dict[Any, int] | None = None
+    readers: dict[Any, Reader] | None = None
     kind: Any = type(value)
     if isinstance(value, dict):
         members, size = value.items(), _measure_keys(value, reader, measured)
@@ -114,6 +143,8 @@ def _measure_compound(value: Any, reader: int, depth: int, measured: Measured) -
         size = 0 if is_array else sum(map(len, fields))
     else:
         return _measure_other(value, reader, depth, measured)
+    if readers is None and isinstance(reader, Members):
+        reader, readers = reader.each, dict(enumerate(reader.by_position)) or None
     if depth >= DEEPEST_NESTING:
         raise _Unfit(f"it is nested deeper than the limit of {DEEPEST_NESTING}")
     for key, member in members:
@@ -129,11 +160,11 @@ def _measure_compound(value: Any, reader: int, depth: int, measured: Measured) -
     return size + 1
 
 
-def _is_collection(value: object, reader: int) -> bool:
+def _is_collection(value: object, reader: Reader) -> bool:
     return isinstance(value, (set, frozenset, deque) if reader == PYDANTIC else (set, frozenset))
 
 
-def _measure_keys(mapping: dict[Any, Any], reader: int, measured: Measured) -> int:
+def _measure_keys(mapping: dict[Any, Any], reader: Reader, measured: Measured) -> int:
     if type(mapping) is not dict and list(mapping) != list(dict.keys(mapping)):
         raise _Unfit(f"a reordered {type(mapping).__name__} would lose its order. Pass dict(it)")
     size = 0
@@ -144,7 +175,7 @@ def _measure_keys(mapping: dict[Any, Any], reader: int, measured: Measured) -> i
     return size
 
 
-def _measure_unusual_keys(mapping: dict[Any, Any], reader: int, measured: Measured) -> int:
+def _measure_unusual_keys(mapping: dict[Any, Any], reader: Reader, measured: Measured) -> int:
     keys: dict[str, object] = {}
     for key in mapping:
         _measure(key, reader, 1, measured)
@@ -181,7 +212,7 @@ def _field_names(kind: Any) -> Sequence[str] | None:
 
 
 @lru_cache(maxsize=1024)
-def _field_readers(kind: Any, is_in_pydantic: bool) -> dict[str, int]:
+def _field_readers(kind: Any, is_in_pydantic: bool) -> dict[str, Reader]:
     """A field such as `dict[str, Any]` restores nothing, though its model does."""
     if is_pydantic(kind):
         hints = {name: field.annotation for name, field in kind.model_fields.items()}
@@ -190,11 +221,12 @@ def _field_readers(kind: Any, is_in_pydantic: bool) -> dict[str, int]:
             hints = typing.get_type_hints(kind)
         except NameError:
             hints = dict.fromkeys(_field_names(kind) or (), kind)
-    reader = PYDANTIC if is_in_pydantic or is_pydantic(kind) else ANNOTATION
-    return {name: reader for name, hint in hints.items() if restores(hint)}
+    if is_in_pydantic or is_pydantic(kind):
+        return {name: PYDANTIC for name, hint in hints.items() if restores(hint)}
+    return {name: reader_of(hint) for name, hint in hints.items()}
 
 
-def _measure_other(value: Any, reader: int, depth: int, measured: Measured) -> int:
+def _measure_other(value: Any, reader: Reader, depth: int, measured: Measured) -> int:
     name = type(value).__name__
     if isinstance(value, enum.Enum) and (reader or isinstance(value, str | int)):
         return _measure(value.value, reader, depth, measured)

@@ -17,7 +17,7 @@ def migrate(path: AppArgument = None, as_json: Json = False, dsn: Dsn = None, sc
     """Install or upgrade the schema. Given an app, also store its handlers, budgets, rates and schedules."""
     app = find_app(path, dsn, schema)
     app.db.settings = dataclasses.replace(app.db.settings, migrate=True)
-    app._resources = None  # a deploy step has no use for the handlers' clients, nor their secrets
+    app.open_resources = None  # a deploy step has no use for the handlers' clients, nor their secrets
     run(app, lambda: _report(app, is_declared=path is not None)).show(as_json=as_json)
 
 

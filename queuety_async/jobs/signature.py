@@ -51,15 +51,14 @@ class Signature:
             ) from error
 
     @cached_property
-    def _typed_names(self) -> set[str]:
-        restored = {name for name, hint in self.hints.items() if value_checks.restores(hint)}
-        return restored & {*self.named, "return"}
+    def _readers(self) -> dict[str, value_checks.Reader]:
+        return {name: value_checks.reader_of(self.hints.get(name, Any)) for name in (*self.named, "return")}
 
     @cached_property
-    def _typed_arguments(self) -> set[str]:
+    def _argument_readers(self) -> dict[str, value_checks.Reader]:
         """Annotations that no worker could read are refused here, before a job is stored."""
         _ = self.decode_arguments
-        return self._typed_names
+        return self._readers
 
     def reader(self, annotation: Any, what: str) -> Callable[[str], Any]:
         try:
@@ -88,7 +87,8 @@ class Signature:
         size = 0
         for name, value in arguments.items():
             if type(value) is not int or value.bit_length() > 64:
-                size += value_checks.check(value, self._arguments, name in self._typed_arguments, name)
+                reader = self._argument_readers.get(name, value_checks.NOTHING)
+                size += value_checks.check(value, self._arguments, reader, name)
                 if size > codec.LARGEST_VALUE:
                     raise InvalidPayload(f"{self._arguments} take more than the limit of 64 MiB as JSON.")
         return codec.encode_checked(arguments, self._arguments)
@@ -99,7 +99,9 @@ class Signature:
         for name, parameter in self.named.items():
             if name not in self._required and (names is None or name in names):
                 try:
-                    defaults[name] = msgspec.Raw(codec.encode(parameter.default, name, is_typed=True))
+                    defaults[name] = msgspec.Raw(
+                        codec.encode(parameter.default, name, restored_by=value_checks.ANNOTATION)
+                    )
                 except InvalidPayload:
                     continue
         return codec.dump(defaults)
@@ -128,7 +130,7 @@ class Signature:
         return lambda payload: as_dict(read(payload))
 
     def encode_result(self, value: object) -> str:
-        return codec.encode(value, f"The result of {self._name!r}", is_typed="return" in self._typed_names)
+        return codec.encode(value, f"The result of {self._name!r}", restored_by=self._readers["return"])
 
     @cached_property
     def decode_result(self) -> Callable[[str], Any]:

@@ -96,6 +96,24 @@ def test_only_an_annotation_that_restores_a_value_admits_it():
         job.bind(loose={"day": DAY})
 
 
+@pytest.mark.parametrize(
+    ("annotation", "fits", "loose"),
+    [
+        (tuple[date, Any], (DAY, 1), (DAY, DAY)),
+        (list[tuple[Any, date]] | None, [(1, DAY)], [(DAY, DAY)]),
+        (tuple[tuple[date, dict], ...], ((DAY, {}),), ((DAY, {"a": DAY}),)),
+        (dict[date, Any], {DAY: 1}, {DAY: DAY}),
+    ],
+)
+def test_an_annotation_admits_a_value_only_in_the_places_that_it_restores(annotation, fits, loose):
+    async def handler(value: annotation): ...
+
+    job = Queuety().job(handler)
+    job.bind(fits)
+    with pytest.raises(InvalidPayload, match=r"\$\.value\[.*annotate"):
+        job.bind(loose)
+
+
 def test_a_value_that_holds_itself_is_refused():
     loop = []
     loop.append(loop)
