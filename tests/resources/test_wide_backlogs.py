@@ -1,6 +1,11 @@
 """More lanes than one claim looks at, beside a backlog that fills every claim."""
 
+import asyncio
+
 import pytest
+
+from queuety_async import Rate
+from tests.support.waiting import eventually
 
 
 @pytest.fixture
@@ -38,3 +43,19 @@ async def test_lanes_of_a_handler_that_the_worker_lacks_hide_nothing_behind_a_ba
     await note.options(**{option: "c"}).dispatch("last")
     await app.worker(concurrency=4, system_memory_awareness=False).flush()
     assert ran.index("last") < 50
+
+
+@pytest.mark.parametrize("option", ["concurrency_group", "queue"])
+async def test_many_scopes_take_turns_at_a_handlers_rate(app, env, ran, option):
+    @app.job(rate_limit=Rate(48, per=60))
+    async def limited(n: int) -> None:
+        ran.append(n)
+
+    calls = [limited.options(**{option: f"t{n}"}).bind(n) for n in range(384)]
+    await app.jobs.dispatch_many(calls * 3)
+    async with app.worker(system_memory_awareness=False):
+        for minute in range(1, 9):
+            await eventually(lambda minute=minute: len(ran) >= 48 * minute)
+            await asyncio.sleep(0.15)  # for the worker to look everywhere in vain
+            await env.advance(61)
+    assert len(set(ran)) > 300
