@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 EVENTS = 4
 MOST_RUNS_STARTING = 200
+MOST_BURSTS_WAITING = 5
+LIMITED = ("call_provider", "serial", "metered")
 JOBS_A_SECOND = {"call_provider": 80, "serial": 25, "metered": 20, "pay": 10, "threaded": 2, "flaky": 1}
 
 
@@ -38,6 +40,7 @@ class Load:
         self.surprises: list[Exception] = []
         self._random = random.Random(seed)
         self._rates = {"plain": plain_a_second, "doomed": 1, **JOBS_A_SECOND}
+        self._burst_ends: dict[str, list[int]] = {kind: [] for kind in self._rates}
         self._run_keys = itertools.count()
 
     async def run(self, seconds: float) -> None:
@@ -48,7 +51,9 @@ class Load:
             for second in range(int(seconds)):
                 await asyncio.sleep(began + second - time.monotonic())
                 for kind, count in self._rates.items():
-                    await self._dispatch(kind, count)
+                    if kind not in LIMITED or not await self._is_far_behind(kind):
+                        await self._dispatch(kind, count)
+                        self._burst_ends[kind].append(self.job_ids[-1])
                 for start in (self._order, self._order, self._spender, self._wanderer, self._counter):
                     await room.acquire()
                     tasks.create_task(self._heeding(start(next(self._run_keys)), room))
@@ -60,6 +65,14 @@ class Load:
             self.surprises.append(error)
         finally:
             room.release()
+
+    async def _is_far_behind(self, kind: str) -> bool:
+        """A budget that is kept full is enough. A longer backlog would only have to be waited for."""
+        ends = self._burst_ends[kind]
+        if len(ends) < MOST_BURSTS_WAITING:
+            return False
+        status = await insist(soak.app.jobs.get(ends[-MOST_BURSTS_WAITING]).status)
+        return bool(status.status == "pending")
 
     async def _dispatch(self, kind: str, count: int) -> None:
         while True:

@@ -59,8 +59,10 @@ async def run_trial(
         keeper = tasks.create_task(fleet.replace_the_dead())
         loading = tasks.create_task(load.run(seconds))
         figures = await faults(seconds)
+        calm_since = time.monotonic()
         await loading
         await _quiet(dsn, fleet, seconds)
+        figures = {**figures, "Seconds to finish afterwards": round(time.monotonic() - calm_since)}
         keeper.cancel()
     await fleet.stop()
     await asyncio.sleep(1)  # for the server to see the connections close
