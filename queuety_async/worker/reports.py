@@ -28,6 +28,7 @@ class Report(msgspec.Struct):
     deferred: bool = False
     frees_in: float | None = None
     cursors: dict[str, str] = {}
+    served: dict[str, str] | None = None
     cut: list[str] | None = None
     walked: float = 0
     lanes: int = 0

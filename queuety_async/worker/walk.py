@@ -23,6 +23,8 @@ class Walk:
         self._cursors: dict[str, str] = {}
         self._laps: dict[str, str | None] = {}
         """Where each band too wide for one claim was first entered; `None` once all of it was seen."""
+        self._served: dict[str, str] = {}
+        """Where each such band was last served, and so whose turn it is after a lap in vain."""
         self._heads: dict[str, _Head] = {}
         self._hint_until = 0.0
         self._is_hinted = self._has_news = False
@@ -82,7 +84,12 @@ class Walk:
             has_more = has_more or (start is not None and before != after)
         if report.lanes <= 1 or len(self._cursors) > MOST_CURSORS:
             self._cursors.clear()
+            self._served.clear()
         self._cursors.update(report.cursors)
+        self._served.update(report.served or {})
+        for band in report.cut or ():
+            if self._laps[band] is None and band in self._served:
+                self._cursors[band] = self._served[band]
         return has_more
 
 

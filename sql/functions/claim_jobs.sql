@@ -34,6 +34,7 @@ DECLARE
     v_full_queues text[] := '{}';
     v_open_bands text[] := '{}';
     v_moved jsonb := '{}';
+    v_served jsonb;
     v_served_queue text;
     v_frees_at timestamptz;
     v_slots bigint; v_is_last boolean;
@@ -230,6 +231,7 @@ BEGIN
         IF queues IS NULL AND (t_queues[1] <> t_queues[v_turns] OR '' = ANY (cut)) THEN v_served_queue := v_lane.queue; END IF;
     END LOOP;
     IF cut IS NOT NULL THEN
+        v_served := jsonb_strip_nulls(v_moved || jsonb_build_object('', v_served_queue || E'\x02'));
         FOREACH v_lane IN ARRAY seen LOOP
             IF v_lane.queue = ANY (v_full_queues) THEN
                 cut := array_remove(cut, queuety.band(v_lane));
@@ -248,7 +250,8 @@ BEGIN
 
     RETURN NEXT queuety.report_row(json_build_object(
         'again', v_again, 'blocked', coalesce(v_blocked, v_refusals IS NOT NULL), 'deferred', v_deferred,
-        'frees_in', date_part('epoch', v_frees_at - v_now), 'cursors', v_moved, 'cut', CASE WHEN room > 0 THEN cut END));
+        'frees_in', date_part('epoch', v_frees_at - v_now), 'cursors', v_moved, 'served', v_served,
+        'cut', CASE WHEN room > 0 THEN cut END));
 END $$;
 
 -- Takes jobs that need more than a whole budget or rate out of their lane, a batch at a time.

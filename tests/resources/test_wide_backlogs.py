@@ -45,8 +45,14 @@ async def test_lanes_of_a_handler_that_the_worker_lacks_hide_nothing_behind_a_ba
     assert ran.index("last") < 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", ["concurrency_group", "queue"])
-async def test_many_scopes_take_turns_at_a_handlers_rate(app, env, ran, option):
+async def test_many_scopes_take_turns_at_a_handlers_rate(app, env, conn, ran, no_polls, option):
+    async def has_stopped_looking():
+        before = await conn.fetchval("SELECT last_value FROM claims")
+        await asyncio.sleep(0.3)
+        return before == await conn.fetchval("SELECT last_value FROM claims")
+
     @app.job(rate_limit=Rate(48, per=60))
     async def limited(n: int) -> None:
         ran.append(n)
@@ -56,6 +62,6 @@ async def test_many_scopes_take_turns_at_a_handlers_rate(app, env, ran, option):
     async with app.worker(system_memory_awareness=False):
         for minute in range(1, 9):
             await eventually(lambda minute=minute: len(ran) >= 48 * minute)
-            await asyncio.sleep(0.15)  # for the worker to look everywhere in vain
+            await eventually(has_stopped_looking)
             await env.advance(61)
-    assert len(set(ran)) > 300
+    assert len(set(ran)) == 384
