@@ -13,14 +13,7 @@ from queuety_async.units import Duration
 
 R_co = TypeVar("R_co", covariant=True)
 
-FIND_ENDED = """
-SELECT wanted.id, j.status, j.error, j.result::text
-FROM unnest($1::bigint[]) AS wanted (id)
-LEFT JOIN LATERAL (
-    SELECT status, error, result FROM queuety.job_status WHERE id = wanted.id OFFSET 0
-) AS j ON true
-WHERE j.status IS NULL OR j.status IN ('completed', 'buried', 'cancelled')
-"""
+FIND_ENDED = "SELECT * FROM queuety.find_ended_jobs($1)"
 EXPLAIN = """
 SELECT j.status, w.reason, w.detail, w.scope, w.used, w.reserved, w.allowed, w.needed, w.until
 FROM queuety.job_status AS j LEFT JOIN queuety.waiting_jobs AS w ON w.id = $1 WHERE j.id = $1

@@ -29,13 +29,7 @@ from queuety_async.workflows.status import RunStatus, TimelineEntry, WorkflowSta
 
 S = TypeVar("S", bound=RunStatus)
 
-FIND_ENDED = """
-SELECT wanted.id, r.status, r.error,
-    CASE WHEN r.status = 'completed' THEN coalesce(r.state, r.initial_state) END
-FROM unnest($1::bigint[]) AS wanted (id)
-LEFT JOIN LATERAL (SELECT * FROM queuety.runs WHERE id = wanted.id OFFSET 0) AS r ON true
-WHERE r.id IS NULL OR r.finished_at IS NOT NULL
-"""
+FIND_ENDED = "SELECT * FROM queuety.find_ended_runs($1)"
 DELETE = """
 SELECT CASE WHEN finished_at IS NULL THEN 'it has not ended; cancel it first'
     WHEN EXISTS (SELECT FROM queuety.waits WHERE run_id = $1) THEN 'another run is waiting for it'

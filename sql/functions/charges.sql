@@ -1,6 +1,6 @@
 -- Whether a job is still this claim's to run.
 CREATE OR REPLACE FUNCTION queuety.holds_claim(job_id bigint, job_claim bigint)
-RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+RETURNS boolean LANGUAGE plpgsql STABLE SET enable_seqscan = off AS $$
 BEGIN
     RETURN coalesce((SELECT claim = job_claim AND stop_reason IS NULL FROM queuety.jobs WHERE id = job_id), false);
 END $$;
