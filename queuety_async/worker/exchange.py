@@ -41,7 +41,11 @@ NOTIFY_FREED = "SELECT queuety.notify_workers('f', '0', $1)"
 RESUME = "SELECT queuety.resume_worker($1, $2)"
 EXCHANGE = f"SELECT * FROM queuety.exchange({', '.join(f'${n}' for n in range(1, 21))})"
 PASSING_ERRORS = (asyncpg.TransactionRollbackError, asyncpg.LockNotAvailableError, asyncpg.QueryCanceledError)
-BAD_VALUE_ERRORS = (asyncpg.DataError, asyncpg.ProgramLimitExceededError)
+BAD_VALUE_ERRORS = (
+    asyncpg.DataError,
+    asyncpg.IntegrityConstraintViolationError,
+    asyncpg.ProgramLimitExceededError,
+)
 WORTH_OVERLAPPING = 32
 FLOOR_EVERY = 1000
 PROFILES_EVERY = 5.0
@@ -331,6 +335,6 @@ class Exchange:
         self.outbox.put_back(parcel)
         if isinstance(error, DatabaseUnavailable):
             self._connection = None
-        if not isinstance(error, PASSING_ERRORS) and (self._failures == 1 or self._failures % 30 == 0):
+        if self._failures % 30 == 0 or (self._failures == 1 and not isinstance(error, PASSING_ERRORS)):
             log.warning("An exchange failed, and will be tried again: %s", described(error))
         await asyncio.sleep(min(POLL, 0.01 * 2 ** min(self._failures, 10), self.settings.lease / 8))

@@ -12,6 +12,7 @@ from queuety_async.jobs.outcome import Outcome
 from queuety_async.store.link import Queries
 from queuety_async.text import described
 from queuety_async.worker.execution import Execution
+from queuety_async.worker.failures import hook_spec
 from queuety_async.worker.services import Services
 from queuety_async.workflows.commit import document, is_idle
 from queuety_async.workflows.events import Event, JobEnded
@@ -238,6 +239,7 @@ class Outbox:
 
 
 def _bury(job: Execution, error: str) -> None:
-    job.result, job.outcome = None, Outcome(job.job_id, job.claim, None, "buried", error=error)
+    job.result = None
+    job.outcome = Outcome(job.job_id, job.claim, None, "buried", error=error, hook=hook_spec(job.handler))
     if job.event is not None:
         job.event = JobEnded(job.outcome, job.epoch, job.index, job.cost_units, None, True)

@@ -30,9 +30,6 @@ BEGIN
         RETURN NEXT queuety.report_row('{"is_gone": true}');
         RETURN;
     END IF;
-    IF new_floor IS NOT NULL THEN
-        UPDATE queuety.workers SET claim_floor = new_floor WHERE id = worker;
-    END IF;
 
     IF moves IS NOT NULL THEN
         v_commit := queuety.commit_moves(moves::jsonb, true);
@@ -44,6 +41,10 @@ BEGIN
     END IF;
     IF outcomes IS NOT NULL THEN
         PERFORM queuety.settle_jobs(outcomes::jsonb);
+    END IF;
+    -- Only after the outcomes, which can take long: the lease's renewal waits for this row.
+    IF new_floor IS NOT NULL THEN
+        UPDATE queuety.workers SET claim_floor = new_floor WHERE id = worker;
     END IF;
     IF chores IS NOT NULL THEN
         RETURN NEXT queuety.report_row(queuety.do_chores(worker, handlers, chores::jsonb));
