@@ -15,13 +15,14 @@ from rich.table import Table
 from rich.text import Text
 
 from queuety_async.cli.mistakes import printable
+from queuety_async.monitoring.durations import duration as duration
+from queuety_async.monitoring.durations import period as period
 
 LONGEST_VALUE = 2000
 LONGEST_CELL = 100
 NARROWEST_PROSE = 24
 UNWRAPPED = 100_000
 BAR_WIDTH = 20
-TIME_UNITS = ("d", 86_400), ("h", 3600), ("m", 60), ("s", 1)
 STATUS_STYLES = {
     status: style
     for style, statuses in {
@@ -97,22 +98,6 @@ def lines(text: str) -> Text:
 
 def status(value: str) -> Text:
     return Text(printable(value), style=STATUS_STYLES.get(value, ""))
-
-
-def duration(seconds: float) -> str:
-    """A measured time, rounded."""
-    for unit, size in TIME_UNITS:
-        if seconds >= size:
-            return f"{round(seconds / size, 1):g}{unit}"
-    return f"{max(seconds, 0) * 1000:.0f}ms"
-
-
-def period(seconds: float | None) -> str:
-    """A time that someone has set, exactly."""
-    for unit, size in TIME_UNITS:
-        if seconds and seconds % size == 0:
-            return f"{seconds // size:.0f}{unit}"
-    return f"{seconds}s"
 
 
 def counted(number: int, noun: str) -> str:

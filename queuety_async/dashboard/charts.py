@@ -6,8 +6,9 @@ from datetime import datetime, timedelta
 
 import msgspec
 
-from queuety_async.dashboard.formats import compact, number, span
+from queuety_async.dashboard.formats import compact, number
 from queuety_async.monitoring import HandlerStats
+from queuety_async.monitoring.durations import duration
 
 COLUMNS = 60
 PERIODS = {"1h": 1, "6h": 6, "24h": 24}
@@ -41,11 +42,11 @@ def charts(minutes: list[HandlerStats], now: datetime, period: str) -> list[Char
         columns = [(start + width * n, value, text(value)) for n, value in enumerate(values)]
         return Chart(title, note, tone, top, compact(top) if text is number else text(top), columns)
 
-    each = f"per {span(width.total_seconds())}"
+    each = f"per {duration(width.total_seconds())}"
     return [
         chart("Throughput", f"completed {each}", "good", completed, number),
         chart("Failures", f"failed attempts {each}", "bad", failed, number),
-        chart("Waiting time", "mean, until a start", "busy", waits, span),
+        chart("Waiting time", "mean, until a start", "busy", waits, duration),
     ]
 
 

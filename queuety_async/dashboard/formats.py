@@ -6,7 +6,8 @@ from datetime import UTC, datetime
 
 import msgspec
 
-SPANS = ((86400, "d"), (3600, "h"), (60, "m"), (1, "s"))
+from queuety_async.monitoring.durations import duration
+
 SIZES = ((2**30, "GB"), (2**20, "MB"), (2**10, "kB"))
 MAGNITUDES = ((10**9, "G"), (10**6, "M"), (10**3, "k"))
 
@@ -21,24 +22,13 @@ def compact(value: float) -> str:
     return f"{value / scale:.3g}{unit}"
 
 
-def span(seconds: float) -> str:
-    """`250ms`, `1.5s` or `3h 20m`."""
-    if seconds < 0.9995:
-        return f"{max(seconds, 0) * 1000:.0f}ms"
-    if seconds < 10:
-        return f"{round(seconds, 1):g}s"
-    parts: list[str] = []
-    rest = round(seconds)
-    for length, unit in SPANS:
-        count, rest = divmod(rest, length)
-        if count or parts:
-            parts.append(f"{count}{unit}" if count else "")
-    return " ".join(parts[:2]).strip()
-
-
 def relative(moment: datetime, now: datetime) -> str:
     seconds = round((moment - now).total_seconds())
-    return f"in {span(seconds)}" if seconds > 0 else f"{span(-seconds)} ago" if seconds else "just now"
+    if seconds > 0:
+        return f"in {duration(seconds)}"
+    return f"{duration(-seconds)} ago" if seconds else "just now"
+        f"in {duration(seconds)}" if seconds > 0 else f"{duration(-seconds)} ago" if seconds else "just now"
+    )
 
 
 def stamp(moment: datetime, pattern: str = "%Y-%m-%d %H:%M:%S UTC") -> str:
@@ -64,5 +54,5 @@ def indented(text: str) -> str:
 
 FILTERS: dict[str, Callable[..., str]] = {
     function.__name__: function
-    for function in (number, compact, span, relative, stamp, size, share, indented)
+    for function in (number, compact, duration, relative, stamp, size, share, indented)
 }

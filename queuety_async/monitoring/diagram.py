@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from datetime import timedelta
 from itertools import pairwise
 from typing import Self
 
 import msgspec
 
 from queuety_async.machines.state import MachineState
+from queuety_async.monitoring.durations import period
 from queuety_async.workflows import steps
 from queuety_async.workflows.definition import Definition, Step
 from queuety_async.workflows.state import END
@@ -83,7 +83,7 @@ def _jumps(step: Step) -> Iterator[tuple[str, str]]:
             if step.on_error:
                 yield step.on_error, "error"
             if step.after:
-                yield step.after[1], f"after {_span(step.after[0])}"
+                yield step.after[1], f"after {period(step.after[0])}"
         case steps.RepeatUntil():
             yield step.target, "repeat"
         case steps.WaitForSignals(on_timeout=str(target)):
@@ -103,7 +103,7 @@ def _caption(step: Step) -> str:
         case steps.Parallel():
             return f"in parallel, {', '.join(part.handler for part in step.parts)}"
         case steps.Delay():
-            return f"waits {_span(step.seconds)}"
+            return f"waits {period(step.seconds)}"
         case steps.RepeatUntil():
             return f"until {step.condition.handler if step.condition else step.state_key}"
         case steps.WaitForSignals():
@@ -115,11 +115,3 @@ def _caption(step: Step) -> str:
         case steps.WaitForWorkflows():
             return f"waits for runs ({step.mode})"
     return ""
-
-
-def _span(seconds: float) -> str:
-    for unit in ("days", "hours", "minutes"):
-        count, rest = divmod(timedelta(seconds=seconds), timedelta(**{unit: 1}))
-        if count and not rest:
-            return f"{count}{unit[0]}"
-    return f"{seconds:g}s"

@@ -6,7 +6,6 @@ import pytest
 
 from queuety_async import Queuety
 from queuety_async.dashboard import Dashboard
-from queuety_async.dashboard.formats import span
 from tests.dashboard.scene import MARKUP, SECTIONS, busy
 
 
@@ -133,8 +132,3 @@ async def test_an_app_that_is_not_open_gives_503():
     transport = httpx.ASGITransport(Dashboard(Queuety(), authorize=lambda _: True))
     async with httpx.AsyncClient(transport=transport) as client:
         assert "not open" in words(await client.get("http://localhost/"), 503)
-
-
-def test_spans_show_their_two_largest_units():
-    seconds = [0.25, 0.9999, 1.54, 59.7, 61, 3600, 3660, 86_401, 200_000]
-    assert list(map(span, seconds)) == ["250ms", "1s", "1.5s", "1m", "1m 1s", "1h", "1h 1m", "1d", "2d 7h"]
