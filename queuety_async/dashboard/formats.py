@@ -27,8 +27,6 @@ def relative(moment: datetime, now: datetime) -> str:
     if seconds > 0:
         return f"in {duration(seconds)}"
     return f"{duration(-seconds)} ago" if seconds else "just now"
-        f"in {duration(seconds)}" if seconds > 0 else f"{duration(-seconds)} ago" if seconds else "just now"
-    )
 
 
 def stamp(moment: datetime, pattern: str = "%Y-%m-%d %H:%M:%S UTC") -> str:
