@@ -144,7 +144,8 @@ def _measure_compound(value: Any, reader: Reader, depth: int, measured: Measured
     else:
         return _measure_other(value, reader, depth, measured)
     if readers is None and isinstance(reader, Members):
-        reader, readers = reader.each, dict(enumerate(reader.by_position)) or None
+        readers = dict(enumerate(reader.by_position)) or None
+        reader = reader.each
     if depth >= DEEPEST_NESTING:
         raise _Unfit(f"it is nested deeper than the limit of {DEEPEST_NESTING}")
     for key, member in members:

@@ -35,4 +35,4 @@ class Sharing:
         """After a claim, or an exchange with no room for one: whether others should hear of freed units."""
         self._pauses = 0
         freed, self._freed = self._freed, []
-        return bool(freed and Counter(freed) - Counter(claimed))
+        return bool(freed and Counter(freed) - Counter([used for used in claimed if used is not None]))

@@ -180,7 +180,7 @@ async def test_a_malformed_payload_from_sql_is_buried_and_the_rest_go_on(app, co
     alerts = []
     count.on_buried(lambda job: alerts.append(job.id))
     await app.worker().flush()
-    extras = ["1e999", "9" * 5000, r'"\ud800"', "[" * 3000 + "]" * 3000]
+    extras = ["1e999", "9" * 5000, r'"\ud800"', "[" * 11_000 + "]" * 11_000]
     payloads = [None, "[]", "7", "{}", '{"n": null}', '{"n": 1, "m": 2}']
     payloads += [f'{{"n": 1, "extra": {extra}}}' for extra in extras]
     *bad, good = [
