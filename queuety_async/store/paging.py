@@ -19,7 +19,9 @@ async def fetch_page(
     }
     where = " AND ".join(condition.format(f"${n}") for n, condition in enumerate(given, 1)) or "true"
     page = whole(limit, "limit", maximum=LARGEST_PAGE)
-    return await db.fetch(f"{select} WHERE {where} ORDER BY id DESC LIMIT {page}", *given.values())
+    # With the limit bound, PostgreSQL keeps planning for the values given, and so uses the partial indexes.
+    sql = f"{select} WHERE {where} ORDER BY id DESC LIMIT ${len(given) + 1}"
+    return await db.fetch(sql, *given.values(), page)
 
 
 def checked_id(id: object, what: str) -> int:

@@ -80,6 +80,9 @@ async def _upgrade(link: Link, migrations: list[Path], folder: Path) -> None:
     version = await _usable_version(link, len(migrations))
     if version >= len(migrations):
         return
+    [(encoding,)] = await link.fetch("SELECT current_setting('server_encoding')")
+    if encoding != "UTF8":
+        raise SchemaMismatch(f"The database's encoding is {encoding}. Use one made with ENCODING 'UTF8'.")
     # Waiting long for a table would stall every worker queued behind the wait.
     script = ["SET LOCAL lock_timeout = '2s'; SET LOCAL check_function_bodies = off"]
     [(has_schema, _)] = await link.fetch(FIND, link.address.schema)

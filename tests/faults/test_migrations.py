@@ -168,3 +168,12 @@ async def test_ten_processes_open_an_empty_database_together(env, conn, empty_sc
         )
         await eventually(lambda: conn.fetchval(f"SELECT count(*) = 10 FROM {empty_schema}.workers"))
         assert [worker.returncode for worker in fleet] == [None] * 10
+
+
+async def test_a_database_that_is_not_in_utf8_is_refused(env, conn):
+    name = f"db_{secrets.token_hex(4)}"
+    await conn.execute(f"CREATE DATABASE {name} ENCODING 'SQL_ASCII' LOCALE 'C' TEMPLATE template0")
+    async with asyncpg.create_pool(env.dsn, database=name, min_size=0) as pool:
+        with pytest.raises(SchemaMismatch, match=r"SQL_ASCII.*UTF8"):
+            await Queuety(pool=pool).__aenter__()
+    await conn.execute(f"DROP DATABASE {name} WITH (FORCE)")
