@@ -99,7 +99,7 @@ async def dispatch_job(registry: Registry, call: JobCall[R]) -> JobHandle[R]:
         await session.part(Ceilings).check([spec.need])
     if registry.tracer is not None:
         [call] = _traced([call], registry.tracer())
-    id = await session.part(_shared_inserts).submit(call, len(call.payload))
+    id = await session.part(_shared_inserts).send(call, len(call.payload))
     return JobHandle(registry.db, id, call.decode)
 
 

@@ -26,11 +26,23 @@ class Batcher(Generic[Item, Answer]):
         self._waiting: deque[tuple[Item, int, asyncio.Future[Answer]]] = deque()
         self._loop = asyncio.get_running_loop()
         self._arrived = asyncio.Event()
+        self._is_quiet = self._is_sending = False
         session.spawn(self._run())
+
+    async def send(self, item: Item, size: int) -> Answer:
+        """`submit`, but a caller with no company sends its own item, which saves two turns of the loop."""
+        if not self._is_quiet:
+            return await self.submit(item, size)
+        self._is_quiet = False
+        try:
+            return (await self._send([item]))[0]
+        finally:
+            self._is_quiet = not self._arrived.is_set() and not self._is_sending
 
     def submit(self, item: Item, size: int = 0) -> asyncio.Future[Answer]:
         answer: asyncio.Future[Answer] = self._loop.create_future()
         self._waiting.append((item, size, answer))
+        self._is_quiet = False
         self._arrived.set()
         return answer
 
@@ -50,7 +62,10 @@ class Batcher(Generic[Item, Answer]):
                 if not self._waiting:
                     self._arrived.clear()
                 if items:
+                    self._is_sending = True
                     await self._answer(items, answers)
+                    self._is_sending = False
+                self._is_quiet = len(items) == 1 and not self._waiting
         finally:
             closed = DatabaseUnavailable(
                 "The app was closed; what was being written may or may not be stored."

@@ -79,7 +79,7 @@ async def dispatch_run(registry: Registry, call: RunCall) -> int:
     await _prepare(session, [call.bundle])
     if registry.tracer is not None:
         call = msgspec.structs.replace(call, trace=registry.tracer())
-    return await session.part(_shared_inserts).submit((registry, call), len(call.payload))
+    return await session.part(_shared_inserts).send((registry, call), len(call.payload))
 
 
 async def dispatch_runs(

@@ -35,8 +35,9 @@ async def test_four_processes_reach_every_budget_and_pass_none(env, app, conn):
         (chance.choice("ab"), chance.choice(groups), chance.choice([1, 1, 2, 3]), chance.uniform(0.002, 0.02))
         for _ in range(400)
     ]
-    # Alone at the end, each group has the room to reach its own limit.
+    # Alone at the end, each group and each queue has the room to reach its own limit.
     alone = [[("a", group, 1, 0.1)] * 8 for group in groups]
+    alone += [[(queue, f"free:{n}", 1, 0.1) for n in range(24)] for queue in "ab"]
 
     @app.job
     async def weighed(queue, group, cost, seconds): ...
