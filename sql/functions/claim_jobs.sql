@@ -37,9 +37,7 @@ DECLARE
     v_served jsonb;
     v_served_queue text;
     v_frees_at timestamptz;
-    v_slots bigint; v_is_last boolean;
     v_has_units boolean := false;  -- whether any scope has a budget, a rate or a pause
-    v_blocked boolean;
     v_again boolean := false;
     v_deferred boolean := false;
     t integer; q integer; g integer; h integer; n integer := 0;
@@ -79,10 +77,7 @@ BEGIN
         END LOOP;
     END IF;
     IF v_locks IS NOT NULL THEN
-        IF current_setting('transaction_isolation') <> 'read committed' THEN
-            RAISE invalid_transaction_state USING MESSAGE = 'a claim needs READ COMMITTED, or it would pass its budgets';
-        END IF;
-        IF NOT queuety.lock_buckets('scopes', v_locks, is_patient) THEN
+        IF NOT queuety.lock_scopes(v_locks, is_patient) THEN
             RETURN NEXT queuety.report_row('{"gave_way": true, "blocked": true}');
             RETURN;
         END IF;
@@ -121,16 +116,9 @@ BEGIN
             CONTINUE WHEN v_wanted = 0;
             g := t_groups[t];
             -- Look at one more than can fit, so that the job that doesn't is refused and gets its reservation.
-            -- A concurrency limit reserves nothing, so a lane with no other limit needs no such look.
-            v_slots := t_limits[t] - (v_scopes[g]).active_jobs;
-            v_is_last := v_slots <= v_wanted AND NOT v_has_units AND t_plain[t] AND t_firsts[t] = t_lasts[t];
-            IF v_is_last THEN
-                v_wanted := greatest(0, v_slots);
-                v_blocked := true;
-            ELSE
-                v_wanted := least(v_wanted, 1 + greatest(0, least(v_wanted, v_slots, (v_scopes[g]).budget - (v_scopes[g]).active_units,
-                    CASE WHEN t_firsts[t] = t_lasts[t] THEN caps[array_position(handlers, (l_lanes[t_firsts[t]]).handler)] END)));
-            END IF;
+            v_wanted := least(v_wanted, 1 + greatest(0, least(v_wanted,
+                (v_scopes[g]).budget - (v_scopes[g]).active_units, t_limits[t] - (v_scopes[g]).active_jobs,
+                CASE WHEN t_firsts[t] = t_lasts[t] THEN caps[array_position(handlers, (l_lanes[t_firsts[t]]).handler)] END)));
 
             SELECT array_agg(tid), array_agg(id), array_agg(k), array_agg(cost_units), array_agg(rate_units),
                 count(*), sum(cost_units), sum(rate_units), max(place)
@@ -143,12 +131,12 @@ BEGIN
                 ) AS j
                 ORDER BY place LIMIT v_wanted
             ) AS oldest;
-            t_open[t] := v_count = v_wanted AND v_is_last IS NOT TRUE;
+            t_open[t] := v_count = v_wanted;
             CONTINUE WHEN v_count = 0;
             t_from[t] := v_place + 1;
 
             -- Most turns fit whole, which takes one check instead of one a job.
-            IF t_plain[t] AND v_locks IS NOT NULL AND v_is_last IS NOT TRUE THEN
+            IF t_plain[t] AND v_locks IS NOT NULL THEN
                 t_plain[t] := (v_scopes[g]).reservations IS NULL AND (v_scopes[q]).reservations IS NULL
                     AND (queuety.check_admission(ARRAY[NULL, v_scopes[g], v_scopes[q]], NULL, NULL, t_limits[t], v_count, v_cost, v_rate)).reason IS NULL;
                 FOR n IN t_firsts[t] .. t_lasts[t] LOOP
@@ -249,7 +237,7 @@ BEGIN
     END IF;
 
     RETURN NEXT queuety.report_row(json_build_object(
-        'again', v_again, 'blocked', coalesce(v_blocked, v_refusals IS NOT NULL), 'deferred', v_deferred,
+        'again', v_again, 'blocked', v_refusals IS NOT NULL, 'deferred', v_deferred,
         'frees_in', date_part('epoch', v_frees_at - v_now), 'cursors', v_moved, 'served', v_served,
         'cut', CASE WHEN room > 0 THEN cut END));
 END $$;
@@ -264,27 +252,6 @@ BEGIN
             WHERE lane = from_lane.key AND place >= from_lane.head ORDER BY place LIMIT 2000))
         AND CASE refusal.reason WHEN 'oversized_cost' THEN cost_units ELSE rate_units END > refusal.allowed
         FOR UPDATE SKIP LOCKED));
-END $$;
-
--- Whether nothing limits a lane. A claim that sees only such a lane has no turns to work out.
-CREATE OR REPLACE FUNCTION queuety.is_unlimited(lane queuety.lane, handler integer, caps integer[], needs bigint[])
-RETURNS boolean LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    v_scope queuety.scope;
-BEGIN
-    IF handler IS NULL OR lane.is_suspect OR coalesce(lane.concurrency_limit, caps[handler], needs[handler]) IS NOT NULL THEN
-        RETURN false;
-    ELSIF NOT EXISTS (SELECT FROM queuety.limits) THEN
-        RETURN true;
-    END IF;
-    FOREACH v_scope IN ARRAY queuety.find_limits(
-        ARRAY['handler:' || lane.handler, coalesce('group:' || lane.concurrency_group, ''), 'queue:' || lane.queue], queuety.now())
-    LOOP
-        IF queuety.is_limited(v_scope) THEN
-            RETURN false;
-        END IF;
-    END LOOP;
-    RETURN true;
 END $$;
 
 CREATE OR REPLACE FUNCTION queuety.is_limited(s queuety.scope)

@@ -15,6 +15,7 @@ DECLARE
     v_commit record;
     v_added bigint[];
     v_done integer;
+    v_room integer;
     v_claim bigint;
     v_began timestamptz;
     v_walked double precision;
@@ -56,8 +57,15 @@ BEGIN
         v_walk := queuety.find_lanes(queues, cursors::jsonb, hint_keys, hint_heads);
         v_walked := date_part('epoch', clock_timestamp() - v_began);
         v_lanes := v_walk.lanes;
-        IF cardinality(v_lanes) = 1 AND queuety.is_unlimited(v_lanes[1], array_position(handlers, (v_lanes[1]).handler), caps, needs) THEN
-            RETURN QUERY SELECT * FROM queuety.take_jobs(NULL, v_lanes[1], room, worker, v_claim, queuety.now(), false);
+        IF cardinality(v_lanes) = 1 THEN
+            v_room := queuety.room_in_lane(v_lanes[1], room, array_position(handlers, (v_lanes[1]).handler), caps, needs, is_patient);
+        END IF;
+        IF v_room IS NOT NULL THEN
+            RETURN QUERY SELECT * FROM queuety.take_jobs(NULL, v_lanes[1], v_room, worker, v_claim, queuety.now(), false);
+            GET DIAGNOSTICS v_done = ROW_COUNT;
+            IF v_room < room AND v_done = v_room THEN
+                RETURN NEXT queuety.report_row('{"blocked": true}');
+            END IF;
         ELSIF cardinality(v_lanes) > 0 THEN
             RETURN QUERY SELECT * FROM queuety.claim_jobs(
                 worker, v_claim, room, queues, handlers, caps, needs, memory, takes_suspect, is_patient, v_lanes, v_walk.cut);

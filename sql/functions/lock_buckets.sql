@@ -14,3 +14,12 @@ BEGIN
     END LOOP;
     RETURN true;
 END $$;
+
+CREATE OR REPLACE FUNCTION queuety.lock_scopes(keys text[], waits boolean)
+RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    IF current_setting('transaction_isolation') <> 'read committed' THEN
+        RAISE invalid_transaction_state USING MESSAGE = 'a claim needs READ COMMITTED, or it would pass its budgets';
+    END IF;
+    RETURN queuety.lock_buckets('scopes', keys, waits);
+END $$;
