@@ -1,4 +1,5 @@
 import asyncio
+import signal
 from contextlib import AsyncExitStack
 
 import asyncpg
@@ -9,6 +10,8 @@ from queuety_async import Queuety
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# A shell has background jobs ignore Ctrl-C, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

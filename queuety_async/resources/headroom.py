@@ -45,10 +45,9 @@ class Headroom:
     def rss(self) -> int:
         return self._gauge.rss
 
-    @property
-    def is_exhausted(self) -> bool:
+    def is_exhausted(self, is_idle: bool) -> bool:
         """Whether the process has reached `max_memory_mb`, with what its jobs will give back left out."""
-        return self._gauge.baseline >= self._ceiling
+        return (self.rss if is_idle else self._gauge.baseline) >= self._ceiling
 
     def sample(self, now: float) -> bool:
         """Read the memory and learn from it. True if a handler may now run more jobs at once."""

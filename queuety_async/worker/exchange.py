@@ -68,6 +68,7 @@ class Exchange:
         self.lease = Lease(services.session.address, settings.lease, self.runner.last_deadline)
         self.maintenance = Maintenance(services, schedules, retention, self.hurry_chores)
         self.is_claiming = True
+        self.is_replaceable = False
         self.last_start: float | None = None
         """In `once()`: the time by which jobs must be expected to have ended."""
         self.found_nothing = False
@@ -199,6 +200,10 @@ class Exchange:
         room = 0 if is_first else self._room(len(parcel.jobs), now)
         is_idle = not self.runner.running and not self.starting
         offer = self.headroom.offer(room, is_idle, seconds_left, now) if room else Offer(0)
+        if self.is_replaceable and self.runner.started and self.headroom.is_exhausted(is_idle):
+            if self.is_claiming:
+                log.info("The worker has reached max_memory_mb, so it drains.")
+            self.is_claiming, offer = False, Offer(0)
         floor = None
         if self.runner.started >= self._floor_at + FLOOR_EVERY:
             self._floor_at, floor = self.runner.started, min(self.outbox.claims, default=self._last_claim)

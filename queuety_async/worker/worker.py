@@ -130,7 +130,7 @@ class Worker:
             exits.callback(listener.unsubscribe, "work", exchange.hear)
             await exchange.connect()
             self._exits = exits.pop_all()
-        exchange.is_claiming = not self._is_stopping
+        exchange.is_claiming, exchange.is_replaceable = not self._is_stopping, self.is_replaceable
         context = contextvars.copy_context()
         context.run(running.set, None)
         self._exchange = exchange
@@ -196,10 +196,6 @@ class Worker:
             runner.look(now)
             if runner.running and headroom.sample(now):
                 exchange.hurry_claim()
-            if self.is_replaceable and runner.started and headroom.is_exhausted and exchange.is_claiming:
-                log.info("The worker has reached max_memory_mb, so it drains.")
-                exchange.is_claiming = False
-                exchange.report_now()
             if held_lease != lease.holds(now):
                 held_lease = not held_lease
                 if not held_lease:

@@ -80,7 +80,6 @@ class Facts(msgspec.Struct, frozen=True):
 
     is_due: bool = False
     is_overdue: bool = False
-    age: float = 0
     trace: str | None = None
     inbox: list[tuple[int, str, int | None, int | None, str | None]] | None = None
     trees: list[Tree] | None = None

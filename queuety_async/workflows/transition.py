@@ -112,8 +112,7 @@ def _start(move: Move, _: events.Start) -> None:
     if move.progress.transitions:
         move.record_transition("forked", move.progress.position, None)
     guardrails.plant_tree(move)
-    if move.definition.deadline is not None:
-        move.deadline_in = max(0, move.definition.deadline - move.run.facts.age)
+    move.deadline_in = move.definition.deadline
     _set_off(move)
 
 

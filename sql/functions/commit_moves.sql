@@ -43,14 +43,16 @@ BEGIN
         END LOOP;
     END IF;
 
-    -- A timer of NULL stays as it is, and a negative one is cleared.
+    -- A timer of NULL stays as it is, and a negative one is cleared. The deadline that a run's first
+    -- move sets counts from its dispatch.
     UPDATE queuety.runs AS r SET
         revision = r.revision + 1, updated_at = v_now,
         (status, step_name, progress, state, result, error, finished_at, wake_at, deadline_at, trees) = (
             SELECT (c).status, (c).step_name, (c).progress, coalesce((c).state, r.state), coalesce((c).result, r.result),
                 (c).error, CASE WHEN (c).has_ended THEN coalesce(r.finished_at, v_now) END,
                 CASE WHEN (c).wake_in IS NULL THEN r.wake_at ELSE queuety.timer(v_now, (c).wake_in) END,
-                CASE WHEN (c).deadline_in IS NULL THEN r.deadline_at ELSE queuety.timer(v_now, (c).deadline_in) END,
+                CASE WHEN (c).deadline_in IS NULL THEN r.deadline_at ELSE queuety.timer(
+                    CASE WHEN r.revision = 0 AND r.finished_at IS NULL THEN r.created_at ELSE v_now END, (c).deadline_in) END,
                 coalesce((c).trees, r.trees)
             FROM (SELECT v_changes[width_bucket(r.id, v_sorted)] AS c OFFSET 0) AS change)
     WHERE r.id = ANY (ids);

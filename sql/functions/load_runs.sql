@@ -17,7 +17,6 @@ BEGIN
         json_build_object(
             'is_due', coalesce(r.wake_at <= v_now, false),
             'is_overdue', coalesce(r.deadline_at <= v_now, false),
-            'age', date_part('epoch', v_now - r.created_at),
             'trace', r.trace,
             'inbox', (
                 SELECT json_agg(json_build_array(i.id, i.kind, i.epoch, i.other_id, i.other_status))
