@@ -204,7 +204,8 @@ async def waiting_runs(dsn: str) -> AsyncIterator[Row]:
     async with rig(dsn) as r:
         waiting = r.app.workflow("waiting").wait_for_signal("go", timeout=86_400).bind()
         machine = r.app.machine("idle").state("idle").after(86_400, "idle").bind()
-        await r.app.workflows.dispatch_many([waiting, machine] * 50_000)
+        await r.app.workflows.dispatch_many([waiting] * 50_000)
+        await r.app.machines.dispatch_many([machine] * 50_000)
         rate = await r.run_all([r.pipeline().bind()] * 10_000)
     yield share("Steps beside 100,000 waiting runs and machines", rate * 5, usual * 5, 0.9, "steps/s")
 
