@@ -191,8 +191,9 @@ class Workflow(Blueprint):
         """Run a child from this state, and take its result, or fail with it."""
         name, hash, children = self._child(definition)
         return self._changed(*children)._add(
-            steps.RunWorkflow, name, _only(naming), definition=hash, result_key=_optional_key(result_key)
-        )
+            steps.RunWorkflow, name, _only(naming), definition=hash, result_key=_optional_key(result_key),
+            child_has_undo=definition is SELF or any(child.definition.has_undo for child in children),
+        )  # fmt: skip
 
     def start_workflows(
         self,

@@ -60,6 +60,11 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, tag_fi
         """Whether it runs user code or starts children, and so is checked before it starts."""
         return True
 
+    @property
+    def has_undo(self) -> bool:
+        """Whether a cancel can leave work to do for it, in this run or in a child."""
+        return self.compensate is not None
+
     def enter(self, move: "Move") -> Done | None:
         """Begin the step. `None` means that it waits for an event."""
         return Done()
@@ -111,6 +116,10 @@ class Definition(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, 
     @cached_property
     def positions(self) -> dict[str, int]:
         return {step.name: position for position, step in enumerate(self.steps)} | {END: len(self.steps)}
+
+    @cached_property
+    def has_undo(self) -> bool:
+        return self.on_cancel is not None or any(step.has_undo for step in self.steps)
 
     @cached_property
     def _resolved(self) -> dict[tuple[Work, str, str], tuple[Options, set[str], Spec | None]]:

@@ -25,7 +25,7 @@ from queuety_async.workflows.definition import LIMITS
 from queuety_async.workflows.dispatch import dispatch_run
 from queuety_async.workflows.mover import follow, move_run
 from queuety_async.workflows.state import State, encode_object
-from queuety_async.workflows.status import RunStatus, TimelineEntry, WorkflowStatus
+from queuety_async.workflows.status import RunStatus, TimelineEntry, WorkflowStatus, why_it_ended
 
 S = TypeVar("S", bound=RunStatus)
 
@@ -97,15 +97,13 @@ class RunHandle(Generic[S]):
         if status is None:
             raise self._not_found()
         if status != "completed":
-            raise WorkflowFailed(
-                f"Run {self.id} {'failed' if status == 'failed' else 'was cancelled'}: {error}"
-            )
+            raise WorkflowFailed(why_it_ended(self.id, status, error))
         final: State = codec.decode(state)
         return final
 
     async def cancel(self, *, descendants: bool = False) -> None:
         """Stop it, and undo the steps that it started. With `descendants`, the whole tree below it too."""
-        await follow(self._registry, await self._move(events.Cancel("It was cancelled.", descendants)))
+        await follow(self._registry, await self._move(events.Cancel("cancel() was called.", descendants)))
 
     async def set_limits(self, **limits: Unpack[Limits]) -> None:
         """Change its limits from now on. A tree limit changes the nearest tree that it counts against."""

@@ -12,10 +12,12 @@ from queuety_async.jobs.outcome import Outcome
 from queuety_async.workflows import guardrails
 from queuety_async.workflows.definition import Definition, Step, StepFailed, Work
 from queuety_async.workflows.effects import (
+    AwaitRuns,
     CancelJobs,
     ConsumeSignals,
     Effect,
     Entry,
+    StartChildren,
     StopWaiting,
     StoreSignal,
 )
@@ -193,6 +195,12 @@ class Move:
         progress.to_undo = self._to_undo  # a step entered in this very move has not started after all
         progress.jobs = progress.held_units = 0
         progress.epoch += 1
+
+    def await_runs(self, ids: list[int]) -> None:
+        """Each run's end comes back as a `RunEnded` of this epoch."""
+        new = {id for effect in self.effects if isinstance(effect, StartChildren) for id in effect.ids}
+        self.progress.is_awaiting = True
+        self.effects.append(AwaitRuns(ids, self.progress.epoch, new.issuperset(ids)))
 
     def leave_step(self, reason: str) -> None:
         progress = self.progress

@@ -101,3 +101,7 @@ class TimelineEntry(msgspec.Struct, frozen=True):
     at: datetime
     detail: str | None
     output: Any
+
+
+def why_it_ended(run_id: int, status: str, error: str | None) -> str:
+    return f"Run {run_id} {'failed' if status == 'failed' else 'was cancelled'}: {error}"

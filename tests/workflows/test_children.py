@@ -207,3 +207,12 @@ async def test_children_are_started_exactly_once_on_several_workers(app):
         status = await reaches(run, "completed")
     assert sorted(state["agent_task"] for state in work.calls) == list(range(60))
     assert (len(status.state["agent_results"]), status.budget.started_workflows) == (60, 60)
+
+
+async def test_the_timeline_says_why_the_runs_that_a_wait_tolerated_failed(app):
+    flow = app.workflow("w").start_agents("tasks", doubler(app, "agent_task")).wait_for_agents(mode="settled")
+    status = await outcome(app, flow, {"tasks": [1, -1]})
+
+    detail = (await app.workflows.get(status.id).timeline())[-1].detail
+    assert detail.startswith(f"1 of 2 did not complete. Run {status.state['agent_workflow_ids'][1]} failed")
+    assert detail.endswith("negative")

@@ -3,17 +3,19 @@
 from msgspec import UNSET, Raw
 
 from queuety_async import codec
-from queuety_async.text import brief
+from queuety_async.text import brief, storable
 from queuety_async.workflows import guardrails
 from queuety_async.workflows.definition import TREE_LIMITS, Definition, Done, Step, StepFailed
-from queuety_async.workflows.effects import AwaitRuns, StartChildren
+from queuety_async.workflows.effects import StartChildren
 from queuety_async.workflows.events import Event, RunEnded
 from queuety_async.workflows.move import Move
 from queuety_async.workflows.run import Missing, Progress, Tally
 from queuety_async.workflows.state import Patch, raw, split
+from queuety_async.workflows.status import why_it_ended
 from queuety_async.workflows.steps import modes
 
 INDEX_KEY = "start_item_index"
+MOST_CAUSES = 10
 
 
 def _start_children(
@@ -39,12 +41,6 @@ def _start_children(
     )
 
 
-def _await_runs(move: Move, ids: list[int]) -> None:
-    new = {id for effect in move.effects if isinstance(effect, StartChildren) for id in effect.ids}
-    move.progress.is_awaiting = True
-    move.effects.append(AwaitRuns(ids, move.progress.epoch, new.issuperset(ids)))
-
-
 def _ended(move: Move) -> dict[int, tuple[str, str | None, str | None]]:
     """The status, error and result of each awaited run that has ended."""
     if move.run.facts.awaited is None:
@@ -61,11 +57,18 @@ def _result(move: Move, id: int, result: str | None) -> Raw:
     return Raw(result)
 
 
-def _why(move: Move, event: RunEnded) -> str:
-    if event.status == "missing":
-        return f"Run {event.id} doesn't exist."
-    _, error, _ = _ended(move).get(event.id, ("", "it has been retried since", None))
-    return f"Run {event.id} {'failed' if event.status == 'failed' else 'was cancelled'}: {error}"
+def _why(move: Move, id: int, status: str) -> str:
+    if status == "missing":
+        return f"Run {id} doesn't exist."
+    _, error, _ = _ended(move).get(id, ("", "it has been retried since", None))
+    return why_it_ended(id, status, error)
+
+
+def _failures(move: Move, tally: Tally) -> str:
+    """For the timeline, since the results hold only the runs that completed."""
+    failed = sorted((id, status) for id, (status, *_) in _ended(move).items() if status != "completed")
+    causes = (storable(_why(move, id, status), 300) for id, status in failed[:MOST_CAUSES])
+    return " ".join([f"{tally.failed} of {tally.total} did not complete.", *causes])
 
 
 class Waiter(Step, frozen=True, tag="waiter"):
@@ -78,19 +81,24 @@ class RunWorkflow(Waiter, frozen=True, tag="run_workflow"):
 
     definition: str | None
     result_key: str | None = None
+    child_has_undo: bool = False
+
+    @property
+    def has_undo(self) -> bool:
+        return self.child_has_undo
 
     def enter(self, move: Move) -> None:
         ids = move.new_ids(1)
         _start_children(move, self.definition, ids, move.state, [{}])
         [move.progress.child] = ids
-        _await_runs(move, ids)
+        move.await_runs(ids)
 
     def on(self, move: Move, event: Event) -> Done | None:
         if not isinstance(event, RunEnded):
             return None
         move.progress.child = None
         if event.status != "completed":
-            raise StepFailed(f"The step {self.name!r} failed with its child. {_why(move, event)}")
+            raise StepFailed(f"The step {self.name!r} failed with its child. {_why(move, event.id, event.status)}")
         if event.id not in _ended(move):
             raise StepFailed(f"The step {self.name!r} lost its child: run {event.id} was deleted.")
         result = _result(move, event.id, _ended(move)[event.id][2])
@@ -145,7 +153,7 @@ class WaitForWorkflows(Waiter, frozen=True, tag="wait_for_workflows"):
             raise StepFailed(f"The step {self.name!r} {shortfall}: it has too few runs.")
         if not ids:
             return Done(None if self.result_key is None else {self.result_key: raw({})})
-        _await_runs(move, ids)
+        move.await_runs(ids)
         return None
 
     def on(self, move: Move, event: Event) -> Done | None:
@@ -158,14 +166,15 @@ class WaitForWorkflows(Waiter, frozen=True, tag="wait_for_workflows"):
             tally.failed += 1
         if modes.is_hopeless(self.mode, self.quorum, tally):
             shortfall = modes.shortfall(self.mode, self.quorum, tally)
-            raise StepFailed(f"The step {self.name!r} {shortfall}. {_why(move, event)}")
+            raise StepFailed(f"The step {self.name!r} {shortfall}. {_why(move, event.id, event.status)}")
         if not modes.is_met(self.mode, self.quorum, tally):
             return None
+        detail = _failures(move, tally) if tally.failed else None
         if self.result_key is None:
-            return Done()
+            return Done(detail=detail)
         completed = {id: result for id, (status, _, result) in _ended(move).items() if status == "completed"}
         results = {id: _result(move, id, completed[id]) for id in self._ids(move) if id in completed}
-        return Done({self.result_key: raw(results)})
+        return Done({self.result_key: raw(results)}, detail=detail)
 
     def _ids(self, move: Move) -> list[int]:
         value = move.value(self.runs) if isinstance(self.runs, str) else list(self.runs)
