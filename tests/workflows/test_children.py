@@ -213,6 +213,6 @@ async def test_the_timeline_says_why_the_runs_that_a_wait_tolerated_failed(app):
     flow = app.workflow("w").start_agents("tasks", doubler(app, "agent_task")).wait_for_agents(mode="settled")
     status = await outcome(app, flow, {"tasks": [1, -1]})
 
-    detail = (await app.workflows.get(status.id).timeline())[-1].detail
+    detail = (await app.workflows.get(status.id).timeline())[-2].detail
     assert detail.startswith(f"1 of 2 did not complete. Run {status.state['agent_workflow_ids'][1]} failed")
     assert detail.endswith("negative")
