@@ -9,17 +9,20 @@ import typing
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
+from itertools import islice
 from typing import Any, Final, NamedTuple, TypeAlias
 
 import msgspec
 
 from queuety_async.errors import InvalidPayload
+from queuety_async.plain_values import plain_size
 from queuety_async.text import brief
 
 LARGEST_VALUE = 64 * 1024 * 1024
 DEEPEST_NESTING = 128
 LARGEST_INTEGER = 10**4000  # Python refuses to parse much longer ones
 WORTH_REMEMBERING = 256
+LONG_LIST = 1024
 LONGEST_PATH = 12
 SURROGATE = re.compile("[\ud800-\udfff]")
 JSON_TYPES = {Any, object, str, int, float, bool, list, dict, tuple, type(None), Mapping, Sequence}
@@ -135,8 +138,8 @@ def _measure_compound(value: Any, reader: Reader, depth: int, measured: Measured
         members, size = value.items(), _measure_keys(value, reader, measured)
     elif isinstance(value, (list, tuple)) or (reader and _is_collection(value, reader)):
         members, size = enumerate(value), len(value)
-        if size > LARGEST_VALUE // 2:
-            raise _Unfit(TOO_LARGE)
+        if size > LONG_LIST:
+            members, size = _measure_long(value, depth)
     elif (fields := _fields(value)) is not None:
         members, readers = fields.items(), _field_readers(kind, reader == PYDANTIC)
         is_array = isinstance(value, msgspec.Struct) and value.__struct_config__.array_like
@@ -159,6 +162,20 @@ def _measure_compound(value: Any, reader: Reader, depth: int, measured: Measured
         if size > LARGEST_VALUE:
             raise _Unfit(TOO_LARGE)
     return size + 1
+
+
+def _measure_long(value: Any, depth: int) -> tuple[Iterable[tuple[int, Any]], int]:
+    """Measure a list in slices for as long as its members are plain. Gives the rest, and the size so far."""
+    size, start = len(value), 0
+    if size > LARGEST_VALUE // 2:
+        raise _Unfit(TOO_LARGE)
+    while type(value) is list and (part := value[start : start + LONG_LIST]):
+        if (known := plain_size(part, DEEPEST_NESTING - depth - 1)) is None:
+            break
+        size, start = size + known - len(part) - 1, start + len(part)
+        if size > LARGEST_VALUE:
+            raise _Unfit(TOO_LARGE)
+    return enumerate(islice(value, start, None), start), size
 
 
 def _is_collection(value: object, reader: Reader) -> bool:
@@ -243,7 +260,8 @@ def _measure_other(value: Any, reader: Reader, depth: int, measured: Measured) -
         raise _Unfit(f"JSON can't hold a value of type {name}") from None
     if not reader:
         raise _Unfit(
-            f"a value of type {name} would come back as something else. Convert it, or annotate its type"
+            f"a value of type {name} would come back as something else. "
+            "Convert it, or annotate its type in a model or in a job's signature"
         )
     if size > LARGEST_VALUE:
         raise _Unfit(TOO_LARGE)
