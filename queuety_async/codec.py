@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -21,12 +22,32 @@ def _encode_model(value: Any) -> msgspec.Raw:
     raise TypeError(f"a {type(value).__name__} has no JSON form")
 
 
+def _without_stale_aliases(kind: Any, value: Any) -> Any:
+    """A state can have a field under its alias, as dispatched, and under its name, as a step returned it."""
+    if not (aliases := _aliases(kind)) or not isinstance(value, dict):
+        return value
+    return {key: member for key, member in value.items() if aliases.get(key) not in value}
+
+
+@lru_cache(maxsize=1024)
+def _aliases(kind: Any) -> dict[str, str]:
+    """The field's name for each key that pydantic would read in its place."""
+    return {
+        alias: name
+        for name, field in kind.model_fields.items()
+        for alias in getattr(field.validation_alias, "choices", [field.validation_alias])
+        if isinstance(alias, str) and alias not in kind.model_fields
+    }
+
+
 def _decode_model(kind: Any, value: Any) -> Any:
     if is_pydantic(kind):
         import pydantic
 
         try:
-            return kind.model_validate_json(_encode(value), by_alias=True, by_name=True)
+            return kind.model_validate_json(
+                _encode(_without_stale_aliases(kind, value)), by_alias=True, by_name=True
+            )
         except pydantic.ValidationError as error:
             faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()[:5])
             raise ValueError("; ".join(faults)) from None

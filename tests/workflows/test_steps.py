@@ -255,3 +255,16 @@ async def test_a_workflow_with_a_step_that_could_never_start_is_refused_at_dispa
     with pytest.raises(BudgetExceeded, match="'branch' in group 'api'"):
         await app.workflow("w").wait_for_signal("go").run_workflow(child).dispatch()
     assert await app.workflows.list() == []
+
+
+class Aliased(pydantic.BaseModel):
+    retry_count: int = pydantic.Field(alias="retryCount")
+
+
+async def test_a_state_dispatched_by_alias_does_not_hide_what_a_step_returned(app):
+    @app.step
+    async def count(state: Aliased) -> Aliased:
+        return Aliased(retryCount=state.retry_count + 1)
+
+    status = await outcome(app, app.workflow("w").then(count).then(count), {"retryCount": 0})
+    assert status.state["retry_count"] == 2
