@@ -89,7 +89,7 @@ class Jobs:
     ) -> builtins.list[JobStatus]:
         """The newest jobs that match. For the next page, pass the last one's id as `before`."""
         filters = {
-            "status = {}": status and one_of(status, "status", tuple(JobState)),
+            "status = {}": None if status is None else one_of(status, "status", tuple(JobState)),
             "name = {}": _filter(name, "name"),
             "queue = {}": _filter(queue, "queue"),
             "concurrency_group = {}": _filter(concurrency_group, "concurrency_group"),

@@ -51,7 +51,7 @@ class Handler:
             None if memory_mb is None else whole(memory_mb, f"memory_mb of {owner}", maximum=2**24) << 20
         )
         self.rate_limit: LimitChange = rate_change("handler", self.name, options.pop("rate_limit", None))
-        self.declared: Options = checked_options(options, owner)
+        self.declared: Options = checked_options(options, owner, takes=HandlerOptions)
         self.declared.check_limit_has_group(f"The handler {self.name!r}")
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise InvalidDefinition(

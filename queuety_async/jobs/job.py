@@ -55,7 +55,9 @@ class Recipe:
         self._is_unique_by_arguments = unique is True
         if unique is not None and not isinstance(unique, bool):
             self._more["unique_key"] = "key:" + checked_name(unique, f"unique of {owner}")
-        self._options = (checked_options(options, owner).over(declared) if options else declared).complete()
+        self._options = (
+            checked_options(options, owner, takes=DispatchOptions).over(declared) if options else declared
+        ).complete()
         self._options.check_limit_has_group(f"A dispatch of {name!r}")
         self.reads = self._options.reads
         self._spec = None if self.reads or unique is True else self._options.spec(name, {}, **self._more)
@@ -89,7 +91,12 @@ def _timing(
             raise InvalidDefinition("Give delay or run_at, not both.")
         if not isinstance(run_at, datetime) or run_at.utcoffset() is None:
             raise InvalidDefinition(f"run_at must be a datetime with a time zone, not {run_at!r}.")
-        timing["run_at"] = run_at.astimezone(UTC)
+        try:
+            timing["run_at"] = run_at.astimezone(UTC)
+        except OverflowError:
+            raise InvalidDefinition(
+                f"run_at is {run_at}, which in UTC is outside the years 1 to 9999."
+            ) from None
     elif delay is not None and (wait := seconds(delay, "delay", allow_zero=True)):
         timing["delay"] = wait
     if after is not None:

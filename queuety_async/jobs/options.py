@@ -131,7 +131,10 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
 DEFAULTS = Options(queue="default", priority="normal", max_attempts=3, timeout=300.0, cost_units=1)
 
 
-def checked_options(given: Mapping[str, Any], owner: str, *, may_be_free: bool = False) -> Options:
+def checked_options(
+    given: Mapping[str, Any], owner: str, *, takes: type = WorkOptions, may_be_free: bool = False
+) -> Options:
+    """`takes` is the `TypedDict` of all that the owner takes. Its options beyond work's are passed over."""
     checks: dict[str, Callable[[Any, str], Any]] = {
         "queue": checked_name,
         "priority": lambda value, what: one_of(value, what, PRIORITIES),
@@ -143,15 +146,20 @@ def checked_options(given: Mapping[str, Any], owner: str, *, may_be_free: bool =
         "cost_units": lambda value, what: _units(value, what, 0 if may_be_free else 1),
         "rate_units": lambda value, what: _units(value, what, 0),
     }
-    if unknown := given.keys() - checks.keys():
-        raise InvalidDefinition(f"{owner} has no option {min(unknown)!r}. It takes {', '.join(checks)}.")
+    refuse_unknown(given, owner, takes)
     return Options(
         **{
             name: checks[name](value, f"{name} of {owner}")
             for name, value in given.items()
-            if value is not None
+            if value is not None and name in checks
         }
     )
+
+
+def refuse_unknown(given: Mapping[str, Any], owner: str, takes: type) -> None:
+    known = takes.__annotations__
+    if unknown := given.keys() - known.keys():
+        raise InvalidDefinition(f"{owner} has no option {min(unknown)!r}. It takes {', '.join(known)}.")
 
 
 def one_of(value: Any, what: str, choices: Sequence[str]) -> Any:

@@ -15,6 +15,7 @@ from queuety_async.schedules.timing import Timing
 from queuety_async.store.address import Connection
 from queuety_async.store.database import Session
 from queuety_async.store.link import Link
+from queuety_async.text import checked_name
 from queuety_async.workflows.dispatch import RunCall, dispatch_runs
 
 log = logging.getLogger("queuety")
@@ -78,6 +79,7 @@ class Schedules:
 
     async def remove(self, name: str) -> None:
         """Remove a stored schedule. Opening an app that declares it brings it back."""
+        name = checked_name(name, "a schedule's name")
         if not await self._registry.db.fetch(
             "DELETE FROM queuety.schedules WHERE name = $1 RETURNING name", name
         ):

@@ -31,13 +31,13 @@ class Timing(msgspec.Struct, frozen=True, omit_defaults=True):
 def checked_timing(name: str, every: Duration | None, cron: str | None, timezone: str) -> Timing:
     if (every is None) == (cron is None):
         raise InvalidDefinition(f"The schedule {name!r} needs either every= or cron=.")
-    if every is not None:
-        return Timing(every=max(seconds(every, f"every of the schedule {name!r}"), 0.001))
     zone = _zone_named(str(timezone).strip().lower())
     if zone is None:
         raise InvalidDefinition(
             f"The schedule {name!r} has the unknown time zone {timezone!r}. Use a name such as Europe/Warsaw."
         )
+    if every is not None:
+        return Timing(every=max(seconds(every, f"every of the schedule {name!r}"), 0.001))
     fields = str(cron).upper().split()
     timing = Timing(cron=" ".join(fields), timezone=zone)
     try:

@@ -6,10 +6,10 @@ from typing import Any, Self
 
 import msgspec
 
-from queuety_async.errors import BudgetExceeded
+from queuety_async.errors import BudgetExceeded, InvalidDefinition
 from queuety_async.jobs.handler import Registry
 from queuety_async.store.database import AnyConnection
-from queuety_async.text import checked_name
+from queuety_async.text import brief, checked_name
 from queuety_async.units import whole
 from queuety_async.workflows.definition import Definition
 from queuety_async.workflows.dispatch import Bundle, RunCall
@@ -23,6 +23,8 @@ def checked_limit(budget: str, value: object) -> int:
 
 
 def checked_tags(tags: Mapping[str, object]) -> dict[str, str]:
+    if not isinstance(tags, Mapping):
+        raise InvalidDefinition(f"tags must be a dict of names and values, not {brief(tags)}.")
     return {
         checked_name(name, "a tag's name"): checked_name(value, f"the tag {name!r}")
         for name, value in tags.items()

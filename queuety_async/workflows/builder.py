@@ -1,10 +1,7 @@
 """The workflow builder."""
 
-import functools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, Self, TypedDict, Unpack, get_args
-
-import msgspec
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Self, Unpack
 
 from queuety_async import codec
 from queuety_async.errors import InvalidDefinition
@@ -17,28 +14,24 @@ from queuety_async.workflows.blueprint import Blueprint
 from queuety_async.workflows.definition import Step, Work
 from queuety_async.workflows.dispatch import Bundle, dispatch_run
 from queuety_async.workflows.handle import WorkflowHandle
-from queuety_async.workflows.state import END, SELF, Itself, encode_object
+from queuety_async.workflows.state import SELF, Itself, encode_object
+from queuety_async.workflows.step_arguments import (
+    Naming,
+    StepOptions,
+    WaitOptions,
+    but_defaults,
+    checked_key,
+    checked_mode,
+    checked_runs,
+    checked_signals,
+    forgotten,
+    only,
+    optional_key,
+    step_name,
+)
 from queuety_async.workflows.step_handler import AnyStep, work
 from queuety_async.workflows.steps.children import INDEX_KEY
 from queuety_async.workflows.steps.modes import Mode
-
-
-class Naming(TypedDict, total=False):
-    """What every step takes: its name, and state keys to drop once it completes."""
-
-    name: str
-    forget: Sequence[str]
-
-
-class StepOptions(Naming, WorkOptions, total=False):
-    """What a step that runs a handler takes. These win over the handler's own options."""
-
-
-class WaitOptions(Naming, total=False):
-    match_payload: Mapping[str, Any]
-    correlation_key: str
-    timeout: Duration
-    on_timeout: str
 
 
 class Workflow(Blueprint):
@@ -120,14 +113,15 @@ class Workflow(Blueprint):
         branch = self._work(step, "branch", options)
         return self._add(
             steps.ForEach, branch.handler, options, compensate,
-            items_key=_key(items_key, "items_key"), work=branch, result_key=_optional_key(result_key),
-            reducer=reducer and self._work(reducer, "reducer", {}), **_mode(mode, quorum, branch.handler),
+            items_key=checked_key(items_key, "items_key"), work=branch, result_key=optional_key(result_key),
+            reducer=reducer and self._work(reducer, "reducer", {}),
+            **checked_mode(mode, quorum, branch.handler),
         )  # fmt: skip
 
     def delay(self, duration: Duration, **naming: Unpack[Naming]) -> Self:
         """Sleep, holding no worker."""
         return self._add(
-            steps.Delay, "delay", _only(naming), seconds=seconds(duration, "delay", allow_zero=True)
+            steps.Delay, "delay", only(naming), seconds=seconds(duration, "delay", allow_zero=True)
         )
 
     def repeat_until(
@@ -150,8 +144,8 @@ class Workflow(Blueprint):
         if (state_key is None) == (condition is None):
             raise InvalidDefinition(f"repeat_until({target_step!r}) needs either state_key or condition.")
         return self._add(
-            steps.RepeatUntil, "repeat_until", options if condition else _only(options),
-            target=target_step, state_key=_optional_key(state_key, "state_key"),
+            steps.RepeatUntil, "repeat_until", options if condition else only(options),
+            target=target_step, state_key=optional_key(state_key, "state_key"),
             expected=codec.encode(expected, "expected"),
             condition=condition and self._work(condition, "condition", options),
             max_iterations=None if max_iterations is None else whole(max_iterations, "max_iterations"),
@@ -159,7 +153,7 @@ class Workflow(Blueprint):
 
     def end(self, **naming: Unpack[Naming]) -> Self:
         """Complete the run here, so that later steps are reached only by a jump."""
-        return self._add(steps.End, "end", _only(naming))
+        return self._add(steps.End, "end", only(naming))
 
     def wait_for_signal(
         self, signal: str, result_key: str | None = None, **options: Unpack[WaitOptions]
@@ -175,12 +169,9 @@ class Workflow(Blueprint):
         **options: Unpack[WaitOptions],
     ) -> Self:
         """Wait for all or any of the signals. `{signal: payload}` goes under `result_key`, or is merged."""
-        if not isinstance(signals, list | tuple) or not signals or len(set(signals)) < len(signals):
-            raise InvalidDefinition(
-                f"wait_for_signals in {self.name!r} takes a list of different names, not {signals!r}."
-            )
+        signals = checked_signals(signals)
         for signal in signals if result_key is None else ():
-            _key(signal, "with no result_key, a signal's name")
+            checked_key(signal, "with no result_key, a signal's name")
         return self._wait(
             steps.WaitForSignals, signals, one_of(mode, "mode", ("all", "any")), result_key, options
         )
@@ -191,7 +182,7 @@ class Workflow(Blueprint):
         """Run a child from this state, and take its result, or fail with it."""
         name, hash, children = self._child(definition)
         return self._changed(*children)._add(
-            steps.RunWorkflow, name, _only(naming), definition=hash, result_key=_optional_key(result_key),
+            steps.RunWorkflow, name, only(naming), definition=hash, result_key=optional_key(result_key),
             child_has_undo=definition is SELF or any(child.definition.has_undo for child in children),
         )  # fmt: skip
 
@@ -205,14 +196,16 @@ class Workflow(Blueprint):
         **naming: Unpack[Naming],
     ) -> Self:
         """Start an independent run for each item, all or none, and put their ids under `result_key`."""
+        if not isinstance(inherit_state, bool):
+            raise InvalidDefinition(f"inherit_state must be True or False, not {inherit_state!r}.")
         if payload_key == INDEX_KEY:
             raise InvalidDefinition(f"payload_key can't be {INDEX_KEY!r}, which holds each child's index.")
         name, hash, children = self._child(definition)
         return self._changed(*children)._add(
-            steps.StartWorkflows, f"start_{name}", _only(naming),
-            definition=hash, items_key=_key(items_key, "items_key"),
-            result_key=_key(result_key, "result_key"),
-            payload_key=_key(payload_key, "payload_key"), inherit_state=bool(inherit_state),
+            steps.StartWorkflows, f"start_{name}", only(naming),
+            definition=hash, items_key=checked_key(items_key, "items_key"),
+            result_key=checked_key(result_key, "result_key"),
+            payload_key=checked_key(payload_key, "payload_key"), inherit_state=inherit_state,
         )  # fmt: skip
 
     def wait_for_workflows(
@@ -227,10 +220,10 @@ class Workflow(Blueprint):
         return self._add(
             steps.WaitForWorkflows,
             "wait_for_workflows",
-            _only(naming),
-            runs=_runs(runs),
-            result_key=_optional_key(result_key),
-            **_mode(mode, quorum, "wait_for_workflows"),
+            only(naming),
+            runs=checked_runs(runs),
+            result_key=optional_key(result_key),
+            **checked_mode(mode, quorum, "wait_for_workflows"),
         )
 
     def start_agents(
@@ -257,8 +250,7 @@ class Workflow(Blueprint):
         return self.wait_for_workflows(runs, mode, result_key, quorum, **naming)
 
     def _work(self, handler: AnyStep, role: str, options: Mapping[str, Any]) -> Work:
-        own = {key: value for key, value in options.items() if key not in Naming.__annotations__}
-        return work(handler, role, own, self._draft.definition.defaults)
+        return work(handler, role, options, self._draft.definition.defaults, StepOptions)
 
     def _wait(
         self,
@@ -268,7 +260,7 @@ class Workflow(Blueprint):
         result_key: str | None,
         options: WaitOptions,
     ) -> Self:
-        _only(options, WaitOptions)
+        only(options, WaitOptions)
         names = tuple(checked_name(signal, "a signal's name") for signal in signals)
         match, timeout, on_timeout = (
             options.get("match_payload"),
@@ -279,9 +271,9 @@ class Workflow(Blueprint):
             raise InvalidDefinition(f"The wait for {names[0]!r} has on_timeout but no timeout.")
         return self._add(
             kind, "+".join(names), options,
-            signals=names, mode=mode, result_key=_optional_key(result_key),
+            signals=names, mode=mode, result_key=optional_key(result_key),
             match_payload=None if match is None else encode_object(match, "match_payload"),
-            correlation_key=_optional_key(options.get("correlation_key"), "correlation_key"),
+            correlation_key=optional_key(options.get("correlation_key"), "correlation_key"),
             timeout=None if timeout is None else seconds(timeout, "timeout"),
             on_timeout=None if on_timeout is None else checked_name(on_timeout, "on_timeout"),
         )  # fmt: skip
@@ -308,70 +300,11 @@ class Workflow(Blueprint):
         compensate: AnyStep | None = None,
         **fields: Any,
     ) -> Self:
-        existing = self._draft.definition.steps
-        taken = {END, *(step.name for step in existing)}
-        name = options.get("name")
-        if name is None:
-            candidates = (stem[:255] if n == 1 else f"{stem[:240]}_{n}" for n in range(1, len(taken) + 2))
-            name = next(candidate for candidate in candidates if candidate not in taken)
-        elif checked_name(name, "a step's name") in taken:
-            raise InvalidDefinition(f"{self.name!r} already has a step named {name!r}. Choose another name=.")
         step = kind(
-            name=name,
-            forget=_forgotten(options.get("forget") or ()),
+            name=step_name(options.get("name"), stem, self._draft.definition),
+            forget=forgotten(options.get("forget") or ()),
             compensate=self._work(compensate, "undo", {}) if compensate else None,
-            **_but_defaults(kind, fields),
+            **but_defaults(kind, fields),
         )
         step.check(self._draft.definition)
-        return self._changed(steps=(*existing, step))
-
-
-def _but_defaults(kind: type[Step], fields: dict[str, Any]) -> dict[str, Any]:
-    """msgspec omits only a value that *is* its default, and the hash must not depend on an identity."""
-    return {name: value for name, value in fields.items() if value != _defaults(kind)[name]}
-
-
-@functools.cache
-def _defaults(kind: type[Step]) -> dict[str, Any]:
-    return {field.name: field.default for field in msgspec.structs.fields(kind)}
-
-
-def _only(options: Mapping[str, Any], allowed: type = Naming) -> Mapping[str, Any]:
-    if unknown := options.keys() - allowed.__annotations__.keys():
-        raise InvalidDefinition(
-            f"This step has no option {min(unknown)!r}. It takes {', '.join(allowed.__annotations__)}."
-        )
-    return options
-
-
-def _key(key: object, what: str) -> str:
-    if (name := checked_name(key, what)).startswith("_"):
-        raise InvalidDefinition(f"{what} can't be {name!r}: keys that start with '_' are reserved.")
-    return name
-
-
-def _optional_key(key: object, what: str = "result_key") -> str | None:
-    return None if key is None else _key(key, what)
-
-
-def _forgotten(keys: object) -> tuple[str, ...]:
-    """Sorted, so that a set of them gives every process the same hash."""
-    given = keys if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
-    return tuple(sorted({_key(key, "a key to forget") for key in given}))
-
-
-def _runs(runs: object) -> str | tuple[int, ...]:
-    if isinstance(runs, str):
-        return _key(runs, "the key of the runs")
-    if not isinstance(runs, Iterable):
-        raise InvalidDefinition(
-            f"wait_for_workflows takes a key of the state or a list of ids, not {runs!r}."
-        )
-    return tuple(dict.fromkeys(whole(id, "a run's id") for id in runs))
-
-
-def _mode(mode: Mode, quorum: int | None, step: str) -> dict[str, Any]:
-    mode = one_of(mode, f"the mode of {step!r}", get_args(Mode))
-    if (mode == "quorum") != (quorum is not None):
-        raise InvalidDefinition(f"The step {step!r} must have both mode='quorum' and quorum=, or neither.")
-    return {"mode": mode, "quorum": None if quorum is None else whole(quorum, f"the quorum of {step!r}")}
+        return self._changed(steps=(*self._draft.definition.steps, step))

@@ -81,9 +81,10 @@ class Runs(Generic[H, S]):
         limit: int = 100,
     ) -> builtins.list[S]:
         """The newest runs that match. For the next page, pass the last one's id as `before`."""
+        statuses = tuple(self._status.__annotations__["status"])
         filters = {
-            "status = {}": status and one_of(status, "status", tuple(self._status.__annotations__["status"])),
-            "name = {}": name and checked_name(name, "name"),
+            "status = {}": None if status is None else one_of(status, "status", statuses),
+            "name = {}": None if name is None else checked_name(name, "name"),
             "tags @> {}::text::jsonb": codec.dump(checked_tags(tags)) if tags else None,
             "parent_id = {}": None if parent_id is None else checked_id(parent_id, "run"),
         }

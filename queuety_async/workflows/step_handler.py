@@ -7,7 +7,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 from queuety_async import codec
 from queuety_async.errors import InvalidDefinition
 from queuety_async.jobs.handler import Handler, HandlerOptions, Registry
-from queuety_async.jobs.options import Options, checked_options
+from queuety_async.jobs.options import Options, WorkOptions, checked_options
 from queuety_async.workflows.definition import Work
 from queuety_async.workflows.state import encode_object, refuse_reserved
 
@@ -75,7 +75,11 @@ AnyStep = StepHandler[..., Any]
 
 
 def work(
-    handler: AnyStep, role: str, given: Mapping[str, Any] | None = None, defaults: Options | None = None
+    handler: AnyStep,
+    role: str,
+    given: Mapping[str, Any],
+    defaults: Options | None = None,
+    takes: type = WorkOptions,
 ) -> Work:
     """`handler` in a role of some definition, with that definition's options for it."""
     if not isinstance(handler, StepHandler):
@@ -87,6 +91,6 @@ def work(
             f"The step {handler.name!r} is called with {expected} here. Give it those parameters."
         )
     owner = f"the step {handler.name!r}"
-    options = checked_options(given or {}, owner, may_be_free=True).over(handler.declared)
+    options = checked_options(given, owner, takes=takes, may_be_free=True).over(handler.declared)
     options.over(defaults or Options()).check_limit_has_group(f"The step {handler.name!r}")
     return Work(handler.name, options)

@@ -74,6 +74,8 @@ def test_a_wrong_option_is_refused_naming_it_and_its_handler(option):
         ({"delay": -1}, "delay"),
         ({"delay": 1, "run_at": datetime.now(UTC)}, "not both"),
         ({"run_at": datetime(2030, 1, 1)}, "time zone"),
+        ({"run_at": datetime.fromisoformat("0001-01-01T00:00+02:00")}, "outside the years"),
+        ({"dealy": 1}, "no option 'dealy'. It takes .*delay, run_at"),
         ({"unique": ""}, "unique"),
         ({"unique": 7}, "unique"),
         ({"after": "7"}, "id of a job"),

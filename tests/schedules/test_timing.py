@@ -64,6 +64,7 @@ def test_cron_and_zones_are_read_as_people_type_them():
         ({"cron": "0 0 30 2 *"}, "wrong cron"),
         ({"cron": "*/0 * * * *"}, "wrong cron"),
         ({"cron": "² * * * *"}, "wrong cron"),
+        ({"every": 60, "timezone": "Mars/Olympus"}, "time zone"),
         ({"cron": "* * * * *", "timezone": "Mars/Olympus"}, "time zone"),
         ({"every": 1, "overlap": "queue"}, "overlap"),
     ],

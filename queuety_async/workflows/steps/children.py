@@ -98,7 +98,9 @@ class RunWorkflow(Waiter, frozen=True, tag="run_workflow"):
             return None
         move.progress.child = None
         if event.status != "completed":
-            raise StepFailed(f"The step {self.name!r} failed with its child. {_why(move, event.id, event.status)}")
+            raise StepFailed(
+                f"The step {self.name!r} failed with its child. {_why(move, event.id, event.status)}"
+            )
         if event.id not in _ended(move):
             raise StepFailed(f"The step {self.name!r} lost its child: run {event.id} was deleted.")
         result = _result(move, event.id, _ended(move)[event.id][2])
