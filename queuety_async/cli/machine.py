@@ -2,16 +2,20 @@
 
 from typing import Annotated
 
+import asyncpg
 import typer
 
 from queuety_async.app import Queuety
 from queuety_async.cli import inputs
 from queuety_async.cli.connected import connected
 from queuety_async.cli.diagram import add_diagram
+from queuety_async.cli.mistakes import Mistake
 from queuety_async.cli.output import Report
 from queuety_async.cli.runs import add_changing, add_reading, now_at
 from queuety_async.cli.typers import group
+from queuety_async.errors import QueuetyError
 from queuety_async.machines.builder import Machine
+from queuety_async.text import described
 
 cli = group()
 add_reading(cli, "machine", lambda app: app.machines)
@@ -28,7 +32,12 @@ async def send(
 ) -> Report:
     """Send one an event. A transition with a guard needs --app."""
     machine = app.machines.get(machine_id)
-    await machine.send(event, inputs.read_payload(payload), idempotency_key=key)
+    try:
+        await machine.send(event, inputs.read_payload(payload), idempotency_key=key)
+    except (QueuetyError, OSError, asyncpg.PostgresError):
+        raise
+    except Exception as error:  # send() lets a guard's own error through
+        raise Mistake(f"A guard failed on {event!r}, so nothing was changed: {described(error)}") from error
     return await now_at(machine)
 
 

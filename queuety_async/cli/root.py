@@ -1,6 +1,9 @@
 """Find the command that was typed, and import only that one."""
 
 import importlib
+import io
+import os
+import sys
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -69,5 +72,15 @@ def root(
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command line, by default this process's, and return its exit code."""
+    _set_up_streams()
     command = typer.main.get_command(cli)
     return exit_code(lambda: command.main(arguments, prog_name="queuety", standalone_mode=False))
+
+
+def _set_up_streams() -> None:
+    """A closed stream reads as empty and takes anything, and no encoding is a reason to fail."""
+    for name, mode in {"stdin": "r", "stdout": "w", "stderr": "w"}.items():
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")

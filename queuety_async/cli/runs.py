@@ -40,11 +40,11 @@ def _place(run: Any) -> str | None:
     return place
 
 
-async def now_at(handle: RunHandle[Any]) -> Report:
+async def now_at(handle: RunHandle[Any], *notes: str) -> Report:
     """Where a run stands after a change."""
     run = await handle.status()
     at = f", at {place}" if (place := _place(run)) and not run.finished_at else ""
-    return Report(run, f"{'Machine' if handle.is_machine else 'Run'} {run.id} is {run.status}{at}.")
+    return Report(run, f"{'Machine' if handle.is_machine else 'Run'} {run.id} is {run.status}{at}.", *notes)
 
 
 def add_reading(cli: typer.Typer, noun: str, runs_of: Callable[[Queuety], Runs[Any, Any]]) -> None:
@@ -64,7 +64,7 @@ def add_reading(cli: typer.Typer, noun: str, runs_of: Callable[[Queuety], Runs[A
     ) -> Report:
         """List them, newest first."""
         runs = await runs_of(app).list(
-            status=state and state.strip().lower(),
+            status=state,
             name=name,
             tags=inputs.read_tags(tag),
             parent_id=parent,

@@ -64,7 +64,7 @@ def imported(path: str, default_name: str | None, kind: type[T]) -> T:
         sys.path.insert(0, os.getcwd())
     try:
         found: object = importlib.import_module(module_name)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise Mistake(_import_failure(module_name, error)) from error
     for part in name.split("."):
         if not hasattr(found, part):
@@ -77,7 +77,7 @@ def imported(path: str, default_name: str | None, kind: type[T]) -> T:
     return found
 
 
-def _import_failure(module_name: str, error: Exception) -> str:
+def _import_failure(module_name: str, error: BaseException) -> str:
     if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
         return f"There is no module {module_name!r} in {os.getcwd()} or among the installed packages."
     package = Path(__file__).parent.parent

@@ -12,7 +12,9 @@ from queuety_async.cli.inputs import Id
 from queuety_async.cli.output import Report
 from queuety_async.cli.runs import add_changing, add_reading, now_at
 from queuety_async.cli.typers import group
+from queuety_async.monitoring import Monitor
 from queuety_async.workflows.builder import Workflow
+from queuety_async.workflows.steps import WaitForSignals
 
 cli = group()
 add_reading(cli, "run", lambda app: app.workflows)
@@ -30,7 +32,12 @@ async def signal(
     """Send one a signal."""
     run = app.workflows.get(run_id)
     await run.signal(name, inputs.read_payload(payload), idempotency_key=key)
-    return await now_at(run)
+    steps = (await Monitor(app).definition(run_id)).steps
+    awaited = {each: None for step in steps if isinstance(step, WaitForSignals) for each in step.signals}
+    if name in awaited:
+        return await now_at(run)
+    others = f" Its steps wait for: {', '.join(awaited)}." if awaited else ""
+    return await now_at(run, f"The signal {name!r} is stored, but no step waits for it.{others}")
 
 
 @connected(cli)

@@ -1,6 +1,10 @@
 import json
+import os
+import sys
 
 import pytest
+
+from tests.cli.processes import started
 
 CHAT = """
     from contextlib import asynccontextmanager
@@ -150,3 +154,38 @@ async def test_a_guard_comes_from_the_app_which_is_not_opened(queuety, app, writ
     assert "no guard passed" in await queuety.refusal(*send, '{"role": "guest"}', *users)
     assert (await queuety.json(*send, '{"role": "editor"}', *users))["status"] == "completed"
     assert await queuety.json("handler", "list") == await queuety.json("group", "list") == []
+
+
+async def test_a_signal_that_no_step_waits_for_says_so(queuety, run):
+    assert "Its steps wait for: approval." in (await queuety("workflow", "signal", run.id, "aproval")).out
+    assert "no step waits" not in (await queuety("workflow", "signal", run.id, "approval")).out
+
+
+@pytest.mark.parametrize("flag", ["--status", "--name"])
+async def test_an_empty_filter_is_refused(queuety, flag):
+    assert "not ''" in await queuety.refusal("workflow", "list", flag, "")
+
+
+async def test_a_guard_that_raises_gets_one_line(queuety, app, write_module):
+    guard = app.guard(lambda state, event: True, name="is_editor")
+    machine = await app.machine("chat").state("review").on("approve", "review", guard=guard).dispatch()
+    refusal = await queuety.refusal("machine", "send", machine.id, "approve", "--app", write_module(CHAT))
+    assert "KeyError: 'role'" in refusal
+
+
+async def test_output_that_the_terminal_cannot_encode_is_spelled_out(queuety, run):
+    async with started(
+        "workflow", "status", run.id, env=os.environ | {"PYTHONIOENCODING": "ascii"}
+    ) as process:
+        shown = (await process.communicate())[0]
+    assert (process.returncode, b"\\u2591" in shown) == (0, True)
+
+
+async def test_closed_streams_are_no_reason_to_fail(queuety, run, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdin", None)
+        patch.setattr(sys, "stdout", None)
+        answer = await queuety.run("workflow", "pause", run.id)
+        sys.stdin.close()
+        sys.stdout.close()
+    assert (answer.code, (await run.status()).status) == (0, "paused")

@@ -134,3 +134,8 @@ async def test_the_dashboard_is_served_until_it_is_stopped(queuety):
 def test_a_log_record_cannot_steer_the_terminal_or_pose_as_another():
     record = logging.makeLogRecord({"msg": "failed: %s", "args": ("\x1b[2J\nINFO all is well",)})
     assert PlainText().format(record) == "failed: \\x1b[2J\n  INFO all is well"
+
+
+async def test_a_module_that_exits_as_it_is_imported_is_named(offline, write_module):
+    module = write_module("raise SystemExit(0)")
+    assert f"Importing {module!r} failed at " in await offline.refusal("work", module)
