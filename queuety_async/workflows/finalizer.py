@@ -17,8 +17,8 @@ def finish(move: Move, outcome: str, cause: str | None = None) -> None:
     progress, definition = move.progress, move.definition
     if definition.is_machine:
         _reject_kept_events(move)
-    if progress.child is not None:
-        move.effects.append(CancelChild([progress.child]))
+    if (child := progress.child) is not None:
+        move.effects.append(CancelChild([child]))
     move.leave_step(f"its run {outcome if outcome != 'cancelled' else 'was cancelled'}")
     progress.phase, progress.is_paused, progress.trigger = "ended", False, None
     if definition.deadline is not None:
@@ -38,7 +38,17 @@ def finish(move: Move, outcome: str, cause: str | None = None) -> None:
     hook = definition.on_failure if outcome == "failed" else definition.on_cancel
     progress.ending = Ending(outcome, progress.error, [*([HOOK] if hook else []), *(progress.to_undo or ())])
     progress.has_undone, progress.to_undo = progress.has_undone or bool(progress.to_undo), None
-    _undo_next(move, progress.ending)
+    if child is not None and move.step.has_undo:
+        # The child's steps are the newest, so they are undone first.
+        progress.epoch += 1
+        move.await_runs([child])
+    else:
+        _undo_next(move, progress.ending)
+
+
+def child_ended(move: Move, ending: Ending) -> None:
+    move.leave_step("its child ended")
+    _undo_next(move, ending)
 
 
 def _reject_kept_events(move: Move) -> None:

@@ -148,6 +148,8 @@ def _in_epoch(move: Move, event: events.Timer | events.RunEnded) -> None:
     if event.epoch == move.progress.epoch:
         if move.progress.phase == "active":
             _to_step(move, event)
+        elif move.progress.ending is not None and move.progress.is_awaiting:
+            finalizer.child_ended(move, move.progress.ending)
         else:
             _proceed(move)
 

@@ -251,3 +251,26 @@ async def test_a_hook_alone_leaves_retry_open_and_runs_for_each_failure(app, ste
     await app.worker().flush()
 
     assert calls == ["charge", "alert", "charge", "alert"]
+
+
+@pytest.mark.parametrize("ending", ["cancelled", "failed"])
+async def test_a_child_under_way_is_undone_before_its_parent(app, env, step, calls, ending):
+    inner = app.workflow("inner").then(step("pack"), compensate=step("unpack", queue="slow"))
+    middle = app.workflow("middle").run_workflow(inner.wait_for_signal("never"))
+    outer = app.workflow("outer").then(step("charge"), compensate=step("refund")).run_workflow(middle)
+    run = await outer.must_complete_within(60).dispatch()
+    await app.worker().flush()
+
+    await (run.cancel() if ending == "cancelled" else env.advance(61))
+    await app.worker(queues=["default"]).flush()
+    assert (calls, (await run.status()).status) == (["charge", "pack"], "compensating")
+
+    await app.worker().flush()
+    assert (calls[2:], (await run.status()).status) == (["unpack", "refund"], ending)
+
+
+async def test_a_parent_goes_on_undoing_when_its_child_had_started_nothing(app, step):
+    inner = app.workflow("inner").wait_for_signal("never").then(step("pack"), compensate=step("unpack"))
+    run = await app.workflow("outer").run_workflow(inner).dispatch()
+    await run.cancel()
+    assert (await run.status()).status == "cancelled"

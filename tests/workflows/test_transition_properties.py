@@ -50,7 +50,7 @@ def random_step(rng, flow, names, position):
         lambda: flow.delay(rng.choice([0, 5]), name=name),
         lambda: flow.wait_for_signal(rng.choice(SIGNALS), **wait),
         lambda: flow.wait_for_signals(SIGNALS, rng.choice(["all", "any"]), **wait),
-        lambda: flow.run_workflow(child, name=name),
+        lambda: flow.run_workflow(rng.choice([child, child.on_cancel(hook)]), name=name),
         lambda: flow.start_workflows("items", child, "ids", name=name).wait_for_workflows(
             "ids", result_key=rng.choice([None, "ends"]), **random_mode(rng)
         ),
@@ -249,7 +249,7 @@ class Trial:
             assert run.definition.on_failure is None or run.added_jobs[-1].spec.handler == "hook"
         elif run.status == "compensating":
             assert undone == newest_first[: len(undone)]
-            assert [job.spec.role for job in run.jobs.values()] == ["undo"]
+            assert [job.spec.role for job in run.jobs.values()] == ([] if run.waits else ["undo"])
         else:
             assert not undone
 
