@@ -3,7 +3,9 @@
 import asyncio
 import os
 import re
+import socket
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -21,6 +23,7 @@ else:
 
 DRIVER_ERRORS = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 CONNECT_TIMEOUT = 10
+LONGEST_SILENCE = 30
 CLOSE_TIMEOUT = 0.25
 """Short, since a worker that must exit on time closes several connections to a peer that may be silent."""
 ENGINE_ONLY = {
@@ -79,8 +82,12 @@ class Address:
         options = {"statement_cache_size": 0} if self.is_pooled else {"max_cached_statement_lifetime": 0}
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT):
-                return await self.opener(**options)
-        except ValueError as error:
+                connection = await self.opener(**options)
+            _keep_alive(connection)
+            return connection
+        except OSError as error:  # first, since a certificate's error is a ValueError too
+            raise self.unavailable("Can't connect to", error) from error
+        except (ValueError, OverflowError) as error:
             # The driver's own text may quote a part of the password.
             raise DatabaseUnavailable(
                 f"The DSN has a wrong option ({type(error).__name__}). {DSN_FORM}"
@@ -119,6 +126,28 @@ async def close(connection: Connection) -> None:
         await connection.close(timeout=CLOSE_TIMEOUT)
     except DRIVER_ERRORS:
         connection.terminate()
+
+
+def _keep_alive(connection: Any) -> None:
+    """Have the kernel end a connection whose peer is gone. One that only waits for a lock still answers it.
+
+    Unlike libpq, asyncpg sets no keepalive, and has no public way to its socket.
+    """
+    peer = connection._transport.get_extra_info("socket")
+    if peer is None or peer.family not in (socket.AF_INET, socket.AF_INET6):
+        return
+    peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    pause = max(1, LONGEST_SILENCE // 3)
+    for name, value in (
+        ("TCP_KEEPIDLE", pause),
+        ("TCP_KEEPALIVE", pause),  # the same, on macOS
+        ("TCP_KEEPINTVL", pause),
+        ("TCP_KEEPCNT", 2),
+        ("TCP_USER_TIMEOUT", LONGEST_SILENCE * 1000),  # no probe is sent while data is unacknowledged
+    ):
+        if hasattr(socket, name):
+            with suppress(OSError):  # some sandboxes name an option that they don't have
+                peer.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 def _without_engine_options(dsn: str) -> str:

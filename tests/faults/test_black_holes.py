@@ -1,0 +1,56 @@
+"""A network that loses every packet, so that not even the kernel gets an answer."""
+
+import asyncio
+import ctypes
+import socket
+import struct
+import sys
+
+import pytest
+
+from queuety_async import DatabaseUnavailable, Queuety
+from queuety_async.store import address
+from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs socket filters")
+
+SO_ATTACH_FILTER = 26
+ACCEPT_NOTHING = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0))
+
+
+def lose_packets(network):
+    """The proxy's ends of its open connections drop all that reaches them. New connections work."""
+    for link in network._links:
+        link._client_writer.get_extra_info("socket").setsockopt(
+            socket.SOL_SOCKET, SO_ATTACH_FILTER, struct.pack("HP", 1, ctypes.addressof(ACCEPT_NOTHING))
+        )
+
+
+@pytest.fixture
+async def far_app(env, network, monkeypatch):
+    monkeypatch.setattr(address, "LONGEST_SILENCE", 1)
+    async with Queuety(network.dsn, schema=env.schema) as app:
+        yield app
+
+
+async def test_a_call_sent_into_a_black_hole_fails_and_the_next_one_works(far_app, network):
+    run = await far_app.workflow("wait").wait_for_signal("go").dispatch()
+    await run.status()
+    lose_packets(network)
+    with pytest.raises(DatabaseUnavailable, match="Lost the connection"):
+        await asyncio.wait_for(run.signal("go"), 10)
+    assert (await run.status()).status == "waiting_for_signal"
+
+
+@pytest.mark.slow
+async def test_a_call_waits_for_a_lock_for_as_long_as_the_network_answers(far_app, network, conn):
+    run = await far_app.workflow("wait").wait_for_signal("go").dispatch()
+    async with conn.transaction():
+        await conn.execute("LOCK runs")
+        status = asyncio.ensure_future(run.status())
+        await eventually(lambda: conn.fetchval("SELECT count(*) FROM pg_locks WHERE NOT granted"))
+        await asyncio.wait([status], timeout=3)
+        assert not status.done()
+        lose_packets(network)
+        with pytest.raises(DatabaseUnavailable, match="Lost the connection"):
+            await asyncio.wait_for(status, 10)
