@@ -3,11 +3,17 @@ CREATE OR REPLACE FUNCTION queuety.do_chores(worker bigint, own_handlers text[],
 RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     v_now timestamptz := queuety.now();
+    v_recovered_at timestamptz := (SELECT max(ended_at) FROM queuety.recovery);
     -- After an outage, nobody is reaped until all have had a whole lease in which to renew.
-    v_steady interval := least(v_now - pg_postmaster_start_time(), (chores ->> 'steady_for')::double precision * interval '1 second');
+    v_steady interval := least(
+        v_now - greatest(pg_postmaster_start_time(), coalesce(v_recovered_at, v_now)),
+        (chores ->> 'steady_for')::double precision * interval '1 second');
     v_woken bigint[];
     v_arm_at timestamptz;
 BEGIN
+    IF v_recovered_at IS NULL THEN
+        INSERT INTO queuety.recovery VALUES (v_now);
+    END IF;
     PERFORM queuety.reap_worker(id) FROM (
         SELECT id FROM queuety.workers
         WHERE lease_until < v_now AND id <> worker AND (lease < v_steady OR status = 'stopped')

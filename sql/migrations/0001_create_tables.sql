@@ -136,6 +136,11 @@ CREATE TABLE queuety.workers (
     deferrals jsonb NOT NULL DEFAULT '{}'       -- handler: [reason, detail] for what it can't start now
 ) WITH (fillfactor = 30, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500);
 
+-- When a worker first found the database back. Recovery empties an unlogged table, and so does a failover;
+-- the server's own start time comes before recovery, and stays as it is when only a backend crashes.
+CREATE UNLOGGED TABLE queuety.recovery (ended_at timestamptz NOT NULL);
+INSERT INTO queuety.recovery VALUES ('epoch');
+
 CREATE TABLE queuety.handler_minutes (
     minute timestamptz NOT NULL,
     handler text COLLATE "C" NOT NULL,

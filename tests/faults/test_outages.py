@@ -126,6 +126,23 @@ async def test_nobody_is_reaped_for_an_outage_that_outlasts_the_lease(app, serve
         assert {id for (id,) in await app.db.fetch("SELECT id FROM queuety.workers")} == before
 
 
+@pytest.mark.parametrize("queuety_app", [remote.app], ids=["processes"])
+async def test_a_new_worker_reaps_nobody_for_the_time_that_recovery_took(app, env, server, workers):
+    slow_to_return = await workers.start()
+    job = await remote.held.dispatch()
+    await workers.ledger.wait_for("started")
+    slow_to_return.freeze()
+    async with crashed(server):
+        pass
+    await env.advance(600)  # from the server's start to the end of its recovery
+
+    assert await app.worker(queues=["other"]).flush() == 0
+    assert (await job.status()).status == "processing"
+    await env.advance(31)
+    await app.worker(queues=["other"]).flush()
+    assert (await job.status()).status == "pending"
+
+
 async def test_jobs_claimed_in_a_lost_reply_are_not_stranded(far_app, network, conn):
     attempts = []
 
@@ -244,6 +261,7 @@ async def test_connections_cut_at_any_moment_never_end_a_worker(app, conn):
         ("postgresql+asyncpg://ana:s3cret?more@{proxy}/db", "not a PostgreSQL URL"),
         ("postgresql://ana:more@s3cret@{proxy}/db", "not a PostgreSQL URL"),
         ("postgresql://ana:s3cret@{proxy}/db?sslmode=perhaps", "wrong option"),
+        ("postgresql://ana:s3cret@127.0.0.1:99999/db", "wrong option|127.0.0.1:99999"),
         ("host={directory} password=s3cret", "not a PostgreSQL URL"),
     ],
 )
