@@ -6,7 +6,8 @@ $$;
 
 -- Takes back the jobs of a worker that is gone, and removes it. A loss spends an attempt, unless the
 -- worker had stopped on purpose. A job lost twice, or on its last attempt, is a suspect: suspects never
--- share a worker, so only the one that kills them all runs out of attempts.
+-- share a worker, so only the one that kills them all runs out of attempts. So a last attempt is spared
+-- until its job has been set apart from all that were first lost with it.
 CREATE OR REPLACE FUNCTION queuety.reap_worker(worker bigint)
 RETURNS void LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
@@ -20,8 +21,10 @@ BEGIN
     WHERE v_died AND locktype = 'advisory' AND datname = current_database() AND usename = current_user
         AND (classid, objid, objsubid) = (hashtext('queuety.workers')::oid, (worker % 2147483647)::oid, 2);
     FOR v_job IN
-        SELECT id, claim, attempts < max_attempts OR is_suspect OR count(*) OVER () = 1 AS is_spent
-        FROM queuety.active_jobs WHERE worker_id = worker ORDER BY id
+        SELECT id, claim, attempts < max_attempts OR count(*) OVER () = 1
+            OR is_suspect AND (losses > 1 OR count(losses) OVER () = 1) AS is_spent
+        FROM queuety.active_jobs AS a, LATERAL (SELECT losses FROM queuety.jobs WHERE id = a.id OFFSET 0) AS j
+        WHERE worker_id = worker ORDER BY id
     LOOP
         IF v_died THEN
             UPDATE queuety.jobs SET losses = coalesce(losses, 0) + 1, is_suspect = losses IS NOT NULL OR attempts >= max_attempts

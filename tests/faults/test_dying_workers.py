@@ -164,3 +164,17 @@ async def test_a_job_that_kills_its_workers_is_buried_and_those_beside_it_are_no
     assert "its worker died" in (await ended)[1].error
     # A last attempt that was lost beside other jobs proves nothing, so it is made again.
     assert attempts <= len(workers.ledger.entries("poisoned")) <= max(attempts, 2)
+
+
+async def test_a_last_attempt_is_not_spent_by_a_neighbour_that_is_lost_again(app, env, conn, workers):
+    innocent = await remote.obstinate.options(max_attempts=1).dispatch(False)
+    await remote.held.dispatch()
+    for _ in range(2):
+        worker = await workers.start()
+        await workers.ledger.wait_for("started", 2, pid=worker.pid)
+        await worker.kill()
+        await end_leases(env, conn, worker.pid)
+
+    heir = await workers.start()
+    workers.ledger.note("open", to=heir.pid)
+    assert await innocent.result(timeout=20) == heir.pid
