@@ -68,7 +68,7 @@ BEGIN
             END IF;
         ELSIF cardinality(v_lanes) > 0 THEN
             RETURN QUERY SELECT * FROM queuety.claim_jobs(
-                worker, v_claim, room, queues, handlers, caps, needs, memory, takes_suspect, is_patient, v_lanes, v_walk.cut);
+                worker, v_claim, room, queues IS NOT NULL, handlers, caps, needs, memory, takes_suspect, is_patient, v_lanes, v_walk.cut);
         END IF;
         RETURN NEXT queuety.report_row(json_build_object(
             'claim', v_claim, 'now', date_part('epoch', queuety.now()), 'walked', v_walked, 'lanes', cardinality(v_lanes)));

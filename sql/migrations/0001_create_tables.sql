@@ -390,6 +390,16 @@ CREATE TYPE queuety.lane AS (
     is_suspect boolean
 );
 
+-- One group's lanes in one band, in the course of a claim.
+CREATE TYPE queuety.turn AS (
+    first_lane integer, last_lane integer, queue_scope integer, group_scope integer, priority smallint,
+    concurrency_limit integer,  -- the lowest of its lanes'
+    goes_whole boolean,         -- its jobs need not be weighed one by one
+    is_open boolean,            -- it may have more jobs that can start
+    is_served boolean,
+    next_place bigint
+);
+
 CREATE TYPE queuety.reservation AS (job_id bigint, priority smallint, cost_units bigint, rate_units bigint);
 
 -- A scope's limits, and its use.

@@ -106,3 +106,22 @@ BEGIN
     END IF;
     RETURN NULL;
 END $$;
+
+CREATE OR REPLACE FUNCTION queuety.is_limited(s queuety.scope)
+RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
+    SELECT coalesce(s.budget, s.rate) IS NOT NULL OR s.paused_until IS NOT NULL
+$$;
+
+-- Adds to each rate's window what a claim admitted, which is how its scopes differ from `before`.
+CREATE OR REPLACE FUNCTION queuety.record_starts(scopes queuety.scope[], before queuety.scope[], at timestamptz)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    v_scope queuety.scope;
+BEGIN
+    FOR k IN 1 .. cardinality(scopes) LOOP
+        v_scope := scopes[k];
+        CONTINUE WHEN v_scope.rate IS NULL OR v_scope.rate_total = (before[k]).rate_total;
+        INSERT INTO queuety.rate_starts VALUES (v_scope.key, at, v_scope.rate_total - (before[k]).rate_total,
+            v_scope.rate_total, at + v_scope.per * interval '1 second');
+    END LOOP;
+END $$;
