@@ -37,7 +37,6 @@ INSERT INTO queuety.workers (
     host, pid, queues, handlers, concurrency, lease, lease_until, backend_pid, claim_floor)
 VALUES ($1, $2, $3, $4, $5, $6, queuety.now() + $6, pg_backend_pid(), nextval('queuety.claims')) RETURNING id
 """
-NOTIFY_FREED = "SELECT queuety.notify_workers('f', '0', $1)"
 RESUME = "SELECT queuety.resume_worker($1, $2)"
 EXCHANGE = f"SELECT * FROM queuety.exchange({', '.join(f'${n}' for n in range(1, 21))})"
 PASSING_ERRORS = (asyncpg.TransactionRollbackError, asyncpg.LockNotAvailableError, asyncpg.QueryCanceledError)
@@ -78,7 +77,7 @@ class Exchange:
         self._services = services
         self._schedules = schedules
         self._walk = Walk()
-        self._sharing = Sharing()
+        self._sharing = Sharing(services.session)
         self._names: list[str] = []
         self._connection: int | None = None
         self._steady_since: float | None = None
@@ -162,9 +161,7 @@ class Exchange:
             elif len(self._names) != len(self._services.registry.handlers):
                 await self._publish()
             await self.outbox.pack(parcel, self.line, now)
-            if await self._send(parcel, time.monotonic()):
-                parcel = Parcel()  # it is delivered, whatever becomes of the hint
-                await self.line.fetch(NOTIFY_FREED, self.lease.worker_id)
+            await self._send(parcel, time.monotonic())
         except (DatabaseUnavailable, asyncpg.PostgresError) as error:
             await self._recover(parcel, error)
 
@@ -191,8 +188,7 @@ class Exchange:
         # With half at a time, handlers run while the database works on the other half.
         return max(0, min(room, max(32, (settings.concurrency + 1) // 2), 1000))
 
-    async def _send(self, parcel: Parcel, now: float) -> bool:
-        """True if it freed limited units and left them to others."""
+    async def _send(self, parcel: Parcel, now: float) -> None:
         is_first = not self._profiles_at
         chores = self._chores(now) if now >= self._chores_at or (self._has_more_due and parcel.mail) else None
         seconds_left = None if self.last_start is None else self.last_start - now
@@ -228,7 +224,7 @@ class Exchange:
         if report.is_gone:
             self.outbox.put_back(parcel)
             self._connection, self._claim_at = None, 0
-            return False
+            return
         began, now = now, time.monotonic()
         self._failures = 0
         if self.outbox.is_empty:
@@ -246,8 +242,8 @@ class Exchange:
         if report.gave_way:
             self.found_nothing = False
             self.hurry_claim(self._sharing.give_way())
-            return False
-        return self._sharing.has_left_units(row[7] for row in claimed)
+        else:
+            self._sharing.pass_on([row[7] for row in claimed], self.lease.worker_id)
 
     def _after_claim(
         self, report: Report, claimed: list[Any], offer: Offer, began: float, now: float

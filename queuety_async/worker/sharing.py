@@ -2,7 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 
+import asyncpg
+
+from queuety_async.errors import DatabaseUnavailable
+from queuety_async.store.batcher import Batcher
+from queuety_async.store.database import Session
+
+NOTIFY_FREED = "SELECT queuety.notify_workers('f', '0', $1)"
 PAUSES = (0.001, 0.002, 0.004, 0.008)
 
 
@@ -13,9 +21,10 @@ class Sharing:
     thinly over many, each exchange would move a job or two, and all would queue for one lock.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, session: Session) -> None:
         self.is_blocked = False
         """Whether a shared limit refused a job in the last claim."""
+        self._session = session
         self._pauses = 0
         self._freed: list[int] = []
 
@@ -31,8 +40,20 @@ class Sharing:
         self._pauses += 1
         return PAUSES[self._pauses - 1]
 
-    def has_left_units(self, claimed: Iterable[int | None]) -> bool:
-        """After a claim, or an exchange with no room for one: whether others should hear of freed units."""
+    def pass_on(self, claimed: list[int | None], worker_id: int) -> None:
+        """After a claim, or an exchange with no room for one: tell the others of freed units that it left."""
         self._pauses = 0
         freed, self._freed = self._freed, []
-        return bool(freed and Counter(freed) - Counter([used for used in claimed if used is not None]))
+        if freed and Counter(freed) - Counter([used for used in claimed if used is not None]):
+            # On another connection, so that the next exchange need not wait for it.
+            self._session.part(_hints).submit(worker_id)
+
+
+def _hints(session: Session) -> Batcher[int, None]:
+    async def send(worker_ids: list[int]) -> list[None]:
+        with suppress(DatabaseUnavailable, asyncpg.PostgresError):  # polling makes up for a lost hint
+            for worker_id in set(worker_ids):
+                await session.line.fetch(NOTIFY_FREED, worker_id)
+        return [None] * len(worker_ids)
+
+    return Batcher(session, send)
