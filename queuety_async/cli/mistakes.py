@@ -2,7 +2,8 @@
 
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import typer
 
@@ -20,6 +21,15 @@ class Mistake(QueuetyError):
 def printable(text: str) -> str:
     """`text` on one line, with whatever a terminal would obey spelled out."""
     return UNPRINTABLE.sub(lambda found: ascii(found.group())[1:-1], text)
+
+
+@contextmanager
+def needs_extra() -> Iterator[None]:
+    """Wrap the import of a module of ours that names the extra which it lacks."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise Mistake(str(error)) from error
 
 
 def exit_code(command: Callable[[], int | None]) -> int:

@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Annotated, Any, cast
 
 import typer
 
+from queuety_async.cli.connected import operator_app
 from queuety_async.cli.logs import LogLevel, set_up_logging
-from queuety_async.cli.mistakes import Mistake
+from queuety_async.cli.mistakes import Mistake, needs_extra
 from queuety_async.cli.process import child_command, run_here
 from queuety_async.cli.target import AppArgument, Dsn, Schema, find_app
 from queuety_async.cli.typers import commands
@@ -90,6 +92,9 @@ def work(
         str | None,
         setting("idle_grace", "TIME", "An adaptive pool shrinks after this much spare time. Default: 15."),
     ] = None,
+    metrics: Annotated[
+        str | None, setting("metrics", "[HOST:]PORT", "Serve Prometheus metrics, by default on 127.0.0.1.")
+    ] = None,
     log_level: LogLevel = "info",
     dsn: Dsn = None,
     schema: Schema = None,
@@ -125,9 +130,14 @@ def work(
         os.environ["QUEUETY_DSN"] = dsn
     app = find_app(path, dsn, schema)
     set_up_logging(log_level)
-    if pool is not None:
-        return run_pool(app, child_command(path, dsn, schema, options, log_level), options, pool)
-    return run_here(app, options, partial(Worker.once, **budget) if once or budget else Worker.run)
+    with ExitStack() as exits:
+        if metrics is not None:
+            with needs_extra():
+                from queuety_async.cli.metrics import serving_metrics
+            exits.enter_context(serving_metrics(metrics, app, operator_app(path, dsn, schema)))
+        if pool is not None:
+            return run_pool(app, child_command(path, dsn, schema, options, log_level), options, pool)
+        return run_here(app, options, partial(Worker.once, **budget) if once or budget else Worker.run)
 
 
 def _parsed(**given: Any) -> dict[str, Any]:

@@ -1,10 +1,11 @@
 """Serve the dashboard by itself."""
 
 import asyncio
-import logging
+import secrets
 import socket
+from base64 import b64decode
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from ipaddress import ip_address
 
 import anyio
@@ -16,8 +17,6 @@ from queuety_async.app import Queuety
 from queuety_async.dashboard.application import Dashboard
 from queuety_async.errors import InvalidDefinition
 from queuety_async.units import whole
-
-log = logging.getLogger("queuety")
 
 LOOPBACK_NAMES = ("localhost", "127.0.0.1", "[::1]")
 
@@ -35,22 +34,16 @@ async def serve(
     port: int = 8765,
     *,
     actions: bool = False,
+    password: str | None = None,
     on_ready: Callable[[str], object] | None = None,
 ) -> None:
     """Open `app` and serve its dashboard until cancelled. `on_ready` gets the URL; port 0 picks a free one.
 
-    There is no login. It answers only to `host` and to loopback names, so that another site can't reach
-    it by pointing a name of its own at this machine.
+    Browsers ask for `password`, under any user name. Without one, `host` must be a loopback address.
     """
     name = f"[{host}]" if ":" in host else host.lower()
-
-    def check_host(request: Request) -> bool:
-        asked = request.headers.get("host", "").lower()
-        if not {asked, asked.rpartition(":")[0]} & {name, *LOOPBACK_NAMES}:
-            raise HTTPException(400, f"This dashboard answers only as {name} or localhost.")
-        return True
-
-    dashboard = Dashboard(app, authorize=check_host, actions=actions)
+    authorize = _by_password(password) if password else _by_host(name)
+    dashboard = Dashboard(app, authorize=authorize, actions=actions)
     server = _Server(
         uvicorn.Config(
             dashboard,
@@ -63,10 +56,9 @@ async def serve(
             timeout_graceful_shutdown=2,
         )
     )
-    with _listen(host, whole(port, "port", minimum=0, maximum=65535)) as listener:
-        address, port = listener.getsockname()[:2]
-        if not ip_address(address).is_loopback:
-            log.warning("The dashboard has no login, and is open to all who can reach %s:%s.", name, port)
+    port = whole(port, "port", minimum=0, maximum=65535)
+    with _listen(host, port, only_loopback=not password) as listener:
+        port = listener.getsockname()[1]
         async with app:
             serving = asyncio.create_task(server.serve([listener]))
             try:
@@ -79,13 +71,43 @@ async def serve(
                     await serving
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _by_host(name: str) -> Callable[[Request], bool]:
+    """Another site must not get in by pointing a name of its own at this machine."""
+
+    def check(request: Request) -> bool:
+        asked = request.headers.get("host", "").lower()
+        if not {asked, asked.rpartition(":")[0]} & {name, *LOOPBACK_NAMES}:
+            raise HTTPException(400, f"This dashboard answers only as {name} or localhost.")
+        return True
+
+    return check
+
+
+def _by_password(password: str) -> Callable[[Request], bool]:
+    def check(request: Request) -> bool:
+        scheme, _, credentials = request.headers.get("authorization", "").partition(" ")
+        with suppress(ValueError):
+            given = b64decode(credentials).partition(b":")[2]
+            if scheme.lower() == "basic" and secrets.compare_digest(given, password.encode()):
+                return True
+        challenge = {"WWW-Authenticate": 'Basic realm="Queuety", charset="UTF-8"'}
+        raise HTTPException(401, "This dashboard needs its password.", challenge)
+
+    return check
+
+
+def _listen(host: str, port: int, *, only_loopback: bool) -> socket.socket:
     if not host:
         raise InvalidDefinition("The dashboard's host is empty. Give an address, such as 127.0.0.1.")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
+        *_, address = socket.getaddrinfo(host, port, family, socket.SOCK_STREAM)[0]
+        if only_loopback and not ip_address(address[0]).is_loopback:
+            raise InvalidDefinition(
+                f"On {host}, other machines could see every payload, so the dashboard needs a password: "
+                "QUEUETY_DASHBOARD_PASSWORD for the command, or password= for serve()."
+            )
+        listener = socket.create_server(address, family=family)
     except OSError as error:
         raise InvalidDefinition(
             f"The dashboard can't listen on {host}:{port}: {error.strerror}. Choose another host or port."

@@ -45,7 +45,7 @@ class Metrics:
             registry=registry,
         )
         registry.register(self)
-        app.middleware(self._timed)
+        app.middleware(self.time_attempt)
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         if scope["type"] == "http":
@@ -63,7 +63,8 @@ class Metrics:
         except (DatabaseUnavailable, TimeoutError):
             self._gauges = [GaugeMetricFamily(*UP, value=0)]
 
-    async def _timed(self, context: Context, call_next: Callable[[], Awaitable[object]]) -> object:
+    async def time_attempt(self, context: Context, call_next: Callable[[], Awaitable[object]]) -> object:
+        """The middleware that fills the histogram."""
         outcome, started = "failed", time.perf_counter()
         try:
             value = await call_next()

@@ -1,12 +1,15 @@
 import asyncio
 import logging
 import signal
+import socket
 
 import psutil
 import pytest
 
+from queuety_async import Queuety
 from queuety_async.cli import work
 from queuety_async.cli.logs import PlainText
+from queuety_async.cli.metrics import Scrape
 from queuety_async.cli.root import load
 from queuety_async.worker.settings import WorkerOptions
 from tests.cli.processes import line_with, page, started
@@ -20,6 +23,13 @@ APP = """
     @app.job
     async def whoami():
         return os.getpid()
+"""
+METRICS = """
+    from prometheus_client import Gauge
+    from queuety_async.integrations.prometheus import Metrics
+
+    Metrics(app)
+    Gauge("own", "The program's own.")
 """
 
 
@@ -121,6 +131,34 @@ async def test_a_pools_children_get_the_options_but_no_dsn_on_their_command_line
         assert not any("postgres" in word for child in children for word in child.cmdline())
         pool.send_signal(signal.SIGTERM)
         assert await pool.wait() == 0
+
+
+@pytest.mark.parametrize("flags", [(), pytest.param(("--workers", 1), marks=pytest.mark.slow)])
+async def test_a_worker_serves_metrics_also_if_the_program_has_its_own(queuety, app, write_module, flags):
+    module = write_module(APP + METRICS)
+    async with started("work", module, "--metrics", 0, *flags) as process:
+        port = (await line_with(process, "metrics on 127.0.0.1")).split()[-1].rstrip(".")
+        await line_with(process, "Working on")
+        await (await app.jobs.dispatch("whoami")).result(timeout=30)
+        lines = (await asyncio.to_thread(page, f"http://127.0.0.1:{port}/metrics")).decode().splitlines()
+        process.send_signal(signal.SIGTERM)
+        assert await process.wait() == 0
+    assert {"queuety_database_up 1.0", 'queuety_workers{status="working"} 1.0', "own 0.0"} <= set(lines)
+    attempts = 'queuety_attempt_seconds_count{handler="whoami",outcome="returned"} 1.0'
+    assert lines.count(attempts) == (0 if flags else 1)
+
+
+async def test_a_scrape_says_when_the_database_cannot_be_read(env):
+    scrape = Scrape(Queuety(), Queuety(env.dsn, schema="missing", migrate=False))
+    [up] = [each for each in await asyncio.to_thread(scrape.collect) if each.name == "queuety_database_up"]
+    assert up.samples[0].value == 0
+
+
+async def test_a_wrong_metrics_address_gets_one_line(offline, module, given):
+    for address in ("localhost", "70000"):
+        assert "--metrics takes" in await offline.refusal("work", module, "--metrics", address)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "in use" in await offline.refusal("work", module, "--metrics", taken.getsockname()[1])
 
 
 async def test_the_dashboard_is_served_until_it_is_stopped(queuety):

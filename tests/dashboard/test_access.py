@@ -92,6 +92,21 @@ async def test_standalone_it_listens_on_loopback_checks_the_host_and_stops_when_
         assert not [task for task in asyncio.all_tasks() if "uvicorn" in repr(task)]
 
 
+@pytest.mark.parametrize("password", [None, ""])
+async def test_beyond_loopback_it_does_not_listen_without_a_password(app, monkeypatch, password):
+    monkeypatch.setattr(socket, "create_server", lambda *_, **__: pytest.fail("it listened"))
+    with pytest.raises(InvalidDefinition, match="needs a password"):
+        await serve(app, "0.0.0.0", password=password)
+
+
+async def test_with_a_password_it_serves_only_those_who_give_it(app):
+    async with served(app, password="żółć:1") as url, httpx.AsyncClient(trust_env=False) as client:
+        for options in ({}, {"auth": ("ana", "żółć")}, {"headers": {"authorization": "Basic x"}}):
+            refused = await client.get(url, **options)
+            assert (refused.status_code, refused.headers["www-authenticate"][:5]) == (401, "Basic")
+        assert (await client.get(url, auth=("ana", "żółć:1"), headers={"host": "ops"})).status_code == 200
+
+
 async def test_a_port_that_is_taken_is_named(app):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
