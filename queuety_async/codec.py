@@ -8,8 +8,9 @@ from typing import Any
 import msgspec
 
 from queuety_async.errors import InvalidPayload
+from queuety_async.readers import NOTHING, Reader, is_pydantic
 from queuety_async.value_checks import LARGEST_VALUE as LARGEST_VALUE
-from queuety_async.value_checks import NOTHING, Reader, check, is_pydantic
+from queuety_async.value_checks import check
 
 # Errors are logged, and a log must hold no payload.
 QUOTED_VALUE = re.compile(r"^(Invalid (?:enum )?value) .*?(?=( - at `[^`]*`)?$)", re.DOTALL)

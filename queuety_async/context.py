@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from queuety_async import codec
 from queuety_async.errors import InvalidPayload, InvalidTransition
+from queuety_async.readers import reader_of
 from queuety_async.text import checked_name
 from queuety_async.units import whole
-from queuety_async.value_checks import reader_of
 
 if TYPE_CHECKING:
     import asyncpg

@@ -4,18 +4,19 @@ import dataclasses
 import enum
 import math
 import re
-import types
 import typing
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from datetime import datetime, time, timedelta
 from functools import lru_cache
 from itertools import islice
-from typing import Any, Final, NamedTuple, TypeAlias
+from typing import Any
 
 import msgspec
 
 from queuety_async.errors import InvalidPayload
 from queuety_async.plain_values import plain_size
+from queuety_async.readers import NOTHING, PYDANTIC, Members, Reader, is_pydantic, reader_of, restores
 from queuety_async.text import brief
 
 LARGEST_VALUE = 64 * 1024 * 1024
@@ -25,25 +26,7 @@ WORTH_REMEMBERING = 256
 LONG_LIST = 1024
 LONGEST_PATH = 12
 SURROGATE = re.compile("[\ud800-\udfff]")
-JSON_TYPES = {Any, object, str, int, float, bool, list, dict, tuple, type(None), Mapping, Sequence}
-CONTAINERS = {list, tuple, set, frozenset, dict, Mapping, Sequence}
-UNIONS = {typing.Union, types.UnionType}
 TOO_LARGE = "it takes more than the limit of 64 MiB as JSON"
-
-# What will read a value back, and so which types beyond JSON's own it may have.
-NOTHING: Final = 0
-ANNOTATION: Final = 1
-PYDANTIC: Final = 2
-
-
-class Members(NamedTuple):
-    """An annotation of a container that restores only some members, such as `tuple[date, Any]`."""
-
-    each: "Reader"
-    by_position: "tuple[Reader, ...]" = ()
-
-
-Reader: TypeAlias = int | Members
 
 # A part that is referred to many times is walked once. Keeping it keeps its id from being reused.
 Measured = dict[tuple[int, Reader, int], tuple[int, object]]
@@ -53,40 +36,6 @@ class _Unfit(Exception):
     def __init__(self, why: str) -> None:
         super().__init__(why)
         self.path: list[object] = []
-
-
-def is_pydantic(kind: object) -> bool:
-    return hasattr(kind, "model_validate_json")
-
-
-def restores(annotation: Any) -> bool:
-    """Whether an annotation names some type that JSON lacks, and so brings such values back."""
-    origin, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
-    if origin is typing.Annotated:
-        return restores(arguments[0])
-    if origin is typing.Literal:
-        return any(isinstance(choice, enum.Enum) for choice in arguments)
-    if origin is not Ellipsis and origin not in JSON_TYPES and origin not in UNIONS:
-        return True
-    return any(map(restores, arguments))
-
-
-def reader_of(annotation: Any) -> Reader:
-    if not restores(annotation):
-        return NOTHING
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    kinds = [kind for kind in arguments if kind is not Ellipsis and kind is not type(None)]
-    if origin is typing.Annotated or (origin in UNIONS and len(kinds) == 1):
-        return reader_of(kinds[0])
-    if origin is tuple and Ellipsis not in arguments:
-        return Members(NOTHING, tuple(map(reader_of, arguments)))
-    if (
-        kinds
-        and origin in CONTAINERS
-        and (each := reader_of(arguments[-1] if len(kinds) > 1 else kinds[0])) != ANNOTATION
-    ):
-        return Members(each)
-    return ANNOTATION
 
 
 def check(value: object, what: str, reader: Reader, name: str | None = None) -> int:
@@ -217,7 +166,12 @@ def _fields(value: Any) -> dict[str, Any] | None:
     if names is None:
         return None
     unset = msgspec.UNSET
-    return {name: field for name in names if (field := getattr(value, name, unset)) is not unset}
+    fields = {name: field for name in names if (field := getattr(value, name, unset)) is not unset}
+    # In a dataclass that msgspec has read, defaults stay on the class, and it would not write those.
+    own = getattr(value, "__dict__", fields)
+    if not own.keys() >= fields.keys() and dataclasses.is_dataclass(kind):
+        own.update(fields | own)
+    return fields
 
 
 @lru_cache(maxsize=1024)
@@ -250,6 +204,8 @@ def _measure_other(value: Any, reader: Reader, depth: int, measured: Measured) -
         return _measure(value.value, reader, depth, measured)
     if hasattr(value, "get_secret_value"):
         raise _Unfit(f"a {name} would be stored masked. Pass a reference to the secret instead")
+    if isinstance(value, datetime | time) and (value.utcoffset() or timedelta()) % timedelta(minutes=1):
+        raise _Unfit(f"a {name}'s offset would be rounded to whole minutes. Convert it to UTC")
     if reader == PYDANTIC:
         return len(value) if isinstance(value, bytes | str) else 1
     try:

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from queuety_async import codec, value_checks
+from queuety_async import codec, readers, value_checks
 from queuety_async.errors import InvalidDefinition, InvalidPayload
 
 Parameter = inspect.Parameter
@@ -51,11 +51,11 @@ class Signature:
             ) from error
 
     @cached_property
-    def _readers(self) -> dict[str, value_checks.Reader]:
-        return {name: value_checks.reader_of(self.hints.get(name, Any)) for name in (*self.named, "return")}
+    def _readers(self) -> dict[str, readers.Reader]:
+        return {name: readers.reader_of(self.hints.get(name, Any)) for name in (*self.named, "return")}
 
     @cached_property
-    def _argument_readers(self) -> dict[str, value_checks.Reader]:
+    def _argument_readers(self) -> dict[str, readers.Reader]:
         """Annotations that no worker could read are refused here, before a job is stored."""
         _ = self.decode_arguments
         return self._readers
@@ -87,7 +87,7 @@ class Signature:
         size = 0
         for name, value in arguments.items():
             if type(value) is not int or value.bit_length() > 64:
-                reader = self._argument_readers.get(name, value_checks.NOTHING)
+                reader = self._argument_readers.get(name, readers.NOTHING)
                 size += value_checks.check(value, self._arguments, reader, name)
                 if size > codec.LARGEST_VALUE:
                     raise InvalidPayload(f"{self._arguments} take more than the limit of 64 MiB as JSON.")
@@ -100,7 +100,7 @@ class Signature:
             if name not in self._required and (names is None or name in names):
                 try:
                     defaults[name] = msgspec.Raw(
-                        codec.encode(parameter.default, name, restored_by=value_checks.ANNOTATION)
+                        codec.encode(parameter.default, name, restored_by=readers.ANNOTATION)
                     )
                 except InvalidPayload:
                     continue

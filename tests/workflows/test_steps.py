@@ -268,3 +268,18 @@ async def test_a_state_dispatched_by_alias_does_not_hide_what_a_step_returned(ap
 
     status = await outcome(app, app.workflow("w").then(count).then(count), {"retryCount": 0})
     assert status.state["retry_count"] == 2
+
+
+@dataclass
+class Counted:
+    tries: int = 0
+    name: str = ""
+
+
+async def test_a_typed_state_that_is_returned_brings_its_defaults(app):
+    @app.step
+    async def keep(state: Counted) -> Counted:
+        return state
+
+    status = await outcome(app, app.workflow("w").then(keep), {"name": "a"})
+    assert status.state == {"name": "a", "tries": 0}
