@@ -6,6 +6,8 @@ from contextlib import AbstractAsyncContextManager
 from datetime import timedelta
 from typing import Any, ParamSpec, Protocol, Self, TypeVar, Unpack, get_args, overload
 
+import asyncpg
+
 from queuety_async.errors import InvalidDefinition
 from queuety_async.jobs.catalog import Jobs
 from queuety_async.jobs.dispatch import JobCall
@@ -85,8 +87,15 @@ class Queuety:
             raise InvalidDefinition(
                 f"dsn must be a string, not a {type(dsn).__name__}. Pass a pool as pool=."
             )
-        if resources is not None and not callable(resources):
-            raise InvalidDefinition("resources must be a function that returns an async context manager.")
+        if not isinstance(pool, asyncpg.Pool | None):
+            raise InvalidDefinition(f"pool must be an asyncpg pool, not a {type(pool).__name__}.")
+        if not isinstance(migrate, bool):
+            raise InvalidDefinition(f"migrate must be True or False, not {migrate!r}.")
+        if inspect.isasyncgenfunction(resources) or not (resources is None or callable(resources)):
+            raise InvalidDefinition(
+                "resources must be a function that returns an async context manager, "
+                "such as one decorated with @asynccontextmanager."
+            )
         self.db = Database(
             Settings(dsn, checked_schema(schema), pool, listen_dsn, whole(pool_size, "pool_size"), migrate)
         )

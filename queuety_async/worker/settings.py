@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, TypedDict
 
 from queuety_async.errors import InvalidDefinition
+from queuety_async.jobs.options import refuse_unknown
 from queuety_async.text import checked_name
 from queuety_async.units import MOST_MEGABYTES, Duration, seconds, whole
 
@@ -44,10 +45,9 @@ class WorkerSettings:
 
     @classmethod
     def checked(cls, options: WorkerOptions) -> "WorkerSettings":
+        refuse_unknown(options, "A worker", WorkerOptions)
         given: dict[str, Any] = {}
         for name, value in options.items():
-            if name not in CHECKS:
-                raise InvalidDefinition(f"A worker has no option {name!r}. It takes {', '.join(CHECKS)}.")
             if value is not None or getattr(cls, name) is not None:
                 given[name] = CHECKS[name](value, name)
         settings = cls(**given)

@@ -148,12 +148,19 @@ async def test_opening_deletes_no_handler_that_the_app_does_not_declare(env, ope
     assert (await job.status()).queue == "math"
 
 
+async def undecorated():
+    yield
+
+
 @pytest.mark.parametrize(
     ("options", "culprit"),
     [
         ({"schema": 'a"; --'}, "schema"),
         ({"dsn": object()}, "dsn"),
         ({"resources": {}}, "resources"),
+        ({"resources": undecorated}, "@asynccontextmanager"),
+        ({"migrate": "false"}, "migrate"),
+        ({"pool": "postgresql:///shop"}, "pool"),
         ({"pool_size": 0}, "pool_size"),
         ({"retention": -1}, "retention"),
         ({"queue_cost_budgets": {"mail": 0}}, "mail"),
