@@ -26,16 +26,15 @@ SELECT workflow_id FROM queuety.workflow_dispatch_keys AS k WHERE idempotency_ke
 """
 PURGE = """
 WITH batch AS (
-    SELECT max(id) AS last,
-        array_agg(id) FILTER (WHERE NOT queuety.is_needed(id, parent_id, nullif(root_id, id))) AS ids
+    SELECT max(id) AS last, array_agg(id) AS ids
     FROM (
-        SELECT id, parent_id, root_id FROM queuety.{view}
+        SELECT id FROM queuety.{view}
         WHERE id > $1 AND status = $2 AND finished_at <= queuety.now() - $3 * interval '1 second'
             AND ($4::text IS NULL OR name = $4)
         ORDER BY id LIMIT 200
     ) AS found
 )
-SELECT last, queuety.delete_runs(ids) FROM batch WHERE last IS NOT NULL
+SELECT last, queuety.delete_unneeded_runs(ids) FROM batch WHERE last IS NOT NULL
 """
 
 

@@ -12,8 +12,11 @@ BEGIN
     RETURN coalesce(cardinality(ids), 0);
 END $$;
 
--- Whether an ended run must stay: a run waits for it, one of its handlers is still stopping, it links
--- an unfinished run to its tree, or its parent can still come back for its result.
+-- Whether an ended run must stay: a run waits for it, one of its handlers is still stopping, its parent
+-- can still come back for its result, or it leads to a run that is unfinished or may be retried.
+--
+-- The walk stops after 8 levels, since a run that dispatches itself makes a chain without end. What may
+-- lie deeper keeps every link below a run that stays, but not the top, so such a chain loses its old end.
 CREATE OR REPLACE FUNCTION queuety.is_needed(run bigint, parent bigint, root bigint)
 RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -21,7 +24,35 @@ BEGIN
         OR EXISTS (SELECT FROM queuety.jobs WHERE run_id = run)
         OR EXISTS (SELECT FROM queuety.runs WHERE id = parent AND status NOT IN ('completed', 'cancelled'))
         OR EXISTS (SELECT FROM queuety.runs WHERE id = root AND finished_at IS NULL)
-        OR EXISTS (SELECT FROM queuety.runs WHERE parent_id = run AND finished_at IS NULL);
+        OR EXISTS (
+            WITH RECURSIVE below AS (
+                SELECT run AS id, 0 AS depth, false AS is_live, false AS is_failed
+                UNION ALL
+                SELECT child.id, depth + 1, child.finished_at IS NULL, child.status = 'failed' FROM below, LATERAL (
+                    SELECT id, finished_at, status FROM queuety.runs WHERE parent_id = below.id OFFSET 0
+                ) AS child WHERE depth < 8
+            )
+            SELECT FROM below WHERE is_live OR EXISTS (SELECT FROM queuety.runs WHERE id = parent)
+                AND (depth = 8 OR is_failed AND (SELECT status FROM queuety.runs WHERE id = run) <> 'failed'));
+END $$;
+
+-- Removes those of the ended runs that nothing needs, from the top of each tree down, and returns how many.
+CREATE OR REPLACE FUNCTION queuety.delete_unneeded_runs(ids bigint[])
+RETURNS integer LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    v_run record;
+    v_going bigint[] := '{}';
+BEGIN
+    -- Not by id: a run that starts children as it is dispatched draws theirs first.
+    FOR v_run IN
+        SELECT id, parent_id, root_id FROM queuety.runs WHERE id = ANY (ids) ORDER BY created_at, parent_id NULLS FIRST
+    LOOP
+        CONTINUE WHEN queuety.is_needed(
+            v_run.id, CASE WHEN v_run.parent_id <> ALL (v_going) THEN v_run.parent_id END, v_run.root_id);
+        v_going := v_going || ARRAY(
+            SELECT id FROM queuety.runs WHERE id = v_run.id AND finished_at IS NOT NULL FOR UPDATE SKIP LOCKED);
+    END LOOP;
+    RETURN queuety.delete_runs(v_going);
 END $$;
 
 -- Removes those of the runs that have ended, with all that they stored but their idempotency keys.
@@ -85,15 +116,14 @@ BEGIN
             AND NOT EXISTS (SELECT FROM queuety.jobs AS j WHERE j.after_id = f.id OFFSET 0)
         ORDER BY finished_at LIMIT 2000));
 
-    SELECT array_agg(r.id) FILTER (WHERE r.status = 'completed' AND NOT queuety.is_needed(r.id, r.parent_id, r.root_id)),
-        (array_agg(r.finished_at))[200], (array_agg(r.id))[200]
+    SELECT array_agg(r.id) FILTER (WHERE r.status = 'completed'), (array_agg(r.finished_at))[200], (array_agg(r.id))[200]
     INTO v_expired, purge_expired.at, purge_expired.id
     FROM (
-        SELECT runs.id, status, finished_at, parent_id, root_id FROM queuety.runs
+        SELECT runs.id, status, finished_at FROM queuety.runs
         WHERE finished_at >= after AND finished_at < v_now - keep AND (finished_at, runs.id) > (after, purge_expired.after_id)
         ORDER BY finished_at, runs.id LIMIT 200
     ) AS r;
-    PERFORM queuety.delete_runs(v_expired);
+    PERFORM queuety.delete_unneeded_runs(v_expired);
     IF purge_expired.at IS NULL AND (v_jobs = 2000 OR v_starts = 5000) THEN
         purge_expired.at := v_now;
         purge_expired.id := 0;
