@@ -58,10 +58,7 @@ SELECT array_agg(id ORDER BY k), queuety.notify_workers('j', min(id)::text) FROM
 ) AS added
 """
 TAKE_TURN = "SELECT pg_advisory_xact_lock(hashtext('queuety.keyed_batches'), 0)"
-FIND_MISSING = """
-SELECT id FROM unnest($1::bigint[]) AS wanted (id)
-WHERE NOT EXISTS (SELECT FROM queuety.job_status WHERE id = wanted.id OFFSET 0)
-"""
+FIND_MISSING = "SELECT id FROM unnest($1::bigint[]) AS id WHERE NOT queuety.has_job(id)"
 
 
 class JobCall(Generic[R_co]):

@@ -18,10 +18,7 @@ EXPLAIN = """
 SELECT j.status, w.reason, w.detail, w.scope, w.used, w.reserved, w.allowed, w.needed, w.until
 FROM queuety.job_status AS j LEFT JOIN queuety.waiting_jobs AS w ON w.id = $1 WHERE j.id = $1
 """
-CANCEL = """
-SELECT queuety.cancel_jobs(
-    ARRAY(SELECT id FROM queuety.jobs WHERE id = $1 AND run_id IS NULL), 'cancel() was called')
-"""
+CANCEL = "SELECT queuety.cancel_lone_job($1, 'cancel() was called')"
 
 
 def _endings(session: Session) -> Endings:

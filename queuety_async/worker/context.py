@@ -19,7 +19,7 @@ ATTACH = """
 INSERT INTO queuety.attachments SELECT $3, $4, $5, $6 WHERE queuety.holds_claim($1, $2)
 ON CONFLICT (owner_id, kind, name) DO UPDATE SET value = excluded.value RETURNING true
 """
-FETCH = "SELECT value FROM queuety.attachments WHERE owner_id = $1 AND kind = $2 AND name = $3"
+FETCH = "SELECT queuety.read_attachment($1, $2, $3)"
 
 StopReason = Literal["timeout", "cancelled", "release"]
 

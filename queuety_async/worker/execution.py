@@ -26,8 +26,8 @@ from queuety_async.workflows.step_handler import SECOND_PARAMETER, StepHandler
 
 log = logging.getLogger("queuety")
 
-READ_PAYLOAD = "SELECT payload FROM queuety.jobs WHERE id = $1"
-READ_STATE = "SELECT coalesce(state, initial_state) FROM queuety.runs WHERE id = $1"
+READ_PAYLOAD = "SELECT queuety.read_payload($1)"
+READ_STATE = "SELECT queuety.read_state($1)"
 # An older snapshot sees no renewal. There the lock alone tells, since it fails if the worker was reaped.
 HOLD_WORKER = """
 SELECT FROM queuety.workers WHERE id = $1
