@@ -2,13 +2,13 @@
 
 import asyncio
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import msgspec
 
 from queuety_async import codec
 from queuety_async.context import running
-from queuety_async.errors import DatabaseUnavailable
 from queuety_async.jobs.dispatch import all_or_none
 from queuety_async.jobs.handler import Registry
 from queuety_async.resources.ceilings import Ceilings, Need
@@ -109,18 +109,10 @@ async def dispatch_runs(
     if not trees:
         return await all_or_none(session, children, RunCall, connection, insert, _has_key)
     connection = children[0].connection if connection is None else connection
-    counted = await descendants.count(session, trees, [call.key for call in children], connection)
-    try:
-        ids: list[int] = await all_or_none(session, children, RunCall, connection, insert, _has_key)
-    except DatabaseUnavailable:  # they may exist, so they stay counted
-        raise
-    except Exception:
-        await descendants.uncount(session, trees, counted)
-        raise
-    created = sum(id > 0 for id in ids)
-    await descendants.uncount(session, trees, counted - created)
-    await descendants.uncount_on_rollback(session, trees, created, connection)
-    return ids
+    create = partial(all_or_none, session, children, RunCall, connection, insert, _has_key)
+    return await descendants.create_counted(
+        session, trees, [call.key for call in children], connection, create
+    )
 
 
 def _has_key(call: RunCall) -> bool:

@@ -11,12 +11,13 @@ from queuety_async.jobs.handler import Registry
 from queuety_async.store.database import AnyConnection
 from queuety_async.store.link import Link
 from queuety_async.workflows.commit import document, is_idle
+from queuety_async.workflows.descendants import note_hold
 from queuety_async.workflows.events import Event
 from queuety_async.workflows.move import Move
 from queuety_async.workflows.planner import Definitions, Errand, plan
 from queuety_async.workflows.run import Run
 
-LOCK = "SELECT FROM queuety.runs WHERE id = $1 FOR NO KEY UPDATE"
+LOCK = "SELECT queuety.lock_run($1)"
 COMMIT = "SELECT ids, woken FROM queuety.commit_alone($1)"
 BATCH = 500
 
@@ -75,7 +76,10 @@ async def _try(
     move = errand.decided()
     if is_idle(move):
         return move, []
-    [(ids, woken)] = await link.fetch(COMMIT, codec.dump(document([move])))
+    changes = document([move])
+    [(ids, woken)] = await link.fetch(COMMIT, codec.dump(changes))
+    if "tree_uses" in changes and move.run.trees and is_machine is not None:  # nothing follows a completion
+        await note_hold(link, move.run.trees)
     return (move, woken or []) if ids[0] else None
 
 
