@@ -1,6 +1,11 @@
 """Decide what becomes of a job whose attempt raised."""
 
+import itertools
+import random
+import time
 import traceback
+from collections.abc import Iterator
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -18,6 +23,8 @@ if TYPE_CHECKING:
 
 OWN_BUDGETS = ("max_spend", "max_tree_spend", "max_tree_workflows")
 LONGEST_TRACEBACK = 16_000
+FREE_CONFLICTS = 10
+"""There is a limit, since a handler can cause one each time, as by signalling its own run from outside."""
 
 
 def passes_run_limit(error: BaseException) -> bool:
@@ -44,6 +51,12 @@ def outcome_of(job: "Execution", error: BaseException) -> Outcome:
             return Outcome(job.job_id, job.claim, None, "release", delay=delay, pause=cause.pause)
         except InvalidDefinition as mistake:
             cause = mistake
+    elif job.open_transaction is not None and job.open_transaction.is_our_conflict(cause):
+        conflicts = next(_conflicts(job.services.session.address.schema, job.job_id))
+        if conflicts <= FREE_CONFLICTS:
+            # Attempts that overlap conflict again, so they spread out in steps of their own length.
+            spread = min(3600, (time.monotonic() - job.batch.started) * 2**conflicts)
+            return Outcome(job.job_id, job.claim, None, "release", delay=random.uniform(0, spread))
     outcome = Outcome(
         job.job_id, job.claim, None, "buried", error=described(cause), traceback=_traceback(error)
     )
@@ -53,6 +66,11 @@ def outcome_of(job: "Execution", error: BaseException) -> Outcome:
     else:
         outcome.hook = hook_spec(job.handler)
     return outcome
+
+
+@lru_cache(maxsize=10_000)
+def _conflicts(schema: str, job_id: int) -> Iterator[int]:
+    return itertools.count(1)
 
 
 def _steering(error: BaseException) -> BaseException:

@@ -4,6 +4,8 @@ import asyncio
 from contextlib import AsyncExitStack, suppress
 from typing import Any
 
+import asyncpg
+
 from queuety_async.errors import DatabaseUnavailable, InvalidDefinition, InvalidTransition
 from queuety_async.store.address import close
 from queuety_async.store.database import Session
@@ -13,6 +15,7 @@ from queuety_async.store.link import Link
 MARK = "SELECT queuety.mark_transaction($1)"
 # A worker that freezes from here on must not keep its job and its run locked past its lease.
 LIMIT_IDLING = "SELECT set_config('idle_in_transaction_session_timeout', $1, true)"
+CONFLICTS = (asyncpg.SerializationError.sqlstate, asyncpg.DeadlockDetectedError.sqlstate)
 
 
 class _RollBack(Exception):
@@ -31,7 +34,7 @@ class HandlerTransaction:
     def __init__(self, given: Any) -> None:
         self.given = given
         self._exits = AsyncExitStack()
-        self._is_begun = False
+        self._is_begun = self._is_completing = False
         self._joined: object = None
         self._beginning = asyncio.Lock()
 
@@ -77,7 +80,14 @@ class HandlerTransaction:
             )
         if hasattr(self.given, "flush"):
             await self.given.flush()
+        self._is_completing = True
         await self.link.fetch(LIMIT_IDLING, f"{min(lease_seconds, 86_400) * 1000:.0f}")
+
+    def is_our_conflict(self, error: BaseException) -> bool:
+        """Whether a statement of ours lost to another transaction. SQLAlchemy wraps the errors of its own."""
+        if self._is_completing:
+            return getattr(getattr(error, "orig", error), "sqlstate", None) in CONFLICTS
+        return self.given is not None and isinstance(error, asyncpg.SerializationError)
 
     def _given_transaction(self) -> object:
         """After a commit, SQLAlchemy begins another, and our connection may be a stranger's by then."""
