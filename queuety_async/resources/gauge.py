@@ -47,6 +47,8 @@ class Gauge:
         if not profile.is_known or before - self.baseline > NOISE or now - self.sampled_at >= SAMPLE_EVERY:
             self.sample(now)
         drop, drops = before - self.rss, profile.drops
+        if in_thread and drop <= NOISE and self.grew_at >= started and self._learners() == [profile]:
+            return  # a thread frees its memory before its end is heard of, so an earlier sample saw the drop
         # Another handler may have freed it, but hardly twice in a row.
         size = min(drop, drops[-1] if drops else 0)
         if in_thread:  # they free their memory side by side, so one drop may be several jobs'

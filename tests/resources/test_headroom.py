@@ -182,3 +182,21 @@ async def test_a_job_waits_for_max_memory_while_another_runs(app, gates, start_w
     assert "under max_memory_mb; this job needs about 600 MB" in str(await waits_for(job, "memory"))
     gates.open_all()
     await job.result(20)
+
+
+def test_what_a_thread_takes_is_not_forgotten_when_samples_see_it_freed_before_its_job_ends(monkeypatch):
+    rss = 50 * MB
+    monkeypatch.setattr("queuety_async.resources.gauge.process_memory", lambda: rss)
+    monkeypatch.setattr("queuety_async.resources.gauge.highest_process_memory", lambda: 0)
+    headroom = Headroom(16, 350 * MB, 32 * MB, None)
+    profile = headroom.profiles["plain"] = Profile("plain", None)
+    profile.running = 5  # they allocate late, so only one of them holds its memory at a time
+    for second in range(8):
+        rss += 50 * MB
+        headroom.sample(second + 0.1)
+        rss -= 50 * MB
+        if second:
+            headroom.sample(second + 0.2)
+        headroom.ended(profile, second, True, True, second + 0.3)
+        offer = headroom.offer(11, False, None, second + 0.3)
+        assert offer.caps == [0], "a sixth job doesn't fit"
