@@ -1,7 +1,7 @@
 import dataclasses
 import re
 from collections import OrderedDict
-from datetime import date
+from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
 from typing import Annotated, Any
 
@@ -144,3 +144,11 @@ async def test_every_way_in_refuses_with_the_path_and_stores_nothing(app):
     status = await run.status()
     assert (status.status, status.state, await run.artifacts()) == ("failed", {}, {})
     assert re.search(f"output of 'store'.*{path}", status.error)
+
+
+def test_an_offset_that_would_be_rounded_is_refused():
+    async def handler(when: datetime): ...
+
+    local_mean_time = timezone(timedelta(minutes=19, seconds=32))
+    with pytest.raises(InvalidPayload, match=r"at \$.when, .*whole minutes"):
+        Queuety().job(handler).bind(datetime(1900, 1, 1, tzinfo=local_mean_time))
