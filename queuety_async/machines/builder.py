@@ -15,7 +15,7 @@ from queuety_async.units import Duration, seconds
 from queuety_async.workflows.blueprint import Blueprint
 from queuety_async.workflows.dispatch import dispatch_run
 from queuety_async.workflows.state import END
-from queuety_async.workflows.step_handler import AnyStep, work
+from queuety_async.workflows.step_handler import ValueStep, work
 
 
 class Machine(Blueprint):
@@ -62,7 +62,7 @@ class Machine(Blueprint):
         self._last("after", once=True)
         return self._amended(after=(seconds(duration, "after"), checked_name(target, "a target")))
 
-    def action(self, step: AnyStep, *, on_error: str | None = None, **options: Unpack[WorkOptions]) -> Self:
+    def action(self, step: ValueStep, *, on_error: str | None = None, **options: Unpack[WorkOptions]) -> Self:
         """Run `step(state, event)` on entry. Its output is merged, and `_event` in it fires a transition."""
         self._last("action", once=True)
         target = None if on_error is None else checked_name(on_error, "on_error")

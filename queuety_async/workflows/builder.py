@@ -29,7 +29,7 @@ from queuety_async.workflows.step_arguments import (
     optional_key,
     step_name,
 )
-from queuety_async.workflows.step_handler import AnyStep, work
+from queuety_async.workflows.step_handler import Decorated, StateStep, ValueStep, work
 from queuety_async.workflows.steps.children import INDEX_KEY
 from queuety_async.workflows.steps.modes import Mode
 
@@ -73,23 +73,27 @@ class Workflow(Blueprint):
         defaults.check_limit_has_group(f"The defaults of {self.name!r}")
         return self._changed(defaults=defaults)
 
-    def on_failure(self, step: AnyStep, **options: Unpack[WorkOptions]) -> Self:
+    def on_failure(self, step: StateStep, **options: Unpack[WorkOptions]) -> Self:
         """Run `step(state)` last when the run fails. `current().error` has the cause."""
         return self._changed(on_failure=work(step, "undo", options, self._draft.definition.defaults))
 
-    def on_cancel(self, step: AnyStep, **options: Unpack[WorkOptions]) -> Self:
+    def on_cancel(self, step: StateStep, **options: Unpack[WorkOptions]) -> Self:
         """Run `step(state)` last when the run is cancelled."""
         return self._changed(on_cancel=work(step, "undo", options, self._draft.definition.defaults))
 
     def then(
-        self, step: AnyStep, *, compensate: AnyStep | None = None, **options: Unpack[StepOptions]
+        self, step: StateStep, *, compensate: StateStep | None = None, **options: Unpack[StepOptions]
     ) -> Self:
         """Run `step(state)` and merge its output. If the run fails, `compensate(state)` undoes it."""
         task = self._work(step, "step", options)
         return self._add(steps.Task, task.handler, options, compensate, work=task)
 
     def parallel(
-        self, parts: Sequence[AnyStep], *, compensate: AnyStep | None = None, **options: Unpack[StepOptions]
+        self,
+        parts: Sequence[StateStep],
+        *,
+        compensate: StateStep | None = None,
+        **options: Unpack[StepOptions],
     ) -> Self:
         """Run the steps side by side. All must succeed; their outputs are merged in this order."""
         if not isinstance(parts, list | tuple) or not parts:
@@ -100,13 +104,13 @@ class Workflow(Blueprint):
     def for_each(
         self,
         items_key: str,
-        step: AnyStep,
+        step: ValueStep,
         result_key: str | None = None,
         *,
         mode: Mode = "all",
         quorum: int | None = None,
-        reducer: AnyStep | None = None,
-        compensate: AnyStep | None = None,
+        reducer: ValueStep | None = None,
+        compensate: StateStep | None = None,
         **options: Unpack[StepOptions],
     ) -> Self:
         """Run `step(state, item)` for each item of a list, then `reducer(state, aggregate)`."""
@@ -130,7 +134,7 @@ class Workflow(Blueprint):
         state_key: str | None = None,
         expected: object = True,
         *,
-        condition: AnyStep | None = None,
+        condition: StateStep | None = None,
         max_iterations: int | None = None,
         **options: Unpack[StepOptions],
     ) -> Self:
@@ -249,7 +253,7 @@ class Workflow(Blueprint):
         """`wait_for_workflows`, for the runs of `start_agents`."""
         return self.wait_for_workflows(runs, mode, result_key, quorum, **naming)
 
-    def _work(self, handler: AnyStep, role: str, options: Mapping[str, Any]) -> Work:
+    def _work(self, handler: Decorated, role: str, options: Mapping[str, Any]) -> Work:
         return work(handler, role, options, self._draft.definition.defaults, StepOptions)
 
     def _wait(
@@ -297,7 +301,7 @@ class Workflow(Blueprint):
         kind: type[Step],
         stem: str,
         options: Mapping[str, Any],
-        compensate: AnyStep | None = None,
+        compensate: StateStep | None = None,
         **fields: Any,
     ) -> Self:
         step = kind(

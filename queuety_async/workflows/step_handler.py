@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar
 
 from queuety_async import codec
 from queuety_async.errors import InvalidDefinition
@@ -74,8 +74,26 @@ class StepHandler(Handler, Generic[P, Returned]):
 AnyStep = StepHandler[..., Any]
 
 
+class Decorated(Protocol):
+    """What tells a step handler from a job or a bare function."""
+
+    def encode_output(self, role: str, value: object) -> str: ...
+
+
+class StateStep(Decorated, Protocol):
+    """An `@app.step` that takes the state."""
+
+    def __call__(self, state: Any, /) -> Any: ...
+
+
+class ValueStep(Decorated, Protocol):
+    """An `@app.step` that takes the state, and an item, an aggregate or an event."""
+
+    def __call__(self, state: Any, value: Any, /) -> Any: ...
+
+
 def work(
-    handler: AnyStep,
+    handler: Decorated,
     role: str,
     given: Mapping[str, Any],
     defaults: Options | None = None,
