@@ -28,7 +28,7 @@ def add_limits(cli: typer.Typer, kind: Literal["queue", "group"]) -> None:
         if not any(getattr(found, column, None) for column in columns):
             raise Mistake(f"The {kind} {name!r} has no {what}. See `queuety {kind} list`.")
 
-    async def changed(app: Queuety, name: str, how: str) -> Report:
+    async def changed(app: Queuety, name: str, how: str, *notes: str) -> Report:
         found = await usage(app, name)
         limits = []
         if found and found.budget:
@@ -36,7 +36,7 @@ def add_limits(cli: typer.Typer, kind: Literal["queue", "group"]) -> None:
         if found and found.rate:
             limits.append(f"a rate of {found.rate} per {period(found.rate_per)}")
         now = f" It has {' and '.join(limits)}." if limits else ""
-        return Report(found or {"kind": kind, "name": name}, f"{how} the {kind} {name!r}.{now}")
+        return Report(found or {"kind": kind, "name": name}, f"{how} the {kind} {name!r}.{now}", *notes)
 
     @connected(cli)
     async def set_budget(
@@ -87,8 +87,10 @@ def add_limits(cli: typer.Typer, kind: Literal["queue", "group"]) -> None:
     @connected(cli)
     async def pause(app: Queuety, name: Name) -> Report:
         """Start none of its jobs. Those that are running go on."""
+        is_known = name.endswith("*") or await usage(app, name) is not None
         await scopes(app).pause(name)
-        return await changed(app, name, "Paused")
+        doubt = () if is_known else ("No running job and no limit has that name, so check its spelling.",)
+        return await changed(app, name, "Paused", *doubt)
 
     @connected(cli)
     async def resume(app: Queuety, name: Name) -> Report:

@@ -96,3 +96,9 @@ async def test_on_a_terminal_top_follows_changes_until_ctrl_c(queuety, app):
         await read_until(keyboard, b"\x1b[?1049l")  # it gives the screen back
         assert await top.wait() == 130
     os.close(keyboard)
+
+
+async def test_pausing_a_name_that_nothing_uses_says_so(queuety, open_app):
+    await open_app(group_cost_budgets={"openai": 5})
+    assert "check its spelling" in (await queuety("group", "pause", "opnai")).out
+    assert "check its spelling" not in (await queuety("group", "pause", "openai")).out
