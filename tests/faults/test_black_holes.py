@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from queuety_async import DatabaseUnavailable, Queuety
+from queuety_async import DatabaseUnavailable, Queuety, current
 from queuety_async.store import address
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, reaches
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs socket filters")
 
@@ -18,9 +18,9 @@ SO_ATTACH_FILTER = 26
 ACCEPT_NOTHING = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0))
 
 
-def lose_packets(network):
+def lose_packets(network, marker=b""):
     """The proxy's ends of its open connections drop all that reaches them. New connections work."""
-    for link in network._links:
+    for link in (link for link in network._links if marker in link.sent):
         link._client_writer.get_extra_info("socket").setsockopt(
             socket.SOL_SOCKET, SO_ATTACH_FILTER, struct.pack("HP", 1, ctypes.addressof(ACCEPT_NOTHING))
         )
@@ -54,3 +54,15 @@ async def test_a_call_waits_for_a_lock_for_as_long_as_the_network_answers(far_ap
         lose_packets(network)
         with pytest.raises(DatabaseUnavailable, match="Lost the connection"):
             await asyncio.wait_for(status, 10)
+
+
+async def test_a_handler_that_times_out_in_a_black_hole_gives_its_slot_back(far_app, app, network):
+    @far_app.job(timeout=0.3, max_attempts=1)
+    async def query() -> None:
+        connection = await current().transaction()
+        lose_packets(network, b"mark_transaction")
+        await connection.execute("SELECT")
+
+    job = await query.dispatch()
+    async with far_app.worker(drain_timeout=0):
+        assert "timeout" in (await reaches(app.jobs.get(job.id), "buried", 10)).error

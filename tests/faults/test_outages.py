@@ -2,6 +2,8 @@
 
 import asyncio
 import itertools
+import shutil
+import ssl
 from collections import Counter
 from contextlib import asynccontextmanager, suppress
 
@@ -272,6 +274,28 @@ async def test_a_wrong_dsn_gives_one_line_with_the_cause_and_no_password(server,
             pass
     assert "\n" not in str(caught.value)
     assert "s3cret" not in f"{caught.value!r} {caught.value.__cause__!r}"
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="it needs openssl")
+async def test_a_certificate_that_does_not_verify_is_named_as_the_cause(tmp_path):
+    pem = tmp_path / "server.pem"
+    options = ["req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=elsewhere"]
+    await (await asyncio.create_subprocess_exec("openssl", *options, "-keyout", pem, "-out", pem)).wait()
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(pem)
+
+    async def greet(reader, writer):
+        await reader.readexactly(8)
+        writer.write(b"S")
+        with suppress(OSError):
+            await writer.start_tls(tls)
+        writer.close()
+
+    async with await asyncio.start_server(greet, "127.0.0.1", 0) as listener:
+        port = listener.sockets[0].getsockname()[1]
+        with pytest.raises(DatabaseUnavailable, match="certificate verify failed"):
+            async with Queuety(f"postgresql://ana@127.0.0.1:{port}/db?sslmode=verify-full&sslrootcert={pem}"):
+                pass
 
 
 async def test_a_worker_process_with_no_server_exits_with_one_line(server, workers):
