@@ -24,6 +24,7 @@ from queuety_async.workflows.blueprint import checked_limit
 from queuety_async.workflows.definition import LIMITS
 from queuety_async.workflows.dispatch import dispatch_run
 from queuety_async.workflows.mover import follow, move_run
+from queuety_async.workflows.shared_signals import try_shared
 from queuety_async.workflows.state import State, encode_object
 from queuety_async.workflows.status import RunStatus, TimelineEntry, WorkflowStatus, why_it_ended
 
@@ -163,11 +164,9 @@ class RunHandle(Generic[S]):
         noun = "event" if self.is_machine else "signal"
         name = checked_name(name, f"the {noun}'s name", InvalidPayload)
         key = None if key is None else checked_name(key, "idempotency_key", InvalidPayload)
-        await self._move(
-            events.Signal(name, encode_object(payload, f"The {noun} {name!r}"), key),
-            connection=connection,
-            key=key,
-        )
+        signal = events.Signal(name, encode_object(payload, f"The {noun} {name!r}"), key)
+        if connection is not None or not await try_shared(self._registry, self.id, signal, self.is_machine):
+            await self._move(signal, connection=connection, key=key)
 
     async def _move(self, event: events.Event, **more: Any) -> list[int]:
         return await move_run(self._registry, self.id, event, is_machine=self.is_machine, **more)

@@ -18,7 +18,7 @@ from queuety_async.workflows.planner import Definitions, Errand, plan
 from queuety_async.workflows.run import Run
 
 LOCK = "SELECT queuety.lock_run($1)"
-COMMIT = "SELECT ids, woken FROM queuety.commit_alone($1)"
+COMMIT = "SELECT ids, woken FROM queuety.commit_alone($1, $2)"
 BATCH = 500
 
 
@@ -77,7 +77,7 @@ async def _try(
     if is_idle(move):
         return move, []
     changes = document([move])
-    [(ids, woken)] = await link.fetch(COMMIT, codec.dump(changes))
+    [(ids, woken)] = await link.fetch(COMMIT, codec.dump(changes), True)
     if "tree_uses" in changes and move.run.trees and is_machine is not None:  # nothing follows a completion
         await note_hold(link, move.run.trees)
     return (move, woken or []) if ids[0] else None
@@ -93,5 +93,5 @@ async def follow(registry: Registry, run_ids: list[int]) -> None:
         moves: list[Move] = [errand.move for errand in errands if errand.move and not is_idle(errand.move)]
         if moves:
             with suppress(asyncpg.DeadlockDetectedError):
-                [(_, woken)] = await session.fetch(COMMIT, codec.dump(document(moves)))
+                [(_, woken)] = await session.fetch(COMMIT, codec.dump(document(moves)), True)
                 waiting.update(woken or ())

@@ -88,7 +88,15 @@ class Errand:
             self.events = live
 
 
-async def plan(link: Queries, definitions: Definitions, guards: Guards, errands: Sequence[Errand]) -> None:
+async def plan(
+    link: Queries,
+    definitions: Definitions,
+    guards: Guards,
+    errands: Sequence[Errand],
+    *,
+    is_light: bool = False,
+) -> None:
+    """With `is_light`, an errand that needs a large state is left undecided."""
     undecided = [
         errand for errand in errands if errand.move is None and not errand.decide(definitions, guards)
     ]
@@ -101,6 +109,8 @@ async def plan(link: Queries, definitions: Definitions, guards: Guards, errands:
         undecided = [
             errand for errand in undecided if errand.error is None and not errand.decide(definitions, guards)
         ]
+        if is_light:
+            undecided = [errand for errand in undecided if "state" not in errand.wants]
 
 
 async def _load(link: Queries, errands: list[Errand]) -> None:

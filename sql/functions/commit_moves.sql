@@ -1,8 +1,9 @@
 -- Commits moves of existing runs, sorted by id. `ids` has each run's id, or 0 where the move was
 -- refused: its run had moved on or was locked, a job's claim was gone, the deadline had passed unseen,
--- or a tree had no room. Its sender then loads the run and decides again.
+-- or a tree had no room. Its sender then loads the run and decides again. Without `may_wait`, a move is
+-- also refused if it would wait for a caller's open transaction.
 CREATE OR REPLACE FUNCTION queuety.commit_moves(
-    moves jsonb, in_exchange boolean, OUT ids bigint[], OUT woken bigint[], OUT added bigint[]
+    moves jsonb, may_wait boolean, in_exchange boolean, OUT ids bigint[], OUT woken bigint[], OUT added bigint[]
 ) LANGUAGE plpgsql AS $$
 DECLARE
     v_now timestamptz := queuety.now();
@@ -22,7 +23,7 @@ BEGIN
     INTO v_sorted, ids FROM unnest(v_changes) AS c;
 
     -- A caller's open transaction that has ended an awaited run holds that wait, and must stall no worker.
-    IF in_exchange AND moves ? 'rare' THEN
+    IF NOT may_wait AND moves ? 'rare' THEN
         FOR v_move IN SELECT e -> 'move' FROM jsonb_array_elements(moves -> 'rare') AS e WHERE e ->> 'type' = 'StopWaiting' LOOP
             IF (SELECT count(*) FROM queuety.waits WHERE waiter_id = ids[v_move]) > (
                 SELECT count(*) FROM (SELECT FROM queuety.waits WHERE waiter_id = ids[v_move] FOR UPDATE SKIP LOCKED) AS free
@@ -37,7 +38,7 @@ BEGIN
             move integer, trees bigint[], cost bigint, held bigint, workflows bigint)
         LOOP
             CONTINUE WHEN ids[v_use.move] = 0;
-            IF queuety.count_in_trees(v_use.trees, v_use.cost, v_use.held, v_use.workflows, true, NOT in_exchange) IS NOT NULL THEN
+            IF queuety.count_in_trees(v_use.trees, v_use.cost, v_use.held, v_use.workflows, true, may_wait) IS NOT NULL THEN
                 ids[v_use.move] := 0;
             END IF;
         END LOOP;
@@ -68,9 +69,9 @@ RETURNS timestamptz LANGUAGE sql STABLE AS $$
 $$;
 
 -- The same from outside a worker's exchange.
-CREATE OR REPLACE FUNCTION queuety.commit_alone(moves text, OUT ids bigint[], OUT woken bigint[])
+CREATE OR REPLACE FUNCTION queuety.commit_alone(moves text, may_wait boolean, OUT ids bigint[], OUT woken bigint[])
 LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off
 SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
-    SELECT c.ids, c.woken INTO ids, woken FROM queuety.commit_moves(moves::jsonb, false) AS c;
+    SELECT c.ids, c.woken INTO ids, woken FROM queuety.commit_moves(moves::jsonb, may_wait, false) AS c;
 END $$;

@@ -33,7 +33,7 @@ BEGIN
     END IF;
 
     IF moves IS NOT NULL THEN
-        v_commit := queuety.commit_moves(moves::jsonb, true);
+        v_commit := queuety.commit_moves(moves::jsonb, false, true);
         v_added := v_commit.added;
         RETURN NEXT queuety.report_row(json_build_object('moved', v_commit.ids, 'woken', v_commit.woken));
     END IF;

@@ -213,3 +213,20 @@ async def test_a_step_can_signal_its_own_run(app):
 
     status = await outcome(app, app.workflow("w").then(nudge).wait_for_signal("go"))
     assert (status.status, status.state) == ("completed", {"b": 2, "a": 1})
+
+
+async def test_concurrent_signals_are_neither_failed_nor_held_up_by_a_neighbour(app, conn):
+    workflow = app.workflow("w").wait_for_signals(["a", "b"])
+    held, ended, *runs = await app.workflows.dispatch_many([workflow.bind()] * 22)
+    await ended.cancel()
+
+    async with conn.transaction():
+        await held.signal("a", connection=conn)
+        behind = asyncio.ensure_future(held.signal("b"))
+        refusals = asyncio.gather(ended.signal("a"), app.signal(10**9, "a"), return_exceptions=True)
+        await asyncio.gather(*(run.signal(name, {name: run.id}) for name in "ab" for run in runs))
+        assert [type(error) for error in await refusals] == [InvalidTransition, NotFound]
+        assert not behind.done()
+
+    await behind
+    assert [(await run.status()).status for run in (held, *runs)] == ["completed"] * 21
