@@ -27,7 +27,7 @@ class Walk:
         """Where each such band was last served, and so whose turn it is after a lap in vain."""
         self._heads: dict[str, _Head] = {}
         self._hint_until = 0.0
-        self._is_hinted = self._has_news = False
+        self._is_hinted = self._was_slow = self._has_news = False
         self._lowest = math.inf
 
     def news(self, place: int | None = None) -> None:
@@ -58,8 +58,11 @@ class Walk:
 
     def learn(self, report: Report, now: float) -> bool:
         """True if the claim left lanes that have not been seen since the last news."""
-        if not self._is_hinted and report.walked > QUICK_WALK + QUICK_LANE * report.lanes:
-            self._hint_until = now + max(1.0, report.walked * 10)
+        if not self._is_hinted:
+            # One slow walk proves nothing: a connection's first has its statements to plan.
+            was_slow, self._was_slow = self._was_slow, report.walked > QUICK_WALK + QUICK_LANE * report.lanes
+            if was_slow and self._was_slow:
+                self._hint_until = now + max(1.0, report.walked * 10)
         for key, place in (report.heads or {}).items():
             head = self._heads.get(key)
             if head is None:
