@@ -7,9 +7,10 @@ from queuety_async.resources.gauge import MB, SAMPLE_EVERY, Gauge
 from queuety_async.resources.memory import SystemMemory
 from queuety_async.resources.profile import Profile
 
-__all__ = ["SAMPLE_EVERY", "Headroom", "Offer"]
+__all__ = ["IDLE_EVERY", "SAMPLE_EVERY", "Headroom", "Offer"]
 
 SYSTEM_EVERY = 0.2
+IDLE_EVERY = 0.05
 RAMP_TIME = 0.65
 Deferral = tuple[str, str]
 """A reason of `explain()`, and what it says of the worker."""
@@ -70,7 +71,9 @@ class Headroom:
             profile.ramp = min(profile.ramp + 1, self._concurrency)
 
     def offer(self, room: int, is_idle: bool, seconds_left: float | None, now: float) -> Offer:
-        own, system = self._left(now)
+        self.refresh(now, IDLE_EVERY if is_idle else 0)
+        projected = self._gauge.projected()
+        own, system = self._ceiling - projected, self._system_ceiling - projected
         free = min(own, system)
         if is_idle and own < 0:
             room = min(room, 1)
@@ -102,19 +105,17 @@ class Headroom:
         # With nothing running, one job is admitted whatever it needs, so that none waits for ever.
         return Offer(room, caps, [min(need, memory) if need and is_idle else need for need in needs], memory)
 
-    def _left(self, now: float) -> tuple[float, float]:
-        """The bytes that further jobs may take: under `max_memory_mb`, and in the container or host."""
+    def refresh(self, now: float, slack: float = 0) -> None:
+        """Renew the readings that are old. An idle worker does so as it waits, not when a job arrives."""
         gauge = self._gauge
-        if self._system is not None and now - self._system_at >= SYSTEM_EVERY:
+        if self._system is not None and now - self._system_at >= SYSTEM_EVERY + slack:
             gauge.sample(now)
             self._system_at, available = now, self._system.available()
             self._system_ceiling = (
                 math.inf if available is None else gauge.rss + available - self._system_headroom
             )
-        elif now - gauge.sampled_at >= SAMPLE_EVERY:
+        elif now - gauge.sampled_at >= SAMPLE_EVERY + slack:
             gauge.sample(now)
-        projected = gauge.projected()
-        return self._ceiling - projected, self._system_ceiling - projected
 
     def _widen_ramp(self, profile: Profile, now: float) -> bool:
         if profile.ramp_at is None or profile.running < profile.ramp:

@@ -16,7 +16,7 @@ import asyncpg
 from queuety_async.context import running
 from queuety_async.errors import DatabaseUnavailable, InvalidTransition
 from queuety_async.jobs.handler import Registry
-from queuety_async.resources.headroom import SAMPLE_EVERY
+from queuety_async.resources.headroom import IDLE_EVERY, SAMPLE_EVERY
 from queuety_async.schedules.schedule import Schedules
 from queuety_async.store.address import CLOSE_TIMEOUT
 from queuety_async.store.database import close_pool, open_pool
@@ -191,10 +191,12 @@ class Worker:
         runner, lease, headroom = exchange.runner, exchange.lease, exchange.headroom
         held_lease = True
         while True:
-            await asyncio.sleep(SAMPLE_EVERY if runner.running or self._is_stopping else 0.05)
+            await asyncio.sleep(SAMPLE_EVERY if runner.running or self._is_stopping else IDLE_EVERY)
             lease.loop_seen_at = now = time.monotonic()
             runner.look(now)
-            if runner.running and headroom.sample(now):
+            if not runner.running:
+                headroom.refresh(now)
+            elif headroom.sample(now):
                 exchange.hurry_claim()
             if held_lease != lease.holds(now):
                 held_lease = not held_lease
