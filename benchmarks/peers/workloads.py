@@ -156,17 +156,18 @@ async def spread_and_join(trial: Trial, workflow: str) -> Sample:
 
 
 async def limit(trial: Trial) -> Sample:
-    """The share of the slots' time that handlers filled, by their own start and end times."""
-    jobs = 1500
+    """The share of the slots' time that handlers filled, by their own start and end times, while jobs waited."""
+    warm_up, jobs = WARM_UP * LIMIT, 1500
     for _ in range(2):
         await trial.start_worker()
     await asyncio.sleep(0.5)  # Both are listening before there is work.
-    await trial.client.dispatch_many("limited", range(jobs))
-    await trial.verify_jobs(jobs)
+    await trial.client.dispatch_many("limited", range(warm_up + jobs))
+    await trial.verify_jobs(warm_up + jobs)
     if (most := most_at_once(trial.spans)) > LIMIT:
         raise WrongResult(f"{most} jobs ran at once under a limit of {LIMIT}.")
-    starts, ends = zip(*trial.spans, strict=True)
-    use = (sum(ends) - sum(starts)) / (LIMIT * (max(ends) - min(starts)))
+    starts = sorted(start for start, _ in trial.spans)
+    first, last = starts[warm_up], starts[-1]
+    use = sum(max(0, min(end, last) - max(start, first)) for start, end in trial.spans) / (LIMIT * (last - first))
     return _sample(use * 100, trial.worker_memory_mb)
 
 

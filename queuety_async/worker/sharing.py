@@ -44,7 +44,7 @@ class Sharing:
         """After a claim, or an exchange with no room for one: tell the others of freed units that it left."""
         self._pauses = 0
         freed, self._freed = self._freed, []
-        if freed and Counter(freed) - Counter([used for used in claimed if used is not None]):
+        if freed and freed != claimed and Counter(freed) - Counter([used for used in claimed if used is not None]):
             # On another connection, so that the next exchange need not wait for it.
             self._session.part(_hints).submit(worker_id)
 

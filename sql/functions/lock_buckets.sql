@@ -5,7 +5,10 @@ RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     v_bucket integer;
 BEGIN
-    FOR v_bucket IN SELECT DISTINCT hashtext(key COLLATE "C") & 31 FROM unnest(keys) AS key ORDER BY 1 LOOP
+    IF cardinality(keys) = 1 AND pg_try_advisory_xact_lock(hashtext('queuety.' || family), queuety.bucket(keys[1])) THEN
+        RETURN true;
+    END IF;
+    FOR v_bucket IN SELECT DISTINCT queuety.bucket(key) FROM unnest(keys) AS key ORDER BY 1 LOOP
         CONTINUE WHEN pg_try_advisory_xact_lock(hashtext('queuety.' || family), v_bucket);
         IF NOT waits THEN
             RETURN false;
@@ -14,6 +17,9 @@ BEGIN
     END LOOP;
     RETURN true;
 END $$;
+
+CREATE OR REPLACE FUNCTION queuety.bucket(key text)
+RETURNS integer LANGUAGE sql IMMUTABLE AS $$ SELECT hashtext(key COLLATE "C") & 31 $$;
 
 CREATE OR REPLACE FUNCTION queuety.lock_scopes(keys text[], waits boolean)
 RETURNS boolean LANGUAGE plpgsql AS $$
