@@ -19,6 +19,8 @@ Hearer = Callable[[str | None], None]
 POLL = 1.0
 """Seconds between the looks that make up for any missed hint."""
 PING = 5.0
+# For queuety.may_have_waiters, and held as long as the connection lasts.
+JOIN_WAITERS = "SELECT pg_advisory_lock_shared(hashtext('queuety.waiters'), 0)"
 
 
 class Listener:
@@ -68,6 +70,8 @@ class Listener:
                         in_schema(f"queuety.{channel}", self._address.schema),
                         lambda _, __, ___, hint, channel=channel: self._tell(channel, hint),
                     )
+                    if channel == "done":
+                        await connection.execute(in_schema(JOIN_WAITERS, self._address.schema))
                     heard.add(channel)
                     self._tell(channel, None)
                 await connection.execute("SELECT")

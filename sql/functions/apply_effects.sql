@@ -31,7 +31,9 @@ BEGIN
             IF EXISTS (SELECT FROM queuety.waits WHERE run_id BETWEEN v_ended[1] AND v_ended[cardinality(v_ended)]) THEN
                 woken := woken || queuety.tell_waiters(v_ended);
             END IF;
-            PERFORM queuety.notify_waiters('runs', v_ended[1], v_ended[cardinality(v_ended)]);
+            IF queuety.may_have_waiters(in_exchange) THEN
+                PERFORM queuety.notify_waiters('runs', v_ended[1], v_ended[cardinality(v_ended)]);
+            END IF;
             -- A caller's older snapshot may hide a waiter, so a worker tells them again.
             IF current_setting('transaction_isolation') <> 'read committed' THEN
                 INSERT INTO queuety.inbox (run_id, kind) SELECT unnest(v_ended), 'nudge';

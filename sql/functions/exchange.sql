@@ -38,7 +38,7 @@ BEGIN
         RETURN NEXT queuety.report_row(json_build_object('moved', v_commit.ids, 'woken', v_commit.woken));
     END IF;
     IF done_ids IS NOT NULL THEN
-        v_done := queuety.finish_jobs(done_ids, done_claims, NULL, done_results, NULL, NULL);
+        v_done := queuety.finish_jobs(done_ids, done_claims, NULL, done_results, NULL, NULL, true);
     END IF;
     IF outcomes IS NOT NULL THEN
         PERFORM queuety.settle_jobs(outcomes::jsonb);

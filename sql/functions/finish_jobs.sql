@@ -3,7 +3,8 @@
 -- A job that was taken back has another claim, so its late outcome misses. With no `claims`, every
 -- job is cancelled for the reason errors[1].
 CREATE OR REPLACE FUNCTION queuety.finish_jobs(
-    ids bigint[], claims bigint[], statuses text[], results text[], errors text[], tracebacks text[]
+    ids bigint[], claims bigint[], statuses text[], results text[], errors text[], tracebacks text[],
+    in_exchange boolean DEFAULT false
 ) RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
     v_now timestamptz := queuety.now();
@@ -32,7 +33,7 @@ BEGIN
     )
     SELECT count(*), bool_or(run_id IS NULL) INTO v_count, v_lone FROM kept;
 
-    IF v_lone THEN
+    IF v_lone AND queuety.may_have_waiters(in_exchange) THEN
         PERFORM queuety.notify_waiters('jobs', ids[1], ids[cardinality(ids)]);
     END IF;
     -- A dependent that this statement can't see yet is not blocked yet: promote_jobs finds it.

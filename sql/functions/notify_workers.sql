@@ -19,3 +19,11 @@ CREATE OR REPLACE FUNCTION queuety.notify_waiters(kind text, lowest bigint, high
 RETURNS void LANGUAGE sql AS $$
     SELECT pg_notify('queuety.done', kind || ' ' || lowest::text || ' ' || highest::text)
 $$;
+
+-- A notification wakes every listening connection, so an exchange sends none that nobody would hear. Who
+-- listens for endings shares this lock. It is kept until commit, so a new listener gets it only once it
+-- can see what it was not told. That is also why a caller's transaction, which may stay open, never asks.
+CREATE OR REPLACE FUNCTION queuety.may_have_waiters(in_exchange boolean)
+RETURNS boolean LANGUAGE sql AS $$
+    SELECT CASE WHEN in_exchange THEN NOT pg_try_advisory_xact_lock(hashtext('queuety.waiters'), 0) ELSE true END
+$$;
