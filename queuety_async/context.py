@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     import asyncpg
 
 T = TypeVar("T")
+Plain = TypeVar("Plain", bound=str | float | None)
 AttachmentKind = Literal["checkpoint", "progress", "artifact"]
 
 
@@ -67,11 +68,13 @@ class Context(ABC):
         return Charge(amount, await self._charge(whole(amount, "a charge", minimum=0)))
 
     @overload
-    async def checkpoint(
-        self, key: str, make: Callable[[], Awaitable[T]], *, type: type[T] | None = None
-    ) -> T: ...
+    async def checkpoint(self, key: str, make: Callable[[], Awaitable[Plain]]) -> Plain: ...
     @overload
-    async def checkpoint(self, key: str, make: Callable[[], T], *, type: type[T] | None = None) -> T: ...
+    async def checkpoint(self, key: str, make: Callable[[], Plain]) -> Plain: ...
+    @overload
+    async def checkpoint(self, key: str, make: Callable[[], object]) -> Any: ...
+    @overload
+    async def checkpoint(self, key: str, make: Callable[[], object], *, type: type[T]) -> T: ...
     async def checkpoint(self, key: str, make: Callable[[], Any], *, type: type[Any] | None = None) -> Any:
         """Call `make` and store its value, unless an earlier attempt of this job did.
 

@@ -156,7 +156,7 @@ async def spread_and_join(trial: Trial, workflow: str) -> Sample:
 
 
 async def limit(trial: Trial) -> Sample:
-    """The share of the slots' time that handlers filled, by their own start and end times, while jobs waited."""
+    """The share of the slots' time that handlers filled, by their own clocks, while jobs waited."""
     warm_up, jobs = WARM_UP * LIMIT, 1500
     for _ in range(2):
         await trial.start_worker()
@@ -167,7 +167,9 @@ async def limit(trial: Trial) -> Sample:
         raise WrongResult(f"{most} jobs ran at once under a limit of {LIMIT}.")
     starts = sorted(start for start, _ in trial.spans)
     first, last = starts[warm_up], starts[-1]
-    use = sum(max(0, min(end, last) - max(start, first)) for start, end in trial.spans) / (LIMIT * (last - first))
+    use = sum(max(0, min(end, last) - max(start, first)) for start, end in trial.spans) / (
+        LIMIT * (last - first)
+    )
     return _sample(use * 100, trial.worker_memory_mb)
 
 

@@ -1,12 +1,9 @@
 """How a worker shares limited units with the others."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import suppress
 
-import asyncpg
-
-from queuety_async.errors import DatabaseUnavailable
 from queuety_async.store.batcher import Batcher
 from queuety_async.store.database import Session
 
@@ -26,7 +23,7 @@ class Sharing:
         """Whether a shared limit refused a job in the last claim."""
         self._session = session
         self._pauses = 0
-        self._freed: list[int] = []
+        self._freed: list[int | None] = []
 
     @property
     def is_patient(self) -> bool:
@@ -44,16 +41,15 @@ class Sharing:
         """After a claim, or an exchange with no room for one: tell the others of freed units that it left."""
         self._pauses = 0
         freed, self._freed = self._freed, []
-        if freed and freed != claimed and Counter(freed) - Counter([used for used in claimed if used is not None]):
-            # On another connection, so that the next exchange need not wait for it.
-            self._session.part(_hints).submit(worker_id)
+        if freed and freed != claimed and Counter(freed) - Counter(claimed):
+            # On another connection, so that the next exchange need not wait. Polls make up for a failure.
+            self._session.part(_hints).submit(worker_id).add_done_callback(asyncio.Future.exception)
 
 
 def _hints(session: Session) -> Batcher[int, None]:
     async def send(worker_ids: list[int]) -> list[None]:
-        with suppress(DatabaseUnavailable, asyncpg.PostgresError):  # polling makes up for a lost hint
-            for worker_id in set(worker_ids):
-                await session.line.fetch(NOTIFY_FREED, worker_id)
+        for worker_id in set(worker_ids):
+            await session.line.fetch(NOTIFY_FREED, worker_id)
         return [None] * len(worker_ids)
 
     return Batcher(session, send)
