@@ -46,6 +46,14 @@ class Headroom:
     def rss(self) -> int:
         return self._gauge.rss
 
+    @property
+    def is_learning(self) -> bool:
+        """Whether a job is running whose handler's memory is not known yet."""
+        return any(profile.running and not profile.is_known for profile in self.profiles.values())
+
+    def glance(self, now: float) -> None:
+        self._gauge.sample(now)
+
     def is_exhausted(self, is_idle: bool) -> bool:
         """Whether the process has reached `max_memory_mb`, with what its jobs will give back left out."""
         return (self.rss if is_idle else self._gauge.baseline) >= self._ceiling

@@ -17,6 +17,8 @@ from queuety_async.worker.services import Services
 log = logging.getLogger("queuety")
 
 SLOW_TO_STOP = 1.0
+GLANCE_EVERY = 0.002
+GLANCE_FOR = 0.1
 
 
 class Runner:
@@ -31,6 +33,7 @@ class Runner:
         self._on_end = on_end
         self._threads = anyio.CapacityLimiter(concurrency)
         self._next_look = math.inf
+        self._glance_until: float | None = None
 
     def start(self, rows: list[Any], claim: int, worker_id: int, database_time: float) -> None:
         now = time.monotonic()
@@ -41,12 +44,14 @@ class Runner:
             self.running.add,
             asyncio.get_running_loop().create_task,
         )
-        shortest = math.inf
+        shortest, has_unknown = math.inf, False
         for row in rows:
             name = row[1]
             job = Execution(row, handlers[name], profiles[name], batch, services)
             job.profile.running += 1
             self.suspects += job.is_suspect
+            if not job.profile.is_known:
+                has_unknown = True
             if job.timeout < shortest:
                 shortest = job.timeout
             # Plain tasks: a task group's task and cancel scope cost ten times as much.
@@ -54,6 +59,19 @@ class Runner:
             add(job)
         self.started += len(rows)
         self._next_look = min(self._next_look, now + shortest)
+        if has_unknown:
+            if self._glance_until is None:
+                asyncio.get_running_loop().call_later(GLANCE_EVERY, self._glance)
+            self._glance_until = now + GLANCE_FOR
+
+    def _glance(self) -> None:
+        """A handler's first jobs may take their memory and end between two of the usual samples."""
+        now = time.monotonic()
+        self._headroom.glance(now)
+        if self._headroom.is_learning and now < (self._glance_until or 0):
+            asyncio.get_running_loop().call_later(GLANCE_EVERY, self._glance)
+        else:
+            self._glance_until = None
 
     def last_deadline(self) -> float:
         """Safe to call from another thread."""

@@ -5,6 +5,7 @@ import ctypes
 import socket
 import struct
 import sys
+from functools import partial
 
 import pytest
 
@@ -33,13 +34,17 @@ async def far_app(env, network, monkeypatch):
         yield app
 
 
-async def test_a_call_sent_into_a_black_hole_fails_and_the_next_one_works(far_app, network):
+@pytest.mark.parametrize(("call", "then"), [("signal", "completed"), ("cancel", "cancelled")])
+async def test_a_call_sent_into_a_black_hole_fails_and_the_next_one_works(far_app, app, network, call, then):
     run = await far_app.workflow("wait").wait_for_signal("go").dispatch()
+    move = partial(run.signal, "go") if call == "signal" else run.cancel
     await run.status()
     lose_packets(network)
     with pytest.raises(DatabaseUnavailable, match="Lost the connection"):
-        await asyncio.wait_for(run.signal("go"), 10)
-    assert (await run.status()).status == "waiting_for_signal"
+        await asyncio.wait_for(move(), 10)
+    assert (await app.workflows.get(run.id).status()).status == "waiting_for_signal"
+    await move()
+    assert (await app.workflows.get(run.id).status()).status == then
 
 
 @pytest.mark.slow

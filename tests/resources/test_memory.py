@@ -138,3 +138,12 @@ async def test_what_a_handler_took_is_shared_through_the_database(workers, backl
     await workers.start("--max-jobs", 1)
     size = await eventually(lambda: conn.fetchval("SELECT max(peak_bytes) FROM handler_minutes"))
     assert 125 <= size >> 20 <= 140
+
+
+@pytest.mark.parametrize("handler", ["async", pytest.param("plain", marks=slow)])
+async def test_a_brief_peak_is_learned_though_the_process_has_been_larger_before(env, backlog, handler):
+    source = SOURCE + "earlier = b'x' * (300 << 20); del earlier"
+    async with worker_processes(env.dsn, env.schema, source=source) as workers:
+        await backlog(handler, 16, seconds=0.001)
+        await workers.start("--max-memory-mb", 900)
+        assert highest(await workers.ledger.wait_for("ran", 16)) <= 900
