@@ -154,7 +154,7 @@ async def workers(dsn: str) -> AsyncIterator[Row]:
     for count in (1, 2, 4, 16):
         async with rig(dsn, queue_cost_budgets={"default": 100}) as r, AsyncExitStack() as stack:
             await _start_workers(stack, r, count)
-            jobs = await r.app.jobs.dispatch_many(map(r.empty.bind, range(30_000)))
+            jobs = await r.app.jobs.dispatch_many(map(r.empty.bind, range(JOBS)))
             rates.append(len(jobs) / await timed(jobs[-1].result()))
     measured = ", ".join(map(figure, rates)) + " jobs/s"
     yield Row(
