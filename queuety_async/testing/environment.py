@@ -1,5 +1,6 @@
 """Run an app in a schema of its own, with a clock that can be moved."""
 
+import asyncio
 import atexit
 import dataclasses
 import functools
@@ -36,6 +37,7 @@ class Environment:
         self.dsn = dsn
         self.schema = schema
         self._offset = 0.0
+        self._moving = asyncio.Lock()
 
     async def now(self) -> datetime:
         """The database's time, as moved."""
@@ -45,8 +47,8 @@ class Environment:
     async def advance(self, duration: Duration) -> None:
         """Move the clock of delays, backoffs, timeouts, rates, schedules and dead workers' leases."""
         step = seconds(duration, "the time to advance", allow_zero=True)
-        self._offset += step
-        async with self.app.db.session.link() as link, link.transaction():
+        async with self._moving, self.app.db.session.link() as link, link.transaction():
+            self._offset += step
             await link.fetch(KEEP_LEASES, timedelta(seconds=step))
             await link.run_script(CLOCK.format(offset=self._offset))
             await link.fetch("SELECT queuety.notify_due(0)")

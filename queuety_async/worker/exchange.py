@@ -70,8 +70,6 @@ class Exchange:
         self.is_replaceable = False
         self.last_start: float | None = None
         """In `once()`: the time by which jobs must be expected to have ended."""
-        self.found_nothing = False
-        """Whether the last exchange did the chores and looked everywhere, in vain."""
         self.starting = 0
         """Jobs that are claimed, and start as soon as the loop turns."""
         self._services = services
@@ -87,6 +85,12 @@ class Exchange:
         self._last_claim = 0
         self._failures = 0
         self._sleep: asyncio.Future[None] | None = None
+        self._in_vain_after: int | None = None
+
+    @property
+    def found_nothing(self) -> bool:
+        """Whether the last exchange did the chores and found nothing anywhere, with no maintenance since."""
+        return self._in_vain_after == self.maintenance.finished
 
     def hear(self, hint: str | None) -> None:
         kind, detail, sender = (hint or "j 0 0").split()
@@ -154,7 +158,7 @@ class Exchange:
                 timer.cancel()
             return
         parcel = Parcel()
-        self.found_nothing = False
+        self._in_vain_after = None
         try:
             if self._connection is None:
                 await self.connect()
@@ -209,7 +213,7 @@ class Exchange:
             max(20, self.settings.lease)
             + sum(len(text) for text in arguments[3:5] if isinstance(text, str)) / 200_000
         )
-        self._is_sending = True
+        self._is_sending, maintained = True, self.maintenance.finished
         try:
             rows = await self.line.fetch(
                 EXCHANGE, self.lease.worker_id, self._connection, floor, *arguments, chores,
@@ -238,12 +242,12 @@ class Exchange:
         is_settled = (
             report.chores_at is not None and (report.due_in is None or report.due_in > 0) and not report.due
         )
-        self.found_nothing = is_settled and report.claim is not None and not claimed and not has_more
         if report.gave_way:
-            self.found_nothing = False
             self.hurry_claim(self._sharing.give_way())
-        else:
-            self._sharing.pass_on([row[7] for row in claimed], self.lease.worker_id)
+            return
+        self._sharing.pass_on([row[7] for row in claimed], self.lease.worker_id)
+        if is_settled and report.claim is not None and not claimed and not has_more:
+            self._in_vain_after = maintained
 
     def _after_claim(
         self, report: Report, claimed: list[Any], offer: Offer, began: float, now: float

@@ -49,6 +49,8 @@ class Maintenance:
         self._retention = None if retention is None else timedelta(seconds=retention)
         self._on_done = on_done
         self._purged_at = 0.0
+        self.finished = 0
+        """How many chores have succeeded. Each may have added jobs."""
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
     @property
@@ -80,6 +82,7 @@ class Maintenance:
     async def _do(self, what: str, chore: Callable[[], Awaitable[None]]) -> None:
         try:
             await chore()
+            self.finished += 1
             await asyncio.sleep(0.001)  # another worker may hold what is due
         except Exception as error:
             level = logging.DEBUG if isinstance(error, DatabaseUnavailable) else logging.ERROR

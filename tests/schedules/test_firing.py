@@ -136,3 +136,15 @@ async def test_a_tick_that_no_budget_could_fit_is_logged_and_the_next_fires(app,
     assert "'tick' missed a tick" in caplog.text
     await app.queues.set_budget("default", 2)
     assert await ran_after(env, HOUR) == 1
+
+
+async def test_a_flush_runs_what_it_fired_though_no_hint_arrives(app, env, conn, monkeypatch):
+    monkeypatch.setattr("queuety_async.store.listener.Listener._tell", lambda *_: None)
+    await declare(app, every=HOUR)
+    await env.advance(HOUR)
+    async with conn.transaction():
+        # The firing can't finish, so the worker looks again meanwhile, and finds nothing.
+        await conn.execute("LOCK schedules IN SHARE MODE")
+        flush = asyncio.ensure_future(app.worker().flush())
+        await asyncio.sleep(1.3)
+    assert await flush == 1
