@@ -34,6 +34,11 @@ for name, function in (("async", hold), ("light", hold), ("plain", hold_plainly)
     app.job(function, name=name)
     app.job(function, name=f"declared {name}", memory_mb=130)
 """
+MOST_HELD_AT_ONCE = """
+SELECT max((
+    SELECT count(*) FROM job_status WHERE started_at <= job.started_at AND finished_at > job.started_at))
+FROM job_status AS job
+"""
 slow = pytest.mark.slow
 
 
@@ -78,7 +83,10 @@ async def test_a_cold_worker_runs_several_heavy_jobs_and_stays_under_its_memory(
     await workers.start("--max-memory-mb", 900)
     ran = await workers.ledger.wait_for("ran", 16)
     assert highest(ran) <= 900
-    assert peak(ran) >= 4
+    await eventually(lambda: conn.fetchval("SELECT count(finished_at) = 16 FROM job_status"))
+    assert await conn.fetchval(MOST_HELD_AT_ONCE) >= 4
+    if seconds > 0.1:  # whether briefer ones overlap by their own clocks is up to the GIL
+        assert peak(ran) >= 4
     assert await conn.fetchval("SELECT max(attempts) FROM job_status") == 1
 
 
