@@ -6,7 +6,7 @@ from contextlib import aclosing
 import pytest
 
 from queuety_async import Abort, NotFound, current
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, holds_someone_up
 
 
 async def chunks(handle, **options):
@@ -184,10 +184,9 @@ async def test_a_chunk_never_overtakes_an_earlier_one_that_has_not_committed(app
     slow_emit = """
         SELECT emit_chunks(ARRAY[id], ARRAY[claim], ARRAY['"earlier"']) FROM jobs WHERE status = 'processing'
     """
-    is_held_up = "SELECT count(*) FROM pg_locks WHERE pg_backend_pid() = ANY (pg_blocking_pids(pid))"
     async with app.worker():
         async with conn.transaction():
             await eventually(lambda: conn.fetch(slow_emit))
             may_emit.set()
-            await eventually(lambda: conn.fetchval(is_held_up))
+            await holds_someone_up(conn)
         assert await data(run) == ["earlier", "later"]

@@ -4,9 +4,7 @@ import asyncio
 
 import pytest
 
-from tests.support.waiting import eventually
-
-IS_BLOCKING = "SELECT 1 FROM pg_locks WHERE NOT granted AND pg_backend_pid() = ANY (pg_blocking_pids(pid))"
+from tests.support.waiting import holds_someone_up
 
 
 async def test_unique_jobs_run_in_the_order_in_which_they_were_given(app, note, ran):
@@ -39,6 +37,6 @@ async def test_a_batch_that_deadlocks_with_a_callers_transaction_tries_again(app
     async with conn.transaction():
         b = await note.options(unique="b", connection=conn).dispatch()
         batch = asyncio.create_task(app.jobs.dispatch_many(note.options(unique=key).bind() for key in "ab"))
-        await eventually(lambda: conn.fetchval(IS_BLOCKING))
+        await holds_someone_up(conn)
         a = await note.options(unique="a", connection=conn).dispatch()
     assert await batch == [a, b]

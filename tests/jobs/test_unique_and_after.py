@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from queuety_async import InvalidTransition, JobFailed, NotFound
-from tests.support.waiting import eventually, reaches
+from tests.support.waiting import holds_someone_up, reaches
 
 
 async def test_unique_compares_arguments_however_they_are_written(app, open_app):
@@ -58,11 +58,7 @@ async def test_a_unique_dispatch_waits_for_an_uncommitted_twin_and_delays_no_oth
     await conn.execute("BEGIN")
     first = await note.options(unique="k", connection=conn).dispatch()
     second = asyncio.create_task(note.options(unique="k").dispatch())
-    await eventually(
-        lambda: conn.fetchval(
-            "SELECT 1 FROM pg_locks WHERE NOT granted AND pg_backend_pid() = ANY (pg_blocking_pids(pid))"
-        )
-    )
+    await holds_someone_up(conn)
     await note.dispatch()
     await conn.execute(ending)
     assert (await second == first) is (ending == "COMMIT")

@@ -2,9 +2,7 @@ import asyncio
 
 import pytest
 
-from tests.support.waiting import eventually
-
-IS_HELD_UP = "SELECT count(*) FROM pg_locks WHERE pg_backend_pid() = ANY (pg_blocking_pids(pid))"
+from tests.support.waiting import eventually, holds_someone_up
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +42,7 @@ async def test_a_first_waiter_hears_of_an_ending_that_was_being_committed_as_it_
             # The exchange that completes the first job then reads this table, to claim the second.
             await conn.execute("LOCK limits")
             release.set()
-            await eventually(lambda: conn.fetchval(IS_HELD_UP))
+            await holds_someone_up(conn)
             result = asyncio.ensure_future(job.result(timeout=10))
             await asyncio.sleep(0.2)
             assert not result.done()

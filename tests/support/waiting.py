@@ -20,3 +20,9 @@ async def reaches(handle, status, timeout=20):
         return found if found.status == status else None
 
     return await eventually(probe, timeout)
+
+
+async def holds_someone_up(conn):
+    """Wait until another connection is waiting for a lock that `conn` holds."""
+    blocked = "SELECT 1 FROM pg_locks WHERE NOT granted AND pg_backend_pid() = ANY (pg_blocking_pids(pid))"
+    await eventually(lambda: conn.fetchval(blocked))

@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 
 from queuety_async import SELF, InvalidTransition, NotFound, WorkflowFailed, current
-from tests.support.waiting import eventually, reaches
+from tests.support.waiting import eventually, holds_someone_up, reaches
 
 
 async def statuses(app):
@@ -157,9 +157,8 @@ async def test_a_run_dispatched_by_a_handler_that_is_being_cancelled_is_cancelle
 
     run = await app.workflow("root").then(spawn).dispatch()
     await conn.execute("BEGIN; INSERT INTO workflow_dispatch_keys VALUES ('leaf', 0)")
-    is_held_up = "SELECT count(*) FROM pg_locks WHERE pg_backend_pid() = ANY (pg_blocking_pids(pid))"
     async with app.worker():
-        await eventually(lambda: conn.fetchval(is_held_up))
+        await holds_someone_up(conn)
         await run.cancel(descendants=True)
         await conn.execute("ROLLBACK")
         await reaches(await eventually(lambda: app.workflows.find(idempotency_key="leaf")), "cancelled", 10)
