@@ -21,19 +21,19 @@ from queuety_async.jobs.handle import JobHandle
 from queuety_async.jobs.job import Job
 from queuety_async.jobs.status import Explanation, JobState, JobStatus
 from queuety_async.jobs.streams import Chunk
+from queuety_async.limits.scopes import Rate
 from queuety_async.machines.builder import Machine
 from queuety_async.machines.guard import Guard
 from queuety_async.machines.handle import MachineHandle, MachinePhase, MachineStatus
 from queuety_async.machines.state import Event
-from queuety_async.resources.limits import Rate
 from queuety_async.schedules.schedule import ScheduleStatus
 from queuety_async.worker.worker import Worker
-from queuety_async.workflows.builder import Workflow
-from queuety_async.workflows.dispatch import RunCall
+from queuety_async.workflows.building.builder import Workflow
+from queuety_async.workflows.building.step_handler import StepHandler
+from queuety_async.workflows.engine.state import END, SELF, State
 from queuety_async.workflows.handle import WorkflowHandle
-from queuety_async.workflows.state import END, SELF, State
 from queuety_async.workflows.status import Budget, TimelineEntry, WorkflowState, WorkflowStatus
-from queuety_async.workflows.step_handler import StepHandler
+from queuety_async.workflows.storage.dispatch import RunCall
 
 __all__ = [
     "END",

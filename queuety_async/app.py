@@ -14,28 +14,28 @@ from queuety_async.jobs.dispatch import JobCall
 from queuety_async.jobs.handler import HandlerOptions, Middleware, Registry
 from queuety_async.jobs.job import Job
 from queuety_async.jobs.options import one_of
+from queuety_async.limits.scopes import Rate, Scopes, declared, write_limits
 from queuety_async.machines.builder import Machine
 from queuety_async.machines.guard import Guard
 from queuety_async.machines.handle import MachineHandle, MachineStatus
 from queuety_async.machines.state import Event
-from queuety_async.resources.limits import Rate, Scopes, declared, write_limits
 from queuety_async.schedules.schedule import Overlap, Schedule, Schedules
 from queuety_async.schedules.timing import checked_timing
 from queuety_async.store.address import Pool, checked_schema
 from queuety_async.store.database import AnyConnection, Database, Session, Settings
 from queuety_async.store.schema import prepare_schema
-from queuety_async.text import checked_name
-from queuety_async.units import Duration, seconds, whole
+from queuety_async.values.text import checked_name
+from queuety_async.values.units import Duration, seconds, whole
 from queuety_async.worker.settings import WorkerOptions, WorkerSettings
 from queuety_async.worker.worker import Worker
-from queuety_async.workflows.blueprint import Draft
-from queuety_async.workflows.builder import Workflow
+from queuety_async.workflows.building.blueprint import Draft
+from queuety_async.workflows.building.builder import Workflow
+from queuety_async.workflows.building.step_handler import StepHandler
 from queuety_async.workflows.catalog import Runs
-from queuety_async.workflows.definition import FORMAT, Definition
-from queuety_async.workflows.dispatch import RunCall
+from queuety_async.workflows.engine.definition import FORMAT, Definition
 from queuety_async.workflows.handle import WorkflowHandle
 from queuety_async.workflows.status import WorkflowStatus
-from queuety_async.workflows.step_handler import StepHandler
+from queuety_async.workflows.storage.dispatch import RunCall
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -124,7 +124,7 @@ class Queuety:
         await self.db.close()
 
     async def _prepare(self, session: Session) -> None:
-        async with session.link() as link:
+        async with session.borrow() as link:
             await prepare_schema(link, migrate=session.settings.migrate)
         await write_limits(session, self._limits)
         await self.registry.publish(session)

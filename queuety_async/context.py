@@ -6,11 +6,11 @@ from contextvars import ContextVar
 from inspect import isawaitable
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
-from queuety_async import codec
 from queuety_async.errors import InvalidPayload, InvalidTransition
-from queuety_async.readers import reader_of
-from queuety_async.text import checked_name
-from queuety_async.units import whole
+from queuety_async.values import codec
+from queuety_async.values.readers import reader_of
+from queuety_async.values.text import checked_name
+from queuety_async.values.units import whole
 
 if TYPE_CHECKING:
     import asyncpg

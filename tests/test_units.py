@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from queuety_async.errors import InvalidDefinition
-from queuety_async.units import parse_duration, parse_megabytes, seconds, whole
+from queuety_async.values.units import parse_duration, parse_megabytes, seconds, whole
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 CENTURY = timedelta(days=36_525)

@@ -10,8 +10,8 @@ import asyncpg
 import typer
 
 from queuety_async.app import Queuety
+from queuety_async.cli.display.output import Report
 from queuety_async.cli.mistakes import Mistake
-from queuety_async.cli.output import Report
 from queuety_async.cli.target import AppOption, Dsn, Schema, find_app
 
 T = TypeVar("T")

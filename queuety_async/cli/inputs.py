@@ -10,12 +10,12 @@ from typing import Annotated, Any
 
 import typer
 
+from queuety_async.cli.display.output import agrees
 from queuety_async.cli.mistakes import Mistake
-from queuety_async.cli.output import agrees
-from queuety_async.resources.limits import Rate
+from queuety_async.limits.scopes import Rate
 from queuety_async.store.paging import LARGEST_PAGE
-from queuety_async.text import brief
-from queuety_async.units import parse_duration
+from queuety_async.values.text import brief
+from queuety_async.values.units import parse_duration
 
 LARGEST_ID = 2**63 - 1
 

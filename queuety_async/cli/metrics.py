@@ -12,7 +12,7 @@ from queuety_async.cli.mistakes import Mistake
 from queuety_async.errors import DatabaseUnavailable, SchemaMismatch
 from queuety_async.integrations.extras import extra
 from queuety_async.integrations.prometheus import READ_TIMEOUT, Metrics
-from queuety_async.text import brief
+from queuety_async.values.text import brief
 
 with extra("prometheus"):
     from prometheus_client import REGISTRY, CollectorRegistry, Metric, start_http_server

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Awaitable, Callable
 
 from queuety_async.app import Queuety
-from queuety_async.cli.logs import set_up_logging
+from queuety_async.cli.display.logs import set_up_logging
+from queuety_async.cli.display.output import counted
 from queuety_async.cli.mistakes import exit_code
-from queuety_async.cli.output import counted
 from queuety_async.cli.target import find_app
 from queuety_async.pool import run_worker_process
 from queuety_async.worker.settings import WorkerOptions

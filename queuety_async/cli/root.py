@@ -12,7 +12,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from queuety_async.cli.mistakes import exit_code
 
-# Each is a module of this package, with a Typer named `cli`.
+# Each is a module of `commands`, with a Typer named `cli`.
 COMMANDS = {
     "demo": "See a guarded workflow digest a folder. Needs no set-up.",
     "work": "Run an app's jobs, in one process or in a pool.",
@@ -34,7 +34,7 @@ COMMANDS = {
 
 def load(name: str) -> Any:
     """The command or group called `name`."""
-    module = importlib.import_module(f"queuety_async.cli.{name}")
+    module = importlib.import_module(f"queuety_async.cli.commands.{name}")
     command = typer.main.get_command(module.cli)
     command.name, command.help = name, command.help or COMMANDS[name]
     return command

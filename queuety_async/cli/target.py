@@ -13,7 +13,7 @@ import typer
 from queuety_async.app import Queuety
 from queuety_async.cli.mistakes import Mistake
 from queuety_async.store.address import checked_schema
-from queuety_async.text import described
+from queuety_async.values.text import described
 
 T = TypeVar("T")
 

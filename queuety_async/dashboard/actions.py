@@ -10,14 +10,14 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
-from queuety_async import codec
 from queuety_async.app import Queuety
 from queuety_async.dashboard.fields import optional_number, required_number
 from queuety_async.errors import InvalidPayload, InvalidTransition, NotFound
 from queuety_async.jobs.options import one_of
+from queuety_async.limits.scopes import ScopeKind
 from queuety_async.monitoring import Monitor
-from queuety_async.resources.limits import ScopeKind
-from queuety_async.workflows.definition import LIMITS
+from queuety_async.values import codec
+from queuety_async.workflows.engine.definition import LIMITS
 
 Form: TypeAlias = dict[str, str]
 

@@ -3,8 +3,8 @@
 import re
 
 from queuety_async.errors import InvalidPayload
-from queuety_async.text import brief
-from queuety_async.units import whole
+from queuety_async.values.text import brief
+from queuety_async.values.units import whole
 
 NUMBER = re.compile(r"#?([0-9]{1,19}|[0-9]{1,3}([, _][0-9]{3}){1,6})")
 LARGEST = 2**63 - 2

@@ -19,7 +19,7 @@ from queuety_async.jobs.status import JobState
 from queuety_async.machines.handle import MachinePhase, MachineStatus
 from queuety_async.monitoring import BudgetUsage, Count, Diagram, Monitor
 from queuety_async.workflows.catalog import Runs
-from queuety_async.workflows.definition import LIMITS
+from queuety_async.workflows.engine.definition import LIMITS
 from queuety_async.workflows.status import WorkflowState
 
 Values: TypeAlias = dict[str, Any]

@@ -16,7 +16,7 @@ from starlette.requests import Request
 from queuety_async.app import Queuety
 from queuety_async.dashboard.application import Dashboard
 from queuety_async.errors import InvalidDefinition
-from queuety_async.units import whole
+from queuety_async.values.units import whole
 
 LOOPBACK_NAMES = ("localhost", "127.0.0.1", "[::1]")
 

@@ -6,7 +6,6 @@ from typing import Any, TypeVar, Unpack
 
 import msgspec
 
-from queuety_async import codec
 from queuety_async.errors import InvalidPayload, NotFound
 from queuety_async.jobs.dispatch import JobCall, dispatch_job, dispatch_jobs
 from queuety_async.jobs.handle import JobHandle
@@ -16,8 +15,9 @@ from queuety_async.jobs.options import Options, one_of
 from queuety_async.jobs.status import LIST_STATUSES, JobState, JobStatus, job_status
 from queuety_async.store.database import AnyConnection
 from queuety_async.store.paging import checked_id, fetch_page
-from queuety_async.text import checked_name
-from queuety_async.units import Duration, seconds
+from queuety_async.values import codec
+from queuety_async.values.text import checked_name
+from queuety_async.values.units import Duration, seconds
 
 R = TypeVar("R")
 ENDED = (JobState.COMPLETED, JobState.BURIED, JobState.CANCELLED)
@@ -61,7 +61,7 @@ class Jobs:
             recipe = local.options(**options).recipe if options else local.recipe
             text = local.signature.encode_payload(dict(payload or {}))
         else:
-            rows = await self._db.session.line.fetch(FIND_HANDLER, name)
+            rows = await self._db.session.dedicated.fetch(FIND_HANDLER, name)
             if not rows:
                 raise NotFound(f"No job handler named {name!r} is known. Open an app that declares it first.")
             recipe = Recipe(

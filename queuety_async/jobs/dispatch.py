@@ -8,15 +8,15 @@ from typing import Any, Generic, Protocol, TypeVar
 import asyncpg
 import msgspec
 
-from queuety_async import codec
 from queuety_async.errors import InvalidDefinition, NotFound
 from queuety_async.jobs.handle import JobHandle
 from queuety_async.jobs.handler import Registry
 from queuety_async.jobs.options import Spec
-from queuety_async.resources.ceilings import Ceilings
+from queuety_async.limits.ceilings import Ceilings
 from queuety_async.store.batcher import BATCH_BYTES, BATCH_ITEMS, Batcher
+from queuety_async.store.connections import Queries, SchemaConnection
 from queuety_async.store.database import AnyConnection, Session
-from queuety_async.store.link import Link, Queries
+from queuety_async.values import codec
 
 R_co = TypeVar("R_co", covariant=True)
 R = TypeVar("R")
@@ -84,7 +84,7 @@ C = TypeVar("C", bound=Call)
 
 
 def _shared_inserts(session: Session) -> Batcher[JobCall[Any], int]:
-    return Batcher(session, lambda calls: _insert(session.line, calls))
+    return Batcher(session, lambda calls: _insert(session.dedicated, calls))
 
 
 async def dispatch_job(registry: Registry, call: JobCall[R]) -> JobHandle[R]:
@@ -138,7 +138,7 @@ async def all_or_none(
             raise InvalidDefinition("One dispatch_many can use only one connection. Pass it as connection=.")
         return list(await insert(link, chunk))
 
-    async def insert_keyed(link: Link, rest: list[list[C]]) -> list[Any]:
+    async def insert_keyed(link: SchemaConnection, rest: list[list[C]]) -> list[Any]:
         """Keys are in order only within a chunk, and in none in a caller's transaction."""
         while True:
             with suppress(asyncpg.DeadlockDetectedError):
@@ -147,7 +147,7 @@ async def all_or_none(
                         await link.fetch(TAKE_TURN)
                     return [handle for chunk in rest for handle in await insert_chunk(link, chunk)]
 
-    async with session.link(connection) as link:
+    async with session.borrow(connection) as link:
         # In a caller's transaction, a deadlock is theirs to handle.
         is_ours = not link.connection.is_in_transaction()
         if second is None:

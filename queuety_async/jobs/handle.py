@@ -3,13 +3,13 @@
 from collections.abc import AsyncIterator, Callable
 from typing import Any, Generic, TypeVar
 
-from queuety_async import codec
 from queuety_async.errors import InvalidTransition, JobFailed, NotFound
 from queuety_async.jobs.status import READ_STATUS, Explanation, JobState, JobStatus, job_status
 from queuety_async.jobs.streams import READ_JOB, Chunk, read_artifacts, read_stream
 from queuety_async.store.database import Database, Session
 from queuety_async.store.waiters import Endings
-from queuety_async.units import Duration
+from queuety_async.values import codec
+from queuety_async.values.units import Duration
 
 R_co = TypeVar("R_co", covariant=True)
 

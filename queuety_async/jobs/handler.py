@@ -5,15 +5,15 @@ import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
-from queuety_async import codec
 from queuety_async.context import Context
 from queuety_async.errors import InvalidDefinition
 from queuety_async.jobs.options import DEFAULTS, Options, WorkOptions, checked_options
 from queuety_async.jobs.signature import Signature
-from queuety_async.resources.limits import LimitChange, Rate, rate_change, write_limits
+from queuety_async.limits.scopes import LimitChange, Rate, rate_change, write_limits
 from queuety_async.store.database import Database, Session
-from queuety_async.text import checked_name
-from queuety_async.units import whole
+from queuety_async.values import codec
+from queuety_async.values.text import checked_name
+from queuety_async.values.units import whole
 
 Middleware: TypeAlias = Callable[[Context, Callable[[], Awaitable[object]]], Awaitable[object]]
 

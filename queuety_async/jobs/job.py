@@ -8,7 +8,6 @@ from typing import Any, Generic, ParamSpec, TypeVar, Unpack
 
 import msgspec
 
-from queuety_async import codec
 from queuety_async.errors import InvalidDefinition
 from queuety_async.jobs.dispatch import JobCall, dispatch_job
 from queuety_async.jobs.handle import JobHandle
@@ -17,8 +16,9 @@ from queuety_async.jobs.options import Options, WorkOptions, checked_options
 from queuety_async.jobs.status import JobStatus
 from queuety_async.store.database import AnyConnection
 from queuety_async.store.paging import checked_id
-from queuety_async.text import checked_name
-from queuety_async.units import Duration, seconds
+from queuety_async.values import codec
+from queuety_async.values.text import checked_name
+from queuety_async.values.units import Duration, seconds
 
 P = ParamSpec("P")
 R = TypeVar("R")

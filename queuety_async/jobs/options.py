@@ -6,13 +6,13 @@ from typing import Any, Literal, TypeAlias, TypedDict, get_args
 
 import msgspec
 
-from queuety_async import codec
 from queuety_async.errors import InvalidDefinition, InvalidPayload
 from queuety_async.jobs import templates
 from queuety_async.jobs.backoff import Backoff
-from queuety_async.resources.ceilings import Need
-from queuety_async.text import brief, checked_name
-from queuety_async.units import Duration, seconds, whole
+from queuety_async.limits.ceilings import Need
+from queuety_async.values import codec
+from queuety_async.values.text import brief, checked_name
+from queuety_async.values.units import Duration, seconds, whole
 
 Priority: TypeAlias = Literal["urgent", "high", "normal", "low"]
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)

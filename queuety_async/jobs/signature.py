@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from queuety_async import codec, readers, value_checks
 from queuety_async.errors import InvalidDefinition, InvalidPayload
+from queuety_async.values import checks, codec, readers
 
 Parameter = inspect.Parameter
 
@@ -88,7 +88,7 @@ class Signature:
         for name, value in arguments.items():
             if type(value) is not int or value.bit_length() > 64:
                 reader = self._argument_readers.get(name, readers.NOTHING)
-                size += value_checks.check(value, self._arguments, reader, name)
+                size += checks.check(value, self._arguments, reader, name)
                 if size > codec.LARGEST_VALUE:
                     raise InvalidPayload(f"{self._arguments} take more than the limit of 64 MiB as JSON.")
         return codec.encode_checked(arguments, self._arguments)

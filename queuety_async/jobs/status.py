@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from queuety_async import codec
 from queuety_async.jobs.options import Priority
+from queuety_async.values import codec
 
 
 class JobState(StrEnum):

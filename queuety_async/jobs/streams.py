@@ -5,11 +5,11 @@ from typing import Any
 
 import msgspec
 
-from queuety_async import codec
 from queuety_async.errors import DatabaseUnavailable, NotFound
 from queuety_async.store.database import Database
 from queuety_async.store.waiters import Stirrings, stirred
-from queuety_async.units import whole
+from queuety_async.values import codec
+from queuety_async.values.units import whole
 
 PAGE = 500
 # One statement sees both, so a stream that has ended has no chunk still to come.

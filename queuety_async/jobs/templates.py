@@ -6,7 +6,7 @@ from string import Formatter
 from typing import Any
 
 from queuety_async.errors import InvalidDefinition, InvalidPayload
-from queuety_async.text import brief
+from queuety_async.values.text import brief
 
 Path = tuple[str, ...]
 

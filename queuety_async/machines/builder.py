@@ -10,12 +10,12 @@ from queuety_async.machines.guard import Guard
 from queuety_async.machines.handle import MachineHandle
 from queuety_async.machines.state import Edge, MachineState
 from queuety_async.store.database import AnyConnection
-from queuety_async.text import checked_name
-from queuety_async.units import Duration, seconds
-from queuety_async.workflows.blueprint import Blueprint
-from queuety_async.workflows.dispatch import dispatch_run
-from queuety_async.workflows.state import END
-from queuety_async.workflows.step_handler import ValueStep, work
+from queuety_async.values.text import checked_name
+from queuety_async.values.units import Duration, seconds
+from queuety_async.workflows.building.blueprint import Blueprint
+from queuety_async.workflows.building.step_handler import ValueStep, work
+from queuety_async.workflows.engine.state import END
+from queuety_async.workflows.storage.dispatch import dispatch_run
 
 
 class Machine(Blueprint):

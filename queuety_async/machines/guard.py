@@ -5,12 +5,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from queuety_async import codec
 from queuety_async.errors import InvalidDefinition
 from queuety_async.jobs.handler import Registry
 from queuety_async.jobs.signature import Signature
 from queuety_async.machines.state import Event
-from queuety_async.text import checked_name
+from queuety_async.values import codec
+from queuety_async.values.text import checked_name
 
 S = TypeVar("S")
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import msgspec
 
-from queuety_async import codec
 from queuety_async.errors import InvalidTransition
-from queuety_async.text import brief, described, storable
-from queuety_async.workflows import events, finalizer
-from queuety_async.workflows.definition import Done, Step, StepFailed, Work
-from queuety_async.workflows.move import Move
-from queuety_async.workflows.run import Missing, Progress
-from queuety_async.workflows.state import split
+from queuety_async.values import codec
+from queuety_async.values.text import brief, described, storable
+from queuety_async.workflows.engine import events, finalizer
+from queuety_async.workflows.engine.definition import Done, Step, StepFailed, Work
+from queuety_async.workflows.engine.move import Move
+from queuety_async.workflows.engine.run import Missing, Progress
+from queuety_async.workflows.engine.state import split
 
 
 class Event(msgspec.Struct, frozen=True):

@@ -10,8 +10,8 @@ import msgspec
 from queuety_async.machines.state import MachineState
 from queuety_async.monitoring.durations import period
 from queuety_async.workflows import steps
-from queuety_async.workflows.definition import Definition, Step
-from queuety_async.workflows.state import END
+from queuety_async.workflows.engine.definition import Definition, Step
+from queuety_async.workflows.engine.state import END
 
 
 class Box(msgspec.Struct, frozen=True):

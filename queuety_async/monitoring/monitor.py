@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal, TypeVar
 import msgspec
 
 from queuety_async.errors import NotFound
+from queuety_async.limits.scopes import ScopeKind
 from queuety_async.monitoring.readings import (
     BudgetUsage,
     HandlerStats,
@@ -16,11 +17,10 @@ from queuety_async.monitoring.readings import (
     Waiting,
     WorkerStatus,
 )
-from queuety_async.resources.limits import ScopeKind
 from queuety_async.store.paging import checked_id
-from queuety_async.text import checked_name
-from queuety_async.units import Duration, seconds
-from queuety_async.workflows.definition import Definition, read_definition
+from queuety_async.values.text import checked_name
+from queuety_async.values.units import Duration, seconds
+from queuety_async.workflows.engine.definition import Definition, read_definition
 
 if TYPE_CHECKING:
     from queuety_async.app import Queuety

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from queuety_async.jobs.options import Priority
-from queuety_async.resources.limits import ScopeKind
+from queuety_async.limits.scopes import ScopeKind
 
 
 class Count(msgspec.Struct, frozen=True):

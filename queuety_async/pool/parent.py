@@ -10,14 +10,14 @@ import asyncpg
 
 from queuety_async.app import Queuety
 from queuety_async.errors import DatabaseUnavailable
+from queuety_async.memory.readings import SystemMemory
 from queuety_async.pool.channel import Order
 from queuety_async.pool.child import Child
 from queuety_async.pool.process import orders_from_signals, time_to_exit
 from queuety_async.pool.sizing import PoolSettings, Sizing, restart_delay
-from queuety_async.resources.memory import SystemMemory
 from queuety_async.store.address import Address
-from queuety_async.store.link import Line
-from queuety_async.text import described
+from queuety_async.store.connections import DedicatedConnection
+from queuety_async.values.text import described
 from queuety_async.worker.settings import WorkerOptions, WorkerSettings
 
 log = logging.getLogger("queuety")
@@ -51,7 +51,7 @@ class Parent:
     ) -> None:
         database = app.db.settings
         self._address = Address.of(database.dsn, database.schema, database.pool)
-        self._line = Line(self._address)
+        self._dedicated = DedicatedConnection(self._address)
         self._handlers = list(app.registry.handlers)
         self._command = command
         self._settings = settings
@@ -85,7 +85,7 @@ class Parent:
         finally:
             for child in self._children:
                 child.close()
-            await self._line.close()
+            await self._dedicated.close()
 
     def _exited(self) -> list[Child]:
         now = time.monotonic()
@@ -115,7 +115,7 @@ class Parent:
         if (worker_id := child.worker_id()) is not None:
             with suppress(*DATABASE_ERRORS):  # then they come back as its lease ends
                 async with asyncio.timeout(DATABASE_TIMEOUT):
-                    await self._line.fetch(REAP, worker_id)
+                    await self._dedicated.fetch(REAP, worker_id)
 
     def _staying(self) -> list[Child]:
         return [child for child in self._children if not child.is_leaving]
@@ -157,11 +157,11 @@ class Parent:
         ids = [child.worker_id() for child in self._staying()]
         if not any(ids):  # the schema may not be there yet
             return
-        self._running = dict(await self._line.fetch(COUNT_RUNNING, ids))
+        self._running = dict(await self._dedicated.fetch(COUNT_RUNNING, ids))
         has_waiting_work = False
         # An idle worker would have taken any work that a further one could.
         if len(self._running) == sum(map(bool, ids)):
-            [(has_waiting_work, self._cursors)] = await self._line.fetch(
+            [(has_waiting_work, self._cursors)] = await self._dedicated.fetch(
                 FIND_WAITING, self._settings.queues, self._handlers, self._cursors
             )
         is_up = all(ids) and len(ids) == self._sizing.size

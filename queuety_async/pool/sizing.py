@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from queuety_async.errors import InvalidDefinition
-from queuety_async.units import Duration, seconds, whole
+from queuety_async.values.units import Duration, seconds, whole
 
 MOST_WORKERS = 1024
 LOOKS_TO_GROW = 2

@@ -7,16 +7,16 @@ from typing import Any, Literal, TypeAlias
 
 import msgspec
 
-from queuety_async import codec
 from queuety_async.errors import BudgetExceeded, InvalidDefinition, NotFound
 from queuety_async.jobs.dispatch import JobCall, dispatch_jobs
 from queuety_async.jobs.handler import Registry
 from queuety_async.schedules.timing import Timing
 from queuety_async.store.address import Connection
+from queuety_async.store.connections import SchemaConnection
 from queuety_async.store.database import Session
-from queuety_async.store.link import Link
-from queuety_async.text import checked_name
-from queuety_async.workflows.dispatch import RunCall, dispatch_runs
+from queuety_async.values import codec
+from queuety_async.values.text import checked_name
+from queuety_async.workflows.storage.dispatch import RunCall, dispatch_runs
 
 log = logging.getLogger("queuety")
 
@@ -105,8 +105,8 @@ class Schedules:
             schedule = self.declared[name]
             call = schedule.call
             target = call.spec.handler if isinstance(call, JobCall) else call.bundle.definition.name
-            [(now,)] = await session.line.fetch("SELECT queuety.now()")
-            await session.line.fetch(
+            [(now,)] = await session.dedicated.fetch("SELECT queuety.now()")
+            await session.dedicated.fetch(
                 PUBLISH,
                 name,
                 codec.dump(schedule.timing),
@@ -116,7 +116,7 @@ class Schedules:
             )
             published.add(name)
 
-    async def fire(self, link: Link, name: str) -> None:
+    async def fire(self, link: SchemaConnection, name: str) -> None:
         """Fire a schedule that is due. The transaction's lock on its row lets only one worker do so."""
         for timing, overlap, next_at, is_buffered, *last in await link.fetch(LOCK, name):
             [(now, is_busy)] = await link.fetch(LOOK, *last)

@@ -8,7 +8,7 @@ import msgspec
 from cronsim import CronSim, CronSimError
 
 from queuety_async.errors import InvalidDefinition
-from queuety_async.units import Duration, seconds
+from queuety_async.values.units import Duration, seconds
 
 
 class Timing(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 from urllib.parse import parse_qs, urlencode, urlsplit
 
@@ -43,12 +43,6 @@ def checked_schema(schema: str) -> str:
     if not isinstance(schema, str) or not re.fullmatch(r"[A-Za-z0-9_-]{1,48}", schema):
         raise InvalidDefinition(f"schema must be 1 to 48 letters, digits, '_' or '-', not {schema!r}.")
     return schema
-
-
-@lru_cache(maxsize=1024)
-def in_schema(sql: str, schema: str) -> str:
-    """Our SQL is written for the schema `queuety`, so that it pastes into psql."""
-    return sql.replace("queuety.", f'"{schema}".')
 
 
 @dataclass

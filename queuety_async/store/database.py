@@ -12,7 +12,7 @@ import asyncpg
 
 from queuety_async.errors import DatabaseUnavailable, InvalidDefinition
 from queuety_async.store.address import CLOSE_TIMEOUT, DRIVER_ERRORS, Address, Connection, Pool
-from queuety_async.store.link import Line, Link
+from queuety_async.store.connections import DedicatedConnection, SchemaConnection
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ class Session:
         self.settings = settings
         self.address = address
         self.pool = pool
-        self.line = Line(address)
+        self.dedicated = DedicatedConnection(address)
         """For short statements that wait on no user's transaction, however busy the pool is."""
         self.resources: Any = None
         self.exits = AsyncExitStack()
@@ -67,19 +67,19 @@ class Session:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    def link(self, connection: AnyConnection = None) -> "Borrowed":
+    def borrow(self, connection: AnyConnection = None) -> "Borrowed":
         """`async with` gives a link on the caller's connection, or else on one from the pool."""
         return Borrowed(self.address, self.pool, connection)
 
     async def fetch(self, sql: str, *args: Any) -> list[Any]:
-        async with self.link() as link:
+        async with self.borrow() as link:
             return await link.fetch(sql, *args)
 
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await self.line.close()
+        await self.dedicated.close()
         if self.pool is not self.settings.pool:
             await close_pool(self.pool)
 
@@ -91,14 +91,14 @@ class Borrowed:
         self._given = connection
         self._taken: Any = None
 
-    async def __aenter__(self) -> Link:
+    async def __aenter__(self) -> SchemaConnection:
         if self._given is not None:
-            return Link(self._address, await driver_connection(self._given))
+            return SchemaConnection(self._address, await driver_connection(self._given))
         try:
             self._taken = await self._pool.acquire()
         except DRIVER_ERRORS as error:
             raise self._address.unavailable("Can't connect to", error) from error
-        return Link(self._address, self._taken)
+        return SchemaConnection(self._address, self._taken)
 
     async def __aexit__(self, *_: object) -> None:
         if self._taken is not None:

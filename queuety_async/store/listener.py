@@ -7,8 +7,9 @@ from contextlib import suppress
 from typing import Literal
 
 from queuety_async.errors import DatabaseUnavailable
-from queuety_async.store.address import DRIVER_ERRORS, Address, Connection, in_schema
+from queuety_async.store.address import DRIVER_ERRORS, Address, Connection
 from queuety_async.store.database import Session
+from queuety_async.store.sql_source import in_schema
 
 log = logging.getLogger("queuety")
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from queuety_async.store.database import Database
-from queuety_async.units import whole
+from queuety_async.values.units import whole
 
 LARGEST_PAGE = 10_000
 

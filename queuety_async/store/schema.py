@@ -2,22 +2,20 @@
 
 import asyncio
 import re
-from graphlib import TopologicalSorter
 from pathlib import Path
 
 import asyncpg
 
 from queuety_async.errors import SchemaMismatch
-from queuety_async.store.link import Link
+from queuety_async.store.connections import SchemaConnection
+from queuety_async.store.sql_source import SQL, Source, read_source
 
-PACKAGE = Path(__file__).parent.parent
-# A wheel has the SQL inside the package; a checkout has it beside.
-SQL = PACKAGE / "sql" if (PACKAGE / "sql").is_dir() else PACKAGE.parent / "sql"
 # A migration that older code can't work with says so in a line `-- oldest code: N`.
 OLDEST_CODE = re.compile(r"^-- oldest code: (\d+)$", re.MULTILINE)
 TRIES = 30
 
 READ_VERSION = "SELECT version, oldest_code FROM queuety.schema_version"
+FIND_SET = "SELECT FROM queuety.function_sets WHERE checksum = $1"
 FIND = """
 SELECT EXISTS (SELECT FROM pg_namespace WHERE nspname = $1),
     EXISTS (
@@ -31,23 +29,23 @@ INSERT INTO queuety.schema_version VALUES (0, 1);
 """
 
 
-async def prepare_schema(link: Link, *, migrate: bool, folder: Path = SQL) -> None:
+async def prepare_schema(link: SchemaConnection, *, migrate: bool, folder: Path = SQL) -> None:
     """Make sure that this code can use the schema. An upgrade is one transaction, under a lock."""
-    migrations = sorted((folder / "migrations").glob("*.sql"))
+    source = read_source(folder)
     schema = link.address.schema
-    version = await _usable_version(link, len(migrations))
-    if version >= len(migrations):
+    version = await _usable_version(link, source.version)
+    if version >= source.version and await link.fetch(FIND_SET, source.checksum):
         return
     if not migrate:
         found = f"is at version {version}" if version else "is not installed"
         raise SchemaMismatch(
-            f"The schema {schema!r} {found}, and this code needs version {len(migrations)}. "
+            f"The schema {schema!r} {found}, and this code needs version {source.version}. "
             "Run `queuety migrate`."
         )
     for tries_left in reversed(range(TRIES)):
         try:
             async with link.transaction():
-                await _upgrade(link, migrations, folder)
+                await _upgrade(link, source)
         except (asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError) as error:
             if not tries_left:
                 raise SchemaMismatch(
@@ -62,7 +60,7 @@ async def prepare_schema(link: Link, *, migrate: bool, folder: Path = SQL) -> No
             return
 
 
-async def _usable_version(link: Link, code_version: int) -> int:
+async def _usable_version(link: SchemaConnection, code_version: int) -> int:
     [(_, is_installed)] = await link.fetch(FIND, link.address.schema)
     if not is_installed:
         return 0
@@ -75,10 +73,10 @@ async def _usable_version(link: Link, code_version: int) -> int:
     return int(version)
 
 
-async def _upgrade(link: Link, migrations: list[Path], folder: Path) -> None:
+async def _upgrade(link: SchemaConnection, source: Source) -> None:
     await link.fetch("SELECT pg_advisory_xact_lock(hashtext('queuety.migration'), 0)")
-    version = await _usable_version(link, len(migrations))
-    if version >= len(migrations):
+    version = await _usable_version(link, source.version)
+    if version >= source.version and await link.fetch(FIND_SET, source.checksum):
         return
     [(encoding,)] = await link.fetch("SELECT current_setting('server_encoding')")
     if encoding != "UTF8":
@@ -90,19 +88,10 @@ async def _upgrade(link: Link, migrations: list[Path], folder: Path) -> None:
         script.append(f'CREATE SCHEMA "{link.address.schema}"')
     if version == 0:
         script.append(CREATE_VERSION)
-    for migration in migrations[version:]:
-        script.append(text := migration.read_text())
+    for text in (text for number, text in source.migrations.items() if number > version):
+        script.append(text)
         script += [f"UPDATE queuety.schema_version SET oldest_code = {n}" for n in OLDEST_CODE.findall(text)]
-    script += [path.read_text() for path in sorted((folder / "functions").glob("*.sql"))]
-    script += _views(folder / "views")
-    script.append(f"UPDATE queuety.schema_version SET version = {len(migrations)}")
-    await link.run_script("\n;\n".join(script))
-
-
-def _views(folder: Path) -> list[str]:
-    """Each view's SQL, after that of the views that it reads."""
-    texts = {path.stem: path.read_text() for path in sorted(folder.glob("*.sql"))}
-    reads = {
-        name: (texts.keys() & re.findall(r"queuety\.(\w+)", text)) - {name} for name, text in texts.items()
-    }
-    return [texts[name] for name in TopologicalSorter(reads).static_order()]
+    script += [source.internal_script(), *(each.text for each in source.public)]
+    script.append(f"INSERT INTO queuety.function_sets VALUES ('{source.checksum}') ON CONFLICT DO NOTHING")
+    script.append(f"UPDATE queuety.schema_version SET version = greatest(version, {source.version})")
+    await link.connection.execute(source.render("\n;\n".join(script), link.address.schema))

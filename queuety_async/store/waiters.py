@@ -8,7 +8,7 @@ from typing import Any
 from queuety_async.errors import DatabaseUnavailable
 from queuety_async.store.database import Session
 from queuety_async.store.listener import POLL, Listener
-from queuety_async.units import Duration, seconds
+from queuety_async.values.units import Duration, seconds
 
 
 def _within(ids: Collection[int], lowest: int, highest: int) -> list[int]:
@@ -73,7 +73,7 @@ class Endings:
                 self._stirred.clear()
                 ids, self._to_check = list(self._to_check), set()
                 try:
-                    for row in await self._session.line.fetch(self._sql, ids):
+                    for row in await self._session.dedicated.fetch(self._sql, ids):
                         for ending in self._unanswered([row[0]]):
                             ending.set_result(row)
                 except DatabaseUnavailable:

@@ -15,8 +15,8 @@ from queuety_async.app import Queuety
 from queuety_async.errors import InvalidTransition
 from queuety_async.localdb import throwaway
 from queuety_async.store.address import Address
-from queuety_async.store.link import Line
-from queuety_async.units import Duration, seconds
+from queuety_async.store.connections import DedicatedConnection
+from queuety_async.values.units import Duration, seconds
 
 CLOCK = """
 CREATE OR REPLACE FUNCTION queuety.now() RETURNS timestamptz
@@ -47,7 +47,7 @@ class Environment:
     async def advance(self, duration: Duration) -> None:
         """Move the clock of delays, backoffs, timeouts, rates, schedules and dead workers' leases."""
         step = seconds(duration, "the time to advance", allow_zero=True)
-        async with self._moving, self.app.db.session.link() as link, link.transaction():
+        async with self._moving, self.app.db.session.borrow() as link, link.transaction():
             self._offset += step
             await link.fetch(KEEP_LEASES, timedelta(seconds=step))
             await link.run_script(CLOCK.format(offset=self._offset))
@@ -87,7 +87,7 @@ async def isolated(app: Queuety, dsn: str | None = None) -> AsyncIterator[Enviro
 async def drop_schema(dsn: str, schema: str) -> None:
     address = Address.of(dsn, schema)
     await address.probe()
-    line = Line(address)
+    line = DedicatedConnection(address)
     try:
         await line.fetch(f'DROP SCHEMA IF EXISTS "{schema}" CASCADE')
     finally:

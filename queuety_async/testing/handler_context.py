@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ParamSpec
 
-from queuety_async import codec
 from queuety_async.context import AttachmentKind, Context, running
 from queuety_async.errors import BudgetExceeded, InvalidTransition
+from queuety_async.values import codec
 
 P = ParamSpec("P")
 

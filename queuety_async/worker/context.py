@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, Literal
 
-from queuety_async import codec
 from queuety_async.context import AttachmentKind, Context
 from queuety_async.errors import BudgetExceeded, InvalidTransition
+from queuety_async.values import codec
 from queuety_async.worker.services import Services
 from queuety_async.worker.transaction import HandlerTransaction
 

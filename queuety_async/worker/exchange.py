@@ -11,14 +11,14 @@ from typing import Any
 
 import asyncpg
 
-from queuety_async import codec
 from queuety_async.errors import DatabaseUnavailable
-from queuety_async.resources.headroom import Headroom, Offer
-from queuety_async.resources.profile import Profile
+from queuety_async.memory.headroom import Headroom, Offer
+from queuety_async.memory.profile import Profile
 from queuety_async.schedules.schedule import Schedules
-from queuety_async.store.link import Line
+from queuety_async.store.connections import DedicatedConnection
 from queuety_async.store.listener import POLL
-from queuety_async.text import described
+from queuety_async.values import codec
+from queuety_async.values.text import described
 from queuety_async.worker.execution import Execution
 from queuety_async.worker.lease import Lease
 from queuety_async.worker.maintenance import Maintenance
@@ -55,7 +55,7 @@ class Exchange:
         self, services: Services, schedules: Schedules, settings: WorkerSettings, retention: float | None
     ) -> None:
         self.settings = settings
-        self.line = Line(services.session.address)
+        self.dedicated = DedicatedConnection(services.session.address)
         self.headroom = Headroom(
             settings.concurrency,
             settings.max_memory_mb and settings.max_memory_mb << 20,
@@ -120,7 +120,7 @@ class Exchange:
         """Register, or go on as the same worker after a lost connection."""
         await self._publish()
         if self.lease.worker_id:
-            [(self._connection,)] = await self.line.fetch(
+            [(self._connection,)] = await self.dedicated.fetch(
                 RESUME, self.lease.worker_id, list(self.outbox.claims)
             )
             self._steady_since = time.monotonic()
@@ -132,7 +132,7 @@ class Exchange:
             )
             self.runner.stop("release")
         asked_at, settings = time.monotonic(), self.settings
-        [(worker_id,)] = await self.line.fetch(
+        [(worker_id,)] = await self.dedicated.fetch(
             REGISTER,
             socket.gethostname(),
             os.getpid(),
@@ -164,7 +164,7 @@ class Exchange:
                 await self.connect()
             elif len(self._names) != len(self._services.registry.handlers):
                 await self._publish()
-            await self.outbox.pack(parcel, self.line, now)
+            await self.outbox.pack(parcel, self.dedicated, now)
             await self._send(parcel, time.monotonic())
         except (DatabaseUnavailable, asyncpg.PostgresError) as error:
             await self._recover(parcel, error)
@@ -209,13 +209,13 @@ class Exchange:
             self._floor_at, floor = self.runner.started, min(self.outbox.claims, default=self._last_claim)
         arguments = parcel.arguments()
         self._claim_at = now + POLL if room else 0
-        self.line.timeout = (
+        self.dedicated.timeout = (
             max(20, self.settings.lease)
             + sum(len(text) for text in arguments[3:5] if isinstance(text, str)) / 200_000
         )
         self._is_sending, maintained = True, self.maintenance.finished
         try:
-            rows = await self.line.fetch(
+            rows = await self.dedicated.fetch(
                 EXCHANGE, self.lease.worker_id, self._connection, floor, *arguments, chores,
                 offer.room, self.settings.queues, self._names, offer.caps, offer.needs, offer.memory,
                 not self.runner.suspects and not self.starting, self._sharing.is_patient,

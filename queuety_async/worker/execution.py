@@ -9,20 +9,20 @@ from typing import Any
 import anyio
 import msgspec
 
-from queuety_async import codec
 from queuety_async.context import running
 from queuety_async.errors import Abort, DatabaseUnavailable, InvalidDefinition, InvalidPayload, RetryLater
 from queuety_async.jobs.handler import Handler
 from queuety_async.jobs.outcome import Outcome
 from queuety_async.machines.state import Event
-from queuety_async.resources.profile import Profile
+from queuety_async.memory.profile import Profile
+from queuety_async.values import codec
 from queuety_async.worker import failures
 from queuety_async.worker.context import ClaimedContext, StopReason
 from queuety_async.worker.services import FanOut, Services
-from queuety_async.workflows.events import JobEnded
-from queuety_async.workflows.mover import move_within
-from queuety_async.workflows.run import Run
-from queuety_async.workflows.step_handler import SECOND_PARAMETER, StepHandler
+from queuety_async.workflows.building.step_handler import SECOND_PARAMETER, StepHandler
+from queuety_async.workflows.engine.events import JobEnded
+from queuety_async.workflows.engine.run import Run
+from queuety_async.workflows.storage.mover import move_within
 
 log = logging.getLogger("queuety")
 

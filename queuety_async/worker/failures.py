@@ -15,8 +15,8 @@ from queuety_async.jobs.backoff import Backoff, delay_after
 from queuety_async.jobs.handler import Handler
 from queuety_async.jobs.options import Spec
 from queuety_async.jobs.outcome import Outcome
-from queuety_async.text import described, storable
-from queuety_async.units import seconds
+from queuety_async.values.text import described, storable
+from queuety_async.values.units import seconds
 
 if TYPE_CHECKING:
     from queuety_async.worker.execution import Execution

@@ -11,7 +11,7 @@ import asyncpg
 
 from queuety_async.errors import DatabaseUnavailable
 from queuety_async.store.address import Address
-from queuety_async.store.link import Line
+from queuety_async.store.connections import DedicatedConnection
 
 log = logging.getLogger("queuety")
 
@@ -59,7 +59,7 @@ class Lease:
         task, loop = asyncio.current_task(), asyncio.get_running_loop()
         assert task is not None
         self._interrupt = lambda: loop.call_soon_threadsafe(task.cancel)
-        line = Line(self._address, timeout=self.seconds / 4)
+        line = DedicatedConnection(self._address, timeout=self.seconds / 4)
         renew_at, warned_at = time.monotonic() + self.seconds / 4, 0.0
         try:
             while not self._is_over:
@@ -76,7 +76,7 @@ class Lease:
             line.cut()
             await asyncio.sleep(0)
 
-    async def _renew(self, line: Line) -> bool:
+    async def _renew(self, line: DedicatedConnection) -> bool:
         worker_id, asked_at = self.worker_id, time.monotonic()
         try:
             async with asyncio.timeout(self.seconds / 4):

@@ -8,13 +8,13 @@ from functools import partial
 
 import msgspec
 
-from queuety_async import codec
 from queuety_async.errors import DatabaseUnavailable, InvalidPayload
 from queuety_async.jobs.dispatch import JobCall, dispatch_jobs
 from queuety_async.jobs.job import Job
 from queuety_async.schedules.schedule import Schedules
-from queuety_async.store.link import Link
-from queuety_async.text import described
+from queuety_async.store.connections import SchemaConnection
+from queuety_async.values import codec
+from queuety_async.values.text import described
 from queuety_async.worker.failures import hook_spec
 from queuety_async.worker.reports import Report
 from queuety_async.worker.services import Services
@@ -92,12 +92,12 @@ class Maintenance:
             del self._tasks[what]
             self._on_done()
 
-    async def _in_transaction(self, chore: Callable[[Link], Awaitable[None]]) -> None:
-        async with self._services.link() as link, link.transaction():
+    async def _in_transaction(self, chore: Callable[[SchemaConnection], Awaitable[None]]) -> None:
+        async with self._services.borrow() as link, link.transaction():
             await link.fetch(LIMIT_IDLING, "10s")
             await chore(link)
 
-    async def _fill(self, link: Link) -> None:
+    async def _fill(self, link: SchemaConnection) -> None:
         registry = self._services.registry
         jobs = {name: handler for name, handler in registry.handlers.items() if isinstance(handler, Job)}
         filled = {}

@@ -6,17 +6,17 @@ from collections import Counter, deque
 from collections.abc import Iterable
 from operator import attrgetter
 
-from queuety_async import codec
 from queuety_async.errors import NotFound, SchemaMismatch
 from queuety_async.jobs.outcome import Outcome
-from queuety_async.store.link import Queries
-from queuety_async.text import described
+from queuety_async.store.connections import Queries
+from queuety_async.values import codec
+from queuety_async.values.text import described
 from queuety_async.worker.execution import Execution
 from queuety_async.worker.failures import hook_spec
 from queuety_async.worker.services import Services
-from queuety_async.workflows.commit import document, is_idle
-from queuety_async.workflows.events import Event, JobEnded
-from queuety_async.workflows.planner import Errand, plan
+from queuety_async.workflows.engine.events import Event, JobEnded
+from queuety_async.workflows.storage.commit import document, is_idle
+from queuety_async.workflows.storage.planner import Errand, plan
 
 log = logging.getLogger("queuety")
 

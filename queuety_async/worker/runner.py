@@ -9,7 +9,7 @@ from typing import Any
 
 import anyio
 
-from queuety_async.resources.headroom import Headroom
+from queuety_async.memory.headroom import Headroom
 from queuety_async.worker.context import StopReason
 from queuety_async.worker.execution import Batch, Execution
 from queuety_async.worker.services import Services

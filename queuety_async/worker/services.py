@@ -7,10 +7,10 @@ from queuety_async.jobs.handler import Registry
 from queuety_async.store.address import Pool
 from queuety_async.store.batcher import Batcher
 from queuety_async.store.database import Borrowed, Session
-from queuety_async.workflows.planner import Definitions, Errand, plan
-from queuety_async.workflows.run import Run
-from queuety_async.workflows.shared_state import SharedState
+from queuety_async.workflows.branch_state import SharedState
+from queuety_async.workflows.engine.run import Run
 from queuety_async.workflows.steps import ForEach
+from queuety_async.workflows.storage.planner import Definitions, Errand, plan
 
 EMIT = "SELECT queuety.emit_chunks($1, $2, $3)"
 
@@ -37,11 +37,11 @@ class Services:
         self.fan_outs: dict[int, FanOut] = {}
         self._pool = pool
 
-    def link(self) -> Borrowed:
+    def borrow(self) -> Borrowed:
         return Borrowed(self.session.address, self._pool)
 
     async def fetch(self, sql: str, *args: Any) -> list[Any]:
-        async with self.link() as link:
+        async with self.borrow() as link:
             return await link.fetch(sql, *args)
 
     async def emit(self, job_id: int, claim: int, data: str) -> bool:
@@ -77,7 +77,7 @@ class Services:
 
 def _emitter(session: Session) -> Batcher[tuple[int, int, str], bool]:
     async def send(chunks: list[tuple[int, int, str]]) -> list[bool]:
-        [(refused,)] = await session.line.fetch(EMIT, *map(list, zip(*chunks, strict=True)))
+        [(refused,)] = await session.dedicated.fetch(EMIT, *map(list, zip(*chunks, strict=True)))
         return [job_id not in refused for job_id, _, _ in chunks]
 
     return Batcher(session, send)
@@ -85,7 +85,7 @@ def _emitter(session: Session) -> Batcher[tuple[int, int, str], bool]:
 
 def _loader(session: Session) -> Batcher[Errand, Errand]:
     async def send(errands: list[Errand]) -> list[Errand]:
-        await plan(session.line, session.part(Definitions), {}, errands)
+        await plan(session.dedicated, session.part(Definitions), {}, errands)
         return errands
 
     return Batcher(session, send)

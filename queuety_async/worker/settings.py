@@ -7,8 +7,8 @@ from typing import Any, TypedDict
 
 from queuety_async.errors import InvalidDefinition
 from queuety_async.jobs.options import refuse_unknown
-from queuety_async.text import checked_name
-from queuety_async.units import MOST_MEGABYTES, Duration, seconds, whole
+from queuety_async.values.text import checked_name
+from queuety_async.values.units import MOST_MEGABYTES, Duration, seconds, whole
 
 SHORTEST_LEASE = 0.5
 

@@ -49,7 +49,7 @@ class Sharing:
 def _hints(session: Session) -> Batcher[int, None]:
     async def send(worker_ids: list[int]) -> list[None]:
         for worker_id in set(worker_ids):
-            await session.line.fetch(NOTIFY_FREED, worker_id)
+            await session.dedicated.fetch(NOTIFY_FREED, worker_id)
         return [None] * len(worker_ids)
 
     return Batcher(session, send)

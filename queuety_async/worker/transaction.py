@@ -8,8 +8,8 @@ import asyncpg
 
 from queuety_async.errors import DatabaseUnavailable, InvalidDefinition, InvalidTransition
 from queuety_async.store.address import close
+from queuety_async.store.connections import SchemaConnection
 from queuety_async.store.database import Session
-from queuety_async.store.link import Link
 
 # A transaction that is marked is ended when its worker is reaped, which frees its rows.
 MARK = "SELECT queuety.mark_transaction($1)"
@@ -29,7 +29,7 @@ def _turns(session: Session) -> asyncio.Semaphore:
 
 
 class HandlerTransaction:
-    link: Link
+    link: SchemaConnection
 
     def __init__(self, given: Any) -> None:
         self.given = given
@@ -49,25 +49,25 @@ class HandlerTransaction:
                 self._is_begun, self._joined = True, self._given_transaction()
         return self.link.connection if self.given is None else self.given
 
-    async def _open(self, session: Session, exits: AsyncExitStack) -> Link:
+    async def _open(self, session: Session, exits: AsyncExitStack) -> SchemaConnection:
         await exits.enter_async_context(session.part(_turns))
         if session.pool.get_max_size() > 1:
-            link = await exits.enter_async_context(session.link())
+            link = await exits.enter_async_context(session.borrow())
         else:
             # With the pool's only connection, the handler's next call to the app would wait for itself.
-            link = Link(session.address, await session.address.connect())
+            link = SchemaConnection(session.address, await session.address.connect())
             exits.push_async_callback(close, link.connection)
         # asyncpg's own, so that the handler can nest `connection.transaction()` in it.
         await exits.enter_async_context(link.connection.transaction(isolation="read_committed"))
         return link
 
-    async def _join(self, session: Session, exits: AsyncExitStack) -> Link:
+    async def _join(self, session: Session, exits: AsyncExitStack) -> SchemaConnection:
         if not hasattr(self.given, "get_transaction"):
             raise InvalidDefinition(
                 "transaction() takes a SQLAlchemy AsyncSession or AsyncConnection, or nothing."
             )
         exits.push_async_callback(self.given.close)
-        return await exits.enter_async_context(session.link(self.given))
+        return await exits.enter_async_context(session.borrow(self.given))
 
     async def prepare(self, lease_seconds: float) -> None:
         """Get ready to write the completion."""

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from queuety_async import codec
+from queuety_async.values import codec
 from queuety_async.worker.reports import Report
 
 MOST_CURSORS = 512

@@ -16,12 +16,12 @@ import asyncpg
 from queuety_async.context import running
 from queuety_async.errors import DatabaseUnavailable, InvalidTransition
 from queuety_async.jobs.handler import Registry
-from queuety_async.resources.headroom import IDLE_EVERY, SAMPLE_EVERY
+from queuety_async.memory.headroom import IDLE_EVERY, SAMPLE_EVERY
 from queuety_async.schedules.schedule import Schedules
 from queuety_async.store.address import CLOSE_TIMEOUT
 from queuety_async.store.database import close_pool, open_pool
 from queuety_async.store.listener import Listener
-from queuety_async.units import Duration, seconds
+from queuety_async.values.units import Duration, seconds
 from queuety_async.worker.exchange import Exchange
 from queuety_async.worker.services import Services
 from queuety_async.worker.settings import WorkerSettings
@@ -124,7 +124,7 @@ class Worker:
             exits.push_async_callback(close_pool, pool, TIME_TO_STOP / 2)
             services = Services(self._registry, session, pool, self.settings.lease)
             exchange = Exchange(services, self._schedules, self.settings, self._retention)
-            exits.push_async_callback(exchange.line.close)
+            exits.push_async_callback(exchange.dedicated.close)
             listener = session.part(Listener)
             listener.subscribe("work", exchange.hear)
             exits.callback(listener.unsubscribe, "work", exchange.hear)
@@ -203,7 +203,7 @@ class Worker:
                 if not held_lease:
                     log.warning("The lease could not be renewed in time, so the running jobs are stopped.")
                     runner.stop("release")
-                    exchange.line.cut()
+                    exchange.dedicated.cut()
                 exchange.hurry_chores()
             if now >= self._drain_until:
                 exchange.is_claiming = False
@@ -217,6 +217,6 @@ class Worker:
         worker_id = exchange.lease.worker_id
         with suppress(DatabaseUnavailable, TimeoutError, asyncpg.PostgresError):
             async with asyncio.timeout(TIME_TO_STOP):
-                await exchange.line.fetch(LEAVE, worker_id, self.owns_process)
+                await exchange.dedicated.fetch(LEAVE, worker_id, self.owns_process)
                 if not exchange.runner.running:
-                    await exchange.line.fetch("SELECT queuety.reap_worker($1)", worker_id)
+                    await exchange.dedicated.fetch("SELECT queuety.reap_worker($1)", worker_id)

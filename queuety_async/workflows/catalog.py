@@ -4,18 +4,18 @@ import builtins
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
-from queuety_async import codec
 from queuety_async.errors import InvalidDefinition
 from queuety_async.jobs.handler import Registry
 from queuety_async.jobs.options import one_of
 from queuety_async.store.database import AnyConnection
 from queuety_async.store.paging import checked_id, fetch_page
-from queuety_async.text import checked_name
-from queuety_async.units import Duration, seconds
-from queuety_async.workflows.blueprint import checked_tags
-from queuety_async.workflows.dispatch import RunCall, dispatch_runs
+from queuety_async.values import codec
+from queuety_async.values.text import checked_name
+from queuety_async.values.units import Duration, seconds
+from queuety_async.workflows.building.blueprint import checked_tags
 from queuety_async.workflows.handle import RunHandle
 from queuety_async.workflows.status import RunStatus
+from queuety_async.workflows.storage.dispatch import RunCall, dispatch_runs
 
 H = TypeVar("H", bound=RunHandle[Any])
 S = TypeVar("S", bound=RunStatus)

@@ -4,7 +4,6 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any, ClassVar, Generic, TypedDict, TypeVar, Unpack
 
-from queuety_async import codec
 from queuety_async.errors import (
     InvalidDefinition,
     InvalidPayload,
@@ -14,19 +13,21 @@ from queuety_async.errors import (
 )
 from queuety_async.jobs import streams
 from queuety_async.jobs.handler import Registry
+from queuety_async.store.connections import Queries
 from queuety_async.store.database import AnyConnection, Session
-from queuety_async.store.link import Queries
 from queuety_async.store.waiters import Endings
-from queuety_async.text import checked_name
-from queuety_async.units import Duration
-from queuety_async.workflows import events, history
-from queuety_async.workflows.blueprint import checked_limit
-from queuety_async.workflows.definition import LIMITS
-from queuety_async.workflows.dispatch import dispatch_run
-from queuety_async.workflows.mover import follow, move_run
-from queuety_async.workflows.shared_signals import try_shared
-from queuety_async.workflows.state import State, encode_object
+from queuety_async.values import codec
+from queuety_async.values.text import checked_name
+from queuety_async.values.units import Duration
+from queuety_async.workflows.building.blueprint import checked_limit
+from queuety_async.workflows.engine import events
+from queuety_async.workflows.engine.definition import LIMITS
+from queuety_async.workflows.engine.state import State, encode_object
 from queuety_async.workflows.status import RunStatus, TimelineEntry, WorkflowStatus, why_it_ended
+from queuety_async.workflows.storage import history
+from queuety_async.workflows.storage.dispatch import dispatch_run
+from queuety_async.workflows.storage.mover import follow, move_run
+from queuety_async.workflows.storage.signals import try_shared
 
 S = TypeVar("S", bound=RunStatus)
 
@@ -181,7 +182,7 @@ class RunHandle(Generic[S]):
     @asynccontextmanager
     async def _snapshot(self) -> AsyncIterator[Queries]:
         """A view of one moment, at which the run exists."""
-        async with self._registry.db.session.link() as link, link.snapshot():
+        async with self._registry.db.session.borrow() as link, link.snapshot():
             await self._root_id(link)
             yield link
 

@@ -6,8 +6,8 @@ from typing import Any, Self
 
 import msgspec
 
-from queuety_async import codec
-from queuety_async.workflows.state import State
+from queuety_async.values import codec
+from queuety_async.workflows.engine.state import State
 
 
 class WorkflowState(StrEnum):

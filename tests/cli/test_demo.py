@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from queuety_async.cli.demo import files
+from queuety_async.cli.commands.demo import files
 from tests.cli.processes import line_with, page, read_until, started
 
 CHECKOUT = Path(__file__).parents[2]

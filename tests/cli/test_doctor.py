@@ -3,7 +3,7 @@ import json
 import asyncpg
 import pytest
 
-from queuety_async.cli import doctor
+from queuety_async.cli.commands import doctor
 from queuety_async.localdb import throwaway
 from tests.support.pgbouncer import pgbouncer
 

@@ -8,7 +8,7 @@ import pytest
 from rich.console import Console
 
 from queuety_async import Abort, current
-from queuety_async.cli.output import table
+from queuety_async.cli.display.output import table
 
 HOSTILE = "[bold red]x[/] :smile: \x1b[2J\x9b31m\u202e"
 

@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from queuety_async import Queuety
-from queuety_async.cli import work
-from queuety_async.cli.logs import PlainText
+from queuety_async.cli.commands import work
+from queuety_async.cli.display.logs import PlainText
 from queuety_async.cli.metrics import Scrape
 from queuety_async.cli.root import load
 from queuety_async.worker.settings import WorkerOptions

@@ -110,7 +110,7 @@ async def test_a_cut_off_worker_stops_before_its_job_starts_elsewhere_and_later_
 async def test_a_worker_frozen_before_it_reads_a_large_claim_holds_up_nobody(app, conn, workers):
     frozen = await workers.start("--lease", LEASE)
     await (await remote.quick.dispatch()).result(timeout=20)
-    waits = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = $1 AND query LIKE '%.exchange(%'"
+    waits = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = $1 AND query LIKE '%.exchange\\_%'"
     large = remote.quick.options(concurrency_group="one", concurrency_limit=50).bind("x" * 60_000)
     async with conn.transaction():
         # Holds its next claim back, until it is frozen and the jobs are there.

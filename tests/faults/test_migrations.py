@@ -10,13 +10,14 @@ import pytest
 
 from queuety_async import DatabaseUnavailable, Queuety, SchemaMismatch
 from queuety_async.store.address import Address
-from queuety_async.store.link import Link
-from queuety_async.store.schema import SQL, prepare_schema
+from queuety_async.store.connections import SchemaConnection
+from queuety_async.store.schema import prepare_schema
+from queuety_async.store.sql_source import SQL, read_source
 from queuety_async.testing.environment import drop_schema
 from tests.support.waiting import eventually
 from tests.support.workers import worker_processes
 
-VERSION = len(list((SQL / "migrations").glob("*.sql")))
+VERSION = read_source().version
 COMPATIBLE = "ALTER TABLE queuety.jobs ADD note text; CREATE TABLE queuety.notes (id bigint PRIMARY KEY);"
 IS_WAITING = "SELECT min(pid) FROM pg_locks WHERE NOT granted"
 
@@ -28,10 +29,11 @@ def migrate(env, tmp_path):
     async def migrate(migration, schema=env.schema):
         shutil.copytree(SQL, tmp_path, dirs_exist_ok=True)
         (tmp_path / "migrations" / f"{VERSION + 1:04}_later.sql").write_text(migration)
+        read_source.cache_clear()
         address = Address.of(env.dsn, schema)
         connection = await address.connect()
         try:
-            await prepare_schema(Link(address, connection), migrate=True, folder=tmp_path)
+            await prepare_schema(SchemaConnection(address, connection), migrate=True, folder=tmp_path)
         finally:
             connection.terminate()
 

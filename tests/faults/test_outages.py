@@ -159,7 +159,7 @@ async def test_jobs_claimed_in_a_lost_reply_are_not_stranded(far_app, network, c
             # The next exchange waits here, so it is certain to be the one that claims the job.
             await conn.execute("LOCK jobs")
             await eventually(lambda: conn.fetchval("SELECT count(*) FROM pg_locks WHERE NOT granted"))
-            network.silence(b".exchange(")
+            network.silence(b".exchange_")
         await eventually(lambda: conn.fetchval("SELECT count(*) FROM jobs WHERE status = 'processing'"))
         assert attempts == [1]
         await network.cut()

@@ -7,7 +7,7 @@ from collections import Counter, deque
 import pytest
 
 from queuety_async import BudgetExceeded, InvalidTransition, Queuety
-from queuety_async.workflows import events
+from queuety_async.workflows.engine import events
 from tests.support.memory_run import MemoryRun
 
 app = Queuety()

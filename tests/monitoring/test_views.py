@@ -7,7 +7,7 @@ import asyncpg
 import pytest
 
 from queuety_async import current
-from queuety_async.store.address import in_schema
+from queuety_async.store.sql_source import in_schema
 from tests.dashboard.scene import busy
 
 PAGE = Path(__file__).parents[2] / "docs" / "reference" / "views.md"

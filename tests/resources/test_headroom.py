@@ -6,10 +6,10 @@ import time
 import pytest
 
 from queuety_async import Rate
-from queuety_async.resources.gauge import MB, SAMPLE_EVERY
-from queuety_async.resources.headroom import Headroom
-from queuety_async.resources.memory import SystemMemory, process_memory
-from queuety_async.resources.profile import Profile
+from queuety_async.memory.gauge import MB, SAMPLE_EVERY
+from queuety_async.memory.headroom import Headroom
+from queuety_async.memory.profile import Profile
+from queuety_async.memory.readings import SystemMemory, process_memory
 from tests.resources.gates import waits_for
 
 
@@ -17,7 +17,7 @@ from tests.resources.gates import waits_for
 def host_has(tmp_path, monkeypatch):
     """Sets the megabytes that the host's /proc says are available."""
     (tmp_path / "proc").mkdir()
-    monkeypatch.setattr("queuety_async.resources.headroom.SystemMemory", lambda: SystemMemory(tmp_path))
+    monkeypatch.setattr("queuety_async.memory.headroom.SystemMemory", lambda: SystemMemory(tmp_path))
     return lambda megabytes: (tmp_path / "proc/meminfo").write_text(f"MemAvailable:  {megabytes * 1024} kB\n")
 
 
@@ -186,8 +186,8 @@ async def test_a_job_waits_for_max_memory_while_another_runs(app, gates, start_w
 
 def test_what_a_thread_takes_is_not_forgotten_when_samples_see_it_freed_before_its_job_ends(monkeypatch):
     rss = 50 * MB
-    monkeypatch.setattr("queuety_async.resources.gauge.process_memory", lambda: rss)
-    monkeypatch.setattr("queuety_async.resources.gauge.highest_process_memory", lambda: 0)
+    monkeypatch.setattr("queuety_async.memory.gauge.process_memory", lambda: rss)
+    monkeypatch.setattr("queuety_async.memory.gauge.highest_process_memory", lambda: 0)
     headroom = Headroom(16, 350 * MB, 32 * MB, None)
     profile = headroom.profiles["plain"] = Profile("plain", None)
     profile.running = 5  # they allocate late, so only one of them holds its memory at a time

@@ -3,7 +3,7 @@ import shutil
 import psutil
 import pytest
 
-from queuety_async.resources.memory import SystemMemory, process_memory
+from queuety_async.memory.readings import SystemMemory, process_memory
 
 MB = 2**20
 V1_UNLIMITED = 9223372036854771712

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import msgspec
 
-from queuety_async import codec
 from queuety_async.jobs.options import Spec
 from queuety_async.jobs.outcome import Outcome
-from queuety_async.workflows import effects, events
-from queuety_async.workflows.run import NO_FACTS, Facts, Missing, Run, read_progress
-from queuety_async.workflows.transition import transition
+from queuety_async.values import codec
+from queuety_async.workflows.engine import effects, events
+from queuety_async.workflows.engine.run import NO_FACTS, Facts, Missing, Run, read_progress
+from queuety_async.workflows.engine.transition import transition
 
 ENDED = ("completed", "failed", "cancelled")
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from queuety_async import BudgetExceeded, InvalidDefinition, InvalidPayload, Queuety
 from queuety_async.schedules.timing import checked_timing
-from queuety_async.units import LONGEST_DURATION, MOST_MEGABYTES, parse_duration, parse_megabytes
+from queuety_async.values.units import LONGEST_DURATION, MOST_MEGABYTES, parse_duration, parse_megabytes
 
 
 def made_of(*pieces, most=10):

@@ -4,7 +4,8 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from queuety_async import codec, current
+from queuety_async import current
+from queuety_async.values import codec
 
 TEXT = st.text(st.characters(exclude_categories=["Cs"]) | st.sampled_from('\0\x01"\\{}$_%'))
 VALUES = st.recursive(

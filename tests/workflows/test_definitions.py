@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from queuety_async import SchemaMismatch
-from queuety_async.workflows.definition import read_definition
+from queuety_async.workflows.engine.definition import read_definition
 from tests.workflows import every_kind as source
 from tests.workflows.every_kind import child, every_kind, plan
 from tests.workflows.scenes import settle, step_of

@@ -8,7 +8,8 @@ from contextlib import suppress
 import pytest
 
 from queuety_async import END, BudgetExceeded, InvalidTransition, Queuety
-from queuety_async.workflows import events, steps
+from queuety_async.workflows import steps
+from queuety_async.workflows.engine import events
 from tests.support.memory_run import MemoryRun
 
 app = Queuety()

@@ -2,15 +2,15 @@
 
 from msgspec import UNSET, Raw
 
-from queuety_async import codec
-from queuety_async.text import brief, storable
-from queuety_async.workflows import guardrails
-from queuety_async.workflows.definition import TREE_LIMITS, Definition, Done, Step, StepFailed
-from queuety_async.workflows.effects import StartChildren
-from queuety_async.workflows.events import Event, RunEnded
-from queuety_async.workflows.move import Move
-from queuety_async.workflows.run import Missing, Progress, Tally
-from queuety_async.workflows.state import Patch, raw, split
+from queuety_async.values import codec
+from queuety_async.values.text import brief, storable
+from queuety_async.workflows.engine import guardrails
+from queuety_async.workflows.engine.definition import TREE_LIMITS, Definition, Done, Step, StepFailed
+from queuety_async.workflows.engine.effects import StartChildren
+from queuety_async.workflows.engine.events import Event, RunEnded
+from queuety_async.workflows.engine.move import Move
+from queuety_async.workflows.engine.run import Missing, Progress, Tally
+from queuety_async.workflows.engine.state import Patch, raw, split
 from queuety_async.workflows.status import why_it_ended
 from queuety_async.workflows.steps import modes
 

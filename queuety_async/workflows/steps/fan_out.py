@@ -6,14 +6,14 @@ from typing import Any
 
 from msgspec import Raw
 
-from queuety_async import codec
 from queuety_async.jobs.options import Spec
-from queuety_async.workflows import guardrails
-from queuety_async.workflows.definition import Definition, Done, Step, StepFailed, Work
-from queuety_async.workflows.events import Event, JobEnded
-from queuety_async.workflows.move import Move
-from queuety_async.workflows.run import Missing, Tally
-from queuety_async.workflows.state import Patch, split
+from queuety_async.values import codec
+from queuety_async.workflows.engine import guardrails
+from queuety_async.workflows.engine.definition import Definition, Done, Step, StepFailed, Work
+from queuety_async.workflows.engine.events import Event, JobEnded
+from queuety_async.workflows.engine.move import Move
+from queuety_async.workflows.engine.run import Missing, Tally
+from queuety_async.workflows.engine.state import Patch, split
 from queuety_async.workflows.steps import modes
 from queuety_async.workflows.steps.task import done_with, output_of
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from queuety_async import codec
-from queuety_async.workflows import guardrails
-from queuety_async.workflows.definition import Done, Step, StepFailed, Work
-from queuety_async.workflows.events import Event, JobEnded, Timer
-from queuety_async.workflows.move import Move
-from queuety_async.workflows.state import END
+from queuety_async.values import codec
+from queuety_async.workflows.engine import guardrails
+from queuety_async.workflows.engine.definition import Done, Step, StepFailed, Work
+from queuety_async.workflows.engine.events import Event, JobEnded, Timer
+from queuety_async.workflows.engine.move import Move
+from queuety_async.workflows.engine.state import END
 from queuety_async.workflows.steps.task import output_of
 
 

@@ -3,7 +3,7 @@
 from typing import Literal, TypeAlias
 
 from queuety_async.errors import InvalidDefinition
-from queuety_async.workflows.run import Tally
+from queuety_async.workflows.engine.run import Tally
 
 Mode: TypeAlias = Literal["all", "first_success", "quorum", "settled"]
 

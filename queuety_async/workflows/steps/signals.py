@@ -5,13 +5,13 @@ from typing import Any, Literal
 
 from msgspec import Raw
 
-from queuety_async import codec
-from queuety_async.workflows import guardrails
-from queuety_async.workflows.definition import Done, Step, StepFailed
-from queuety_async.workflows.events import Event, Signal, Timer
-from queuety_async.workflows.move import Move
-from queuety_async.workflows.run import Progress
-from queuety_async.workflows.state import Patch, raw, split
+from queuety_async.values import codec
+from queuety_async.workflows.engine import guardrails
+from queuety_async.workflows.engine.definition import Done, Step, StepFailed
+from queuety_async.workflows.engine.events import Event, Signal, Timer
+from queuety_async.workflows.engine.move import Move
+from queuety_async.workflows.engine.run import Progress
+from queuety_async.workflows.engine.state import Patch, raw, split
 
 
 class WaitForSignals(Step, frozen=True, tag="wait_for_signals"):

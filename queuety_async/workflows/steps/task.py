@@ -1,10 +1,10 @@
 """A step that runs one handler."""
 
-from queuety_async import codec
-from queuety_async.workflows.definition import Done, Step, StepFailed, Work
-from queuety_async.workflows.events import Event, JobEnded
-from queuety_async.workflows.move import Move
-from queuety_async.workflows.state import Patch, split
+from queuety_async.values import codec
+from queuety_async.workflows.engine.definition import Done, Step, StepFailed, Work
+from queuety_async.workflows.engine.events import Event, JobEnded
+from queuety_async.workflows.engine.move import Move
+from queuety_async.workflows.engine.state import Patch, split
 
 
 def output_of(move: Move, event: JobEnded) -> str:

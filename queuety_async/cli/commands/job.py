@@ -1,0 +1,203 @@
+"""`queuety job`."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+import msgspec
+import typer
+
+from queuety_async.app import Queuety
+from queuety_async.cli import inputs
+from queuety_async.cli.connected import connected
+from queuety_async.cli.display.output import Report, counted, fields, lines, page, progress, status, table
+from queuety_async.cli.display.readings import waiting_table
+from queuety_async.cli.inputs import Id, id_option
+from queuety_async.cli.mistakes import Mistake
+from queuety_async.cli.typers import group
+from queuety_async.jobs.options import Priority
+from queuety_async.jobs.status import JobState
+from queuety_async.monitoring import Monitor
+from queuety_async.values.text import brief
+from queuety_async.values.units import parse_duration
+
+cli = group()
+
+InQueue = Annotated[str | None, typer.Option("--queue", metavar="NAME", help="Only those in this queue.")]
+
+
+def _own(metavar: str, about: str) -> Any:
+    return typer.Option(metavar=metavar, help=f"{about}, in place of the handler's.")
+
+
+@connected(cli, "list")
+async def list_jobs(
+    app: Queuety,
+    state: Annotated[JobState | None, typer.Option("--status", case_sensitive=False)] = None,
+    name: inputs.Named = None,
+    queue: InQueue = None,
+    group: Annotated[str | None, typer.Option(metavar="NAME", help="Only those in this group.")] = None,
+    workflow: Annotated[int | None, id_option("--workflow", "Only those of this run.")] = None,
+    before: inputs.Before = None,
+    limit: inputs.Limit = 50,
+) -> Report:
+    """List jobs, newest first."""
+    jobs = await app.jobs.list(
+        status=state,
+        name=name,
+        queue=queue,
+        concurrency_group=group,
+        workflow_id=workflow,
+        before=before,
+        limit=limit,
+    )
+    rows = (
+        (
+            job.id,
+            job.name,
+            status(job.status),
+            job.queue,
+            job.concurrency_group,
+            job.attempts,
+            job.workflow_id,
+            job.created_at,
+            job.error,
+        )
+        for job in jobs
+    )
+    headers = "ID", "Name", "Status", "Queue", "Group", "Attempts", "Run", "Created", "Error"
+    return page(jobs, limit, table(headers, rows, "No jobs.", spare=("Created", "Run", "Attempts", "Group")))
+
+
+@connected(cli)
+async def show(app: Queuety, job_id: Id) -> Report:
+    """Show a job, with its payload, result and traceback."""
+    job = await app.jobs.get(job_id).status()
+    shown = {"status": status(job.status), "traceback": job.traceback and lines(job.traceback)}
+    return Report(job, fields(msgspec.structs.asdict(job) | shown))
+
+
+@connected(cli)
+async def explain(app: Queuety, job_id: Id) -> Report:
+    """Say why a job waits."""
+    why = await app.jobs.get(job_id).explain()
+    return Report(why, f"Job {job_id}: {why}")
+
+
+@connected(cli)
+async def waiting(app: Queuety) -> Report:
+    """Show what waits and why, the largest backlog first."""
+    monitor = Monitor(app)
+    backlogs = await monitor.waiting()
+    return Report(backlogs, waiting_table(backlogs, await monitor.now()))
+
+
+@connected(cli)
+async def artifacts(app: Queuety, job_id: Id) -> Report:
+    """Print a job's artifacts, as JSON."""
+    return Report(await app.jobs.get(job_id).artifacts())
+
+
+@connected(cli)
+async def dispatch(
+    app: Queuety,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="A handler that some app has stored.")],
+    payload: inputs.Payload = None,
+    queue: Annotated[str | None, _own("NAME", "The queue")] = None,
+    priority: Annotated[Priority | None, typer.Option(case_sensitive=False)] = None,
+    group: Annotated[str | None, _own("NAME", "The concurrency group")] = None,
+    concurrency_limit: Annotated[int | None, _own("N", "The group's limit")] = None,
+    cost_units: Annotated[int | None, _own("N", "The cost")] = None,
+    rate_units: Annotated[int | None, _own("N", "What it takes from a rate")] = None,
+    max_attempts: Annotated[int | None, _own("N", "The attempts")] = None,
+    timeout: Annotated[str | None, _own("TIME", "The timeout")] = None,
+    delay: Annotated[str | None, typer.Option(metavar="TIME", help="Run it this much later.")] = None,
+    run_at: Annotated[str | None, typer.Option(metavar="WHEN", help="Such as 2030-01-31T09:00Z.")] = None,
+    after: Annotated[int | None, id_option("--after", "Run it once this job has completed.")] = None,
+    unique: Annotated[
+        str | None, typer.Option(metavar="KEY", help="While a job with this key is unfinished, return that.")
+    ] = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait for it, and show its result.")] = False,
+) -> Report:
+    """Dispatch a job by its handler's name."""
+    given = {
+        "queue": queue,
+        "priority": priority,
+        "concurrency_group": group,
+        "concurrency_limit": concurrency_limit,
+        "cost_units": cost_units,
+        "rate_units": rate_units,
+        "max_attempts": max_attempts,
+        "timeout": None if timeout is None else parse_duration(timeout, "--timeout"),
+        "delay": None if delay is None else parse_duration(delay, "--delay", allow_zero=True),
+        "run_at": None if run_at is None else _moment(run_at),
+        "after": after,
+        "unique": unique,
+    }
+    options: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
+    job = await app.jobs.dispatch(name, inputs.read_payload(payload), **options)
+    if not wait:
+        return Report({"id": job.id}, f"Dispatched job {job.id}.")
+    with progress("Waiting for job") as show_id:
+        show_id(job.id)
+        done = {"id": job.id, "result": await job.result()}
+    return Report(done, fields(done))
+
+
+def _moment(text: str) -> datetime:
+    try:
+        moment = datetime.fromisoformat(text.strip().upper())
+    except ValueError:
+        raise Mistake(f"--run-at must be a time such as 2030-01-31T09:00Z, not {brief(text)}.") from None
+    if moment.tzinfo is None:
+        raise Mistake(
+            f"--run-at is {brief(text)}, which has no time zone. Add Z, or an offset such as +02:00."
+        )
+    return moment
+
+
+@connected(cli)
+async def retry(
+    app: Queuety,
+    job_id: Annotated[int | None, typer.Argument(metavar="[ID]", show_default=False)] = None,
+    buried: Annotated[bool, typer.Option("--buried", help="Retry all buried jobs, in place of one.")] = False,
+    name: inputs.Named = None,
+    queue: InQueue = None,
+) -> Report:
+    """Run a buried or cancelled job again, or all buried jobs."""
+    if job_id is None and buried:
+        with progress("Retried") as count_to:
+            count = await app.jobs.retry_buried(name=name, queue=queue, on_progress=count_to)
+        return Report({"retried": count}, f"Retried {counted(count, 'job')}.")
+    if job_id is None or buried or name is not None or queue is not None:
+        raise Mistake("Give either a job's id, or --buried with any of --name and --queue.")
+    job = app.jobs.get(job_id)
+    await job.retry()
+    return Report(await job.status(), f"Job {job_id} will run again.")
+
+
+@connected(cli)
+async def cancel(app: Queuety, job_id: Id) -> Report:
+    """Cancel a job, even while it runs."""
+    job = app.jobs.get(job_id)
+    await job.cancel()
+    return Report(await job.status(), f"Job {job_id} is cancelled.")
+
+
+@connected(cli)
+async def purge(
+    app: Queuety,
+    state: Annotated[
+        Literal["completed", "buried", "cancelled"], typer.Option("--status", case_sensitive=False)
+    ] = "completed",
+    older_than: inputs.OlderThan = "0",
+    name: inputs.Named = None,
+    queue: InQueue = None,
+    yes: inputs.Yes = False,
+) -> Report:
+    """Delete finished jobs of one status."""
+    age = await inputs.confirm_deletion(f"{state} jobs", older_than, yes, name=name, queue=queue)
+    with progress("Deleted") as count_to:
+        count = await app.jobs.purge(
+            status=state, older_than=age, name=name, queue=queue, on_progress=count_to
+        )
+    return Report({"deleted": count}, f"Deleted {counted(count, 'job')}.")

@@ -1,5 +1,0 @@
-"""`queuety demo`: a guarded workflow that digests a folder, under a shared budget."""
-
-from queuety_async.cli.demo.command import cli
-
-__all__ = ["cli"]

@@ -1,0 +1,1 @@
+"""Budgets, rates and pauses, which all workers share."""

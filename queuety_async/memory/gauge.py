@@ -1,0 +1,90 @@
+"""Infer what each handler's jobs take from the memory of the one process that they share.
+
+Growth that the profiles don't explain belongs to the handler that is running. If several are, each is
+suspected of all of it: an even share would let the heavy one start too many jobs. A suspect is cleared
+by a job that sees no growth, or by another handler's jobs giving that memory back as they end.
+"""
+
+import math
+from collections.abc import Collection
+from statistics import median_low
+
+from queuety_async.memory.profile import Profile
+from queuety_async.memory.readings import highest_process_memory, process_memory
+
+MB = 1 << 20
+NOISE = 2 * MB
+SAMPLE_EVERY = 0.02
+
+
+class Gauge:
+    def __init__(self, profiles: Collection[Profile]) -> None:
+        self.rss = process_memory()
+        self.baseline = self.rss
+        """What the process holds apart from its running jobs."""
+        self.sampled_at = self.grew_at = -math.inf
+        self._profiles = profiles
+        self._highest = highest_process_memory()
+
+    def projected(self) -> int:
+        """The process's memory once its running jobs have taken all that they are expected to."""
+        return max(self.rss, self.baseline + self._expected())
+
+    def sample(self, now: float) -> None:
+        before, self.rss, self.sampled_at = self.rss, process_memory(), now
+        record, self._highest = self._highest, highest_process_memory()
+        # A new record shows a peak that came and went between two samples.
+        top = max(self.rss, self._highest) if self._highest > record + NOISE else self.rss
+        if top - before > NOISE:
+            self.grew_at = now
+        if top > before:
+            self._blame(top, top - before)
+        self.baseline = min(self.rss, max(self.baseline, self.rss - self._expected()))
+
+    def ended(self, profile: Profile, started: float, in_thread: bool, now: float) -> None:
+        """Call it as a job ends, while it still counts as running."""
+        before = self.rss
+        if not profile.is_known or before - self.baseline > NOISE or now - self.sampled_at >= SAMPLE_EVERY:
+            self.sample(now)
+        drop, drops = before - self.rss, profile.drops
+        if in_thread and drop <= NOISE and self.grew_at >= started and self._learners() == [profile]:
+            return  # a thread frees its memory before its end is heard of, so an earlier sample saw the drop
+        # Another handler may have freed it, but hardly twice in a row.
+        size = min(drop, drops[-1] if drops else 0)
+        if in_thread:  # they free their memory side by side, so one drop may be several jobs'
+            size = min(size, max(profile.sure_bytes, profile.suspected_bytes))
+        drops.append(drop)
+        if self.grew_at < started and drop <= NOISE:
+            profile.suspected_bytes = profile.dropped_bytes = 0
+        else:
+            profile.dropped_bytes = median_low([each for each in drops if each > NOISE] or [0])
+        if size > NOISE:
+            profile.measure(size)
+            left = max(0, self._unexplained(self.rss) + profile.sure_bytes)
+            for other in self._learners():
+                if other is not profile:
+                    other.suspected_bytes = min(
+                        other.suspected_bytes, other.sure_bytes + left // other.running
+                    )
+
+    def _blame(self, top: int, growth: int) -> None:
+        learners, excess = self._learners(), self._unexplained(top)
+        if excess <= 0:
+            return
+        for profile in learners:
+            if profile.is_known and growth > profile.kept_bytes // 2:
+                profile.kept_bytes = 0
+            if len(learners) == 1:
+                profile.measure(profile.sure_bytes + min(growth, excess) // profile.running)
+            else:
+                most = profile.sure_bytes + excess // profile.running
+                profile.suspect(min(most, profile.peak_bytes + growth // profile.running))
+
+    def _learners(self) -> list[Profile]:
+        return [profile for profile in self._profiles if profile.running and profile.declared_bytes is None]
+
+    def _expected(self) -> int:
+        return sum([profile.running * profile.peak_bytes for profile in self._profiles if profile.running])
+
+    def _unexplained(self, memory: int) -> int:
+        return memory - self.baseline - sum([each.running * each.sure_bytes for each in self._profiles])

@@ -1,0 +1,132 @@
+"""One connection, as our queries use it: in our schema, and with our errors."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from typing import Any, Protocol
+
+import anyio
+import asyncpg
+
+from queuety_async.errors import DatabaseUnavailable
+from queuety_async.store.address import DRIVER_ERRORS, Address, Connection, close
+from queuety_async.store.sql_source import in_schema
+
+LOST = (
+    OSError,
+    asyncpg.PostgresConnectionError,
+    asyncpg.AdminShutdownError,
+    asyncpg.CrashShutdownError,
+    asyncpg.IdleInTransactionSessionTimeoutError,
+    # What asyncpg raises once it has read the server's last words, and not yet the end of the stream.
+    asyncpg.InternalClientError,
+)
+TRANSACTION = ("BEGIN ISOLATION LEVEL READ COMMITTED", "COMMIT", "ROLLBACK")
+SAVEPOINT = ("SAVEPOINT queuety", "RELEASE queuety", "ROLLBACK TO queuety; RELEASE queuety")
+SNAPSHOT = ("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", "COMMIT", "ROLLBACK")
+# A process that freezes before its COMMIT must not keep the statement's locks.
+ONE_STATEMENT = (f"{TRANSACTION[0]}; SET LOCAL idle_in_transaction_session_timeout = '10s'", *TRANSACTION[1:])
+ALWAYS_READ_COMMITTED = "SET default_transaction_isolation = 'read committed'"
+ROLLBACK_TIMEOUT = 5
+
+
+class Queries(Protocol):
+    async def fetch(self, sql: str, *args: Any) -> list[Any]: ...
+
+
+class SchemaConnection:
+    def __init__(self, address: Address, connection: Connection) -> None:
+        self.address = address
+        self.connection = connection
+        self.needs_begin = address.needs_begin
+
+    async def fetch(self, sql: str, *args: Any, timeout: float | None = None) -> list[Any]:
+        sql = in_schema(sql, self.address.schema)
+        try:
+            if self.needs_begin and not self.connection.is_in_transaction():
+                async with self.transaction(ONE_STATEMENT):
+                    return await self.connection.fetch(sql, *args, timeout=timeout)
+            return await self.connection.fetch(sql, *args, timeout=timeout)
+        except DRIVER_ERRORS as error:
+            self._raise_if_lost(error)
+            raise
+
+    async def run_script(self, sql: str) -> None:
+        await self.connection.execute(in_schema(sql, self.address.schema))
+
+    def snapshot(self) -> AbstractAsyncContextManager[None]:
+        """A transaction in which all reads see the same moment."""
+        return self.transaction(SNAPSHOT)
+
+    @asynccontextmanager
+    async def transaction(self, statements: tuple[str, str, str] = TRANSACTION) -> AsyncIterator[None]:
+        """A READ COMMITTED transaction, or a savepoint inside one that is open."""
+        try:
+            is_nested = self.connection.is_in_transaction()
+            # Not asyncpg's own, which can't nest in a transaction that plain SQL began.
+            begin, commit, rollback = SAVEPOINT if is_nested else statements
+            try:
+                await self.connection.execute(begin)
+                yield
+            except BaseException:
+                await self._roll_back(rollback)
+                raise
+            await self.connection.execute(commit)
+        except DRIVER_ERRORS as error:
+            if self.is_closed:
+                self._raise_if_lost(error)
+            raise
+
+    async def _roll_back(self, statement: str) -> None:
+        with suppress(*DRIVER_ERRORS):
+            with anyio.move_on_after(ROLLBACK_TIMEOUT, shield=True):
+                await self.connection.execute(statement)
+                return
+            self.connection.terminate()  # the peer is silent, and this rolls back too
+
+    @property
+    def is_closed(self) -> bool:
+        try:
+            return self.connection.is_closed()
+        except asyncpg.InterfaceError:  # a pool has taken its dead connection back
+            return True
+
+    def _raise_if_lost(self, error: BaseException) -> None:
+        if isinstance(error, LOST) or self.is_closed:
+            with suppress(asyncpg.InterfaceError):
+                self.connection.terminate()
+            lost = self.address.unavailable("Lost the connection to", error)
+            raise DatabaseUnavailable(f"{lost} (what was being written may or may not be stored)") from error
+
+
+class DedicatedConnection:
+    """A connection kept for one purpose: opened on first use, and again after it is lost."""
+
+    def __init__(self, address: Address, timeout: float = 60) -> None:
+        self._address = address
+        self.timeout = timeout
+        """After this long with no answer, the connection counts as lost."""
+        self._link: SchemaConnection | None = None
+        self._turn = asyncio.Lock()
+
+    async def fetch(self, sql: str, *args: Any) -> list[Any]:
+        async with self._turn:
+            if self._link is None or self._link.is_closed:
+                self._link = SchemaConnection(self._address, await self._address.connect())
+            try:
+                if self._link.needs_begin and not self._address.is_pooled:
+                    self._link.needs_begin = False
+                    await self._link.fetch(ALWAYS_READ_COMMITTED, timeout=self.timeout)
+                return await self._link.fetch(sql, *args, timeout=self.timeout)
+            except asyncio.CancelledError:
+                # Its next query would wait for the cancellation, for ever if the peer is silent.
+                self.cut()
+                raise
+
+    def cut(self) -> None:
+        if self._link is not None:
+            self._link.connection.terminate()
+
+    async def close(self) -> None:
+        if self._link is not None:
+            await close(self._link.connection)

@@ -1,0 +1,1 @@
+"""Decide how a run moves. Nothing here does I/O."""

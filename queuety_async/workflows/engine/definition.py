@@ -1,0 +1,175 @@
+"""A definition as it is stored: all that moving a run takes, with no user code."""
+
+import hashlib
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from queuety_async.errors import InvalidDefinition, SchemaMismatch
+from queuety_async.jobs.options import Options, Spec
+from queuety_async.workflows.engine.events import Event
+from queuety_async.workflows.engine.run import Progress
+from queuety_async.workflows.engine.state import END, Patch
+
+if TYPE_CHECKING:
+    from queuety_async.workflows.engine.move import Move
+
+FORMAT = 1
+TREE_LIMITS = ("max_tree_cost_units", "max_tree_spend", "max_tree_workflows")
+LIMITS = (
+    "max_transitions",
+    "max_for_each_items",
+    "max_state_bytes",
+    "max_cost_units",
+    "max_started_workflows",
+    "max_spend",
+    *TREE_LIMITS,
+)
+
+
+class Work(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
+    """A handler, with its own options under those of the step that runs it."""
+
+    handler: str
+    options: Options = Options()
+
+
+class Done(msgspec.Struct):
+    """A step has completed: merge `patch`, then go to the step named `jump`, or else to the next."""
+
+    patch: Patch | None = None
+    jump: str | None = None
+    detail: str | None = None
+
+
+class StepFailed(Exception):
+    """Fails the run."""
+
+
+class Step(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="kind"):
+    """A kind of step is a subclass with a tag. Its methods are pure: they act only on the move."""
+
+    name: str
+    forget: tuple[str, ...] = ()
+    compensate: Work | None = None
+
+    @property
+    def spends(self) -> bool:
+        """Whether it runs user code or starts children, and so is checked before it starts."""
+        return True
+
+    @property
+    def has_undo(self) -> bool:
+        """Whether a cancel can leave work to do for it, in this run or in a child."""
+        return self.compensate is not None
+
+    def enter(self, move: "Move") -> Done | None:
+        """Begin the step. `None` means that it waits for an event."""
+        return Done()
+
+    def on(self, move: "Move", event: Event) -> Done | None:
+        """See to an event that arrived while the step waits."""
+        return None
+
+    def status(self, progress: Progress) -> str:
+        """The run's status while this step waits."""
+        return "running"
+
+    def check(self, definition: "Definition") -> None:
+        """Refuse a step that could never complete there."""
+
+    def targets(self) -> Iterator[str]:
+        """The steps that it names."""
+        return iter(())
+
+    def works(self) -> Iterator[Work]:
+        for value in msgspec.structs.astuple(self):
+            yield from (
+                part for part in (value if isinstance(value, tuple) else (value,)) if isinstance(part, Work)
+            )
+
+
+class Definition(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True):
+    """Defaults are left out of the document, so that a new field changes no existing hash."""
+
+    format: int
+    name: str
+    steps: tuple[Any, ...] = ()
+    is_machine: bool = False
+    version: str | None = None
+    limits: dict[str, int] = {}
+    deadline: float | None = None
+    defaults: Options = Options()
+    on_failure: Work | None = None
+    on_cancel: Work | None = None
+
+    @cached_property
+    def document(self) -> str:
+        return msgspec.json.encode(self, order="sorted").decode()
+
+    @cached_property
+    def hash(self) -> str:
+        return hashlib.sha256(self.document.encode()).hexdigest()
+
+    @cached_property
+    def positions(self) -> dict[str, int]:
+        return {step.name: position for position, step in enumerate(self.steps)} | {END: len(self.steps)}
+
+    @cached_property
+    def has_undo(self) -> bool:
+        return self.on_cancel is not None or any(step.has_undo for step in self.steps)
+
+    @cached_property
+    def _resolved(self) -> dict[tuple[Work, str, str], tuple[Options, set[str], Spec | None]]:
+        return {}
+
+    def resolve(self, work: Work, role: str, step_name: str) -> tuple[Options, set[str], Spec | None]:
+        """Its complete options, what their templates read, and the row if they read nothing."""
+        key = (work, role, step_name)
+        resolved = self._resolved.get(key)
+        if resolved is None:
+            options = work.options.over(self.defaults).complete()
+            spec = None if options.reads else options.spec(work.handler, {}, role=role, step_name=step_name)
+            resolved = self._resolved[key] = (options, options.reads, spec)
+        return resolved
+
+    def works(self) -> Iterator[Work]:
+        for step in self.steps:
+            yield from step.works()
+        yield from (hook for hook in (self.on_failure, self.on_cancel) if hook)
+
+    def check(self) -> None:
+        noun = "state" if self.is_machine else "step"
+        if not self.steps:
+            raise InvalidDefinition(
+                f"{self.name!r} has no {noun}. Each builder call returns a new definition: keep that."
+            )
+        for step in self.steps:
+            step.check(self)
+            for target in step.targets():
+                if target not in self.positions or (self.is_machine and target == END):
+                    known = ", ".join(other.name for other in self.steps)
+                    raise InvalidDefinition(
+                        f"The {noun} {step.name!r} of {self.name!r} leads to {target!r}, "
+                        f"which is none of: {known}."
+                    )
+
+
+def read_definition(document: str) -> Definition:
+    stored = msgspec.json.decode(document, type=Definition)
+    kinds = dict(_kinds(Step))
+    if stored.format > FORMAT or any(step["kind"] not in kinds for step in stored.steps):
+        raise SchemaMismatch(
+            f"The definition {stored.name!r} was stored by a later release. Upgrade queuety-async."
+        )
+    return msgspec.structs.replace(
+        stored, steps=tuple(msgspec.convert(step, kinds[step["kind"]]) for step in stored.steps)
+    )
+
+
+def _kinds(base: type[Step]) -> Iterator[tuple[object, type[Step]]]:
+    for kind in base.__subclasses__():
+        yield kind.__struct_config__.tag, kind
+        yield from _kinds(kind)

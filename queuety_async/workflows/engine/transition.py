@@ -1,0 +1,253 @@
+"""The pure function that moves a run. A worker and a web process call it alike."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from queuety_async.errors import BudgetExceeded, InvalidTransition
+from queuety_async.values import codec
+from queuety_async.values.text import brief
+from queuety_async.workflows.engine import events, finalizer, guardrails
+from queuety_async.workflows.engine.definition import TREE_LIMITS, Definition, Done, StepFailed
+from queuety_async.workflows.engine.effects import CancelDescendants, LimitTree, ReadInbox, StoreSignal
+from queuety_async.workflows.engine.events import Event
+from queuety_async.workflows.engine.move import CLEAR, Guards, Move
+from queuety_async.workflows.engine.run import NO_FACTS, Run
+
+INBOX_PAGE = 5000
+MOST_STEPS_AT_ONCE = 100
+CANCELLED_FROM_ABOVE = "A run above it was cancelled or failed."
+
+
+def transition(
+    definition: Definition, run: Run, happened: Iterable[Event], guards: Guards, spare_ids: Sequence[int] = ()
+) -> Move:
+    """The run's next revision and its effects, after what it had waiting and then `happened`.
+
+    Raises `Missing` for what it needs loaded, `InvalidTransition` for what a caller can't do now, and
+    `BudgetExceeded` for a signal that would pass a limit. Any other violation fails the run.
+    """
+    move = Move(definition, run, guards, spare_ids)
+    for event in happened if run.facts is NO_FACTS else (*_overdue_events(move), *happened):
+        try:
+            _REACTIONS[type(event)](move, event)
+        except (BudgetExceeded, StepFailed) as error:
+            if isinstance(event, events.Signal) and isinstance(error, BudgetExceeded):
+                raise
+            finalizer.finish(move, "failed", str(error))
+    return move
+
+
+def _overdue_events(move: Move) -> list[Event]:
+    facts = move.run.facts
+    found: list[Event] = []
+    for _, kind, epoch, other_id, status in facts.inbox or ():
+        if kind == "ended":
+            found.append(events.RunEnded(epoch or 0, other_id or 0, status or ""))
+        elif kind != "nudge":
+            found.append(events.Cancel(CANCELLED_FROM_ABOVE, kind == "cancel_tree", is_direct=False))
+    if facts.inbox:
+        move.effects.append(
+            ReadInbox([message[0] for message in facts.inbox], len(facts.inbox) == INBOX_PAGE)
+        )
+    if facts.is_overdue:
+        found.append(events.Overdue())
+    if facts.is_due:
+        move.wake_in = CLEAR
+        found.append(events.Start() if move.progress.phase == "new" else events.Timer(move.progress.epoch))
+    return found
+
+
+def _proceed(move: Move, done: Done | None = None) -> None:
+    """Complete the step that is done, and enter steps until one waits."""
+    progress = move.progress
+    for _ in range(MOST_STEPS_AT_ONCE):
+        if done is not None:
+            _complete(move, done)
+        if progress.phase != "ready":
+            return
+        if progress.position == len(move.definition.steps):
+            finalizer.finish(move, "completed")
+            return
+        if progress.is_paused:
+            return
+        step = move.step
+        if step.spends:
+            guardrails.check_transition(move)
+        progress.phase = "active"
+        progress.epoch += 1
+        done = step.enter(move)
+    if done is not None:
+        _complete(move, done)
+        move.wake_in = 0
+
+
+def _complete(move: Move, done: Done) -> None:
+    progress, step = move.progress, move.step
+    if not step.spends:
+        guardrails.check_transition(move)
+    position = progress.position + 1 if done.jump is None else move.definition.positions.get(done.jump)
+    if position is None:
+        move.refused_output = done.patch
+        raise StepFailed(
+            f"The step {step.name!r} asked for the next step {brief(done.jump)}, "
+            "but there is none of that name."
+        )
+    move.merge(done.patch, step.forget)
+    move.leave_step("its step was settled without it")
+    progress.transitions += 1
+    forgotten = codec.dump(step.forget) if step.forget else None
+    move.record_transition("transition", position, done.patch, forgotten=forgotten, detail=done.detail)
+    progress.phase, progress.position, progress.tally = "ready", position, None
+
+
+def _to_step(move: Move, event: Event) -> None:
+    if (done := move.step.on(move, event)) is not None:
+        _proceed(move, done)
+
+
+def _start(move: Move, _: events.Start) -> None:
+    if move.progress.phase != "new":
+        return
+    move.progress.phase = "ready"
+    if move.progress.transitions:
+        move.record_transition("forked", move.progress.position, None)
+    guardrails.plant_tree(move)
+    move.deadline_in = move.definition.deadline
+    _set_off(move)
+
+
+def _set_off(move: Move) -> None:
+    """A child's first state is checked only here, so a retry comes this way too."""
+    if move.run.state_bytes is not None:
+        guardrails.check_state(move, move.run.state_bytes)
+    _proceed(move)
+
+
+def _job_ended(move: Move, event: events.JobEnded) -> None:
+    progress, outcome = move.progress, event.outcome
+    if event.epoch != progress.epoch or not progress.jobs:
+        move.outcomes.append(
+            type(outcome)(outcome.id, outcome.claim, None, "cancelled", error="it was no longer needed")
+        )
+        return
+    move.outcomes.append(outcome)
+    move.ended_jobs.append(event)
+    progress.jobs -= 1
+    if progress.ending is not None:
+        finalizer.undone(move, progress.ending, event)
+        return
+    progress.held_units -= event.cost_units
+    if event.output is not None:
+        progress.cost_units += event.cost_units
+    if event.is_fatal:
+        raise StepFailed(f"The step {move.step_name!r} failed: {outcome.error}")
+    _to_step(move, event)
+
+
+def _in_epoch(move: Move, event: events.Timer | events.RunEnded) -> None:
+    if event.epoch == move.progress.epoch:
+        if move.progress.phase == "active":
+            _to_step(move, event)
+        elif move.progress.ending is not None and move.progress.is_awaiting:
+            finalizer.child_ended(move, move.progress.ending)
+        else:
+            _proceed(move)
+
+
+def _overdue(move: Move, _: events.Overdue) -> None:
+    move.deadline_in = CLEAR
+    if move.progress.phase != "ended":
+        raise StepFailed(
+            f"must_complete_within is {move.definition.deadline:g} seconds, "
+            f"and they ran out at {move.step_name!r}."
+        )
+
+
+def _signal(move: Move, event: events.Signal) -> None:
+    progress = move.progress
+    if move.run.facts.has_key:
+        return
+    _refuse_if_ended(move, f"take {event.name!r}")
+    progress.signals += 1
+    progress.unconsumed += 1
+    move.new_signal = StoreSignal(progress.signals, event.name, event.payload, event.key)
+    move.effects.append(move.new_signal)
+    move.record("event" if move.definition.is_machine else "signal", detail=event.name)
+    if progress.phase == "active":
+        _to_step(move, event)
+
+
+def _cancel(move: Move, event: events.Cancel) -> None:
+    if event.descendants:
+        move.effects.append(CancelDescendants())
+    if move.progress.phase != "ended":
+        finalizer.finish(move, "cancelled", event.reason)
+    elif event.is_direct and not event.descendants and move.status not in ("cancelled", "compensating"):
+        _refuse_if_ended(move, "be cancelled")
+
+
+def _pause(move: Move, _: events.Pause) -> None:
+    _refuse_if_ended(move, "be paused")
+    if not move.progress.is_paused:
+        move.progress.is_paused = True
+        move.record("paused")
+
+
+def _resume(move: Move, _: events.Resume) -> None:
+    _refuse_if_ended(move, "be resumed")
+    if move.progress.is_paused:
+        move.progress.is_paused = False
+        move.record("resumed")
+        _proceed(move)
+
+
+def _retry(move: Move, _: events.Retry) -> None:
+    progress = move.progress
+    if move.status != "failed":
+        raise InvalidTransition(f"Run {move.run.id} can't be retried: it is {move.status}, not failed.")
+    if progress.has_undone:
+        raise InvalidTransition(
+            f"Run {move.run.id} can't be retried: its steps were compensated. Dispatch a new run."
+        )
+    progress.phase, progress.outcome, progress.error = "ready", None, None
+    move.deadline_in = move.definition.deadline
+    move.record("retried")
+    _set_off(move)
+
+
+def _set_limits(move: Move, event: events.SetLimits) -> None:
+    if move.status in ("completed", "cancelled"):
+        _refuse_if_ended(move, "change its limits")
+    if of_tree := {budget: limit for budget, limit in event.limits.items() if budget in TREE_LIMITS}:
+        if not move.trees:
+            raise InvalidTransition(
+                f"Run {move.run.id} has no tree limit to change. Its definition must declare one."
+            )
+        if move.trees[-1] is move.planted:
+            for budget, limit in of_tree.items():
+                setattr(move.planted, budget, limit)
+        else:
+            move.effects.append(LimitTree([move.trees[-1].id], of_tree))
+    move.progress.limits = (move.progress.limits or {}) | event.limits
+    move.record("limits", detail=", ".join(f"{budget}={limit}" for budget, limit in event.limits.items()))
+
+
+def _refuse_if_ended(move: Move, action: str) -> None:
+    if move.progress.phase == "ended":
+        noun = "Machine" if move.definition.is_machine else "Run"
+        raise InvalidTransition(f"{noun} {move.run.id} can't {action}: it is {move.status}.")
+
+
+_REACTIONS: dict[type[Event], Callable[[Move, Any], None]] = {
+    events.Start: _start,
+    events.JobEnded: _job_ended,
+    events.RunEnded: _in_epoch,
+    events.Timer: _in_epoch,
+    events.Overdue: _overdue,
+    events.Signal: _signal,
+    events.Cancel: _cancel,
+    events.Pause: _pause,
+    events.Resume: _resume,
+    events.Retry: _retry,
+    events.SetLimits: _set_limits,
+}

@@ -1,0 +1,1 @@
+"""Load runs, and commit their moves."""

@@ -1,0 +1,117 @@
+"""Read a run's past: its timeline, its earlier states, and its export."""
+
+from typing import Any
+
+import msgspec
+
+from queuety_async.errors import NotFound
+from queuety_async.jobs.streams import READ_ARTIFACTS
+from queuety_async.store.connections import Queries
+from queuety_async.values import codec
+from queuety_async.values.units import whole
+from queuety_async.workflows.engine.definition import TREE_LIMITS, read_definition
+from queuety_async.workflows.engine.run import Progress, read_progress
+from queuety_async.workflows.engine.state import split
+from queuety_async.workflows.status import RunStatus, TimelineEntry
+from queuety_async.workflows.storage.dispatch import Bundle, RunCall
+
+EXPORT_FORMAT = 1
+
+READ_TIMELINE = """
+SELECT transition, kind, step_name, at, detail, output::text FROM queuety.workflow_events
+WHERE workflow_id = $1 ORDER BY position
+"""
+READ_RUN = """
+SELECT r.initial_state, d.document, r.tags::text, r.progress
+FROM queuety.runs AS r JOIN queuety.definitions AS d ON d.hash = r.definition WHERE r.id = $1
+"""
+# A fork's history begins with the transition that it was forked at, which is also its transition 0.
+READ_PATCHES = """
+SELECT transition, patch, forgotten, resume, at FROM queuety.history
+WHERE run_id = $1 AND position <= (
+    SELECT min(position) FROM queuety.history
+    WHERE run_id = $1 AND resume IS NOT NULL AND (transition = $2 OR $2 = 0 AND kind = 'forked'))
+ORDER BY position
+"""
+READ_SPEND = """
+SELECT coalesce((SELECT spend FROM queuety.meters WHERE id = $1), 0) - coalesce(sum(amount), 0)::bigint
+FROM queuety.charges WHERE run_id = $1 AND at > $2
+"""
+READ_SIGNALS = """
+SELECT name, payload, idempotency_key, is_consumed, at FROM queuety.signals WHERE run_id = $1 ORDER BY number
+"""
+
+_read_resume = msgspec.json.Decoder(tuple[int, int, int, dict[int, int] | None]).decode
+
+
+async def timeline(link: Queries, run_id: int) -> list[TimelineEntry]:
+    rows = await link.fetch(READ_TIMELINE, run_id)
+    return [
+        TimelineEntry(number, kind, step, at, detail, output and codec.decode(output))
+        for number, kind, step, at, detail, output in rows
+    ]
+
+
+async def state_at(link: Queries, run_id: int, number: int) -> str:
+    [run] = await link.fetch(READ_RUN, run_id)
+    return _replayed(run["initial_state"], await _entries_up_to(link, run_id, number))
+
+
+async def fork_at(link: Queries, run_id: int, number: int) -> RunCall:
+    """A run that starts where this one was after a transition, under the limits that it has now."""
+    [run] = await link.fetch(READ_RUN, run_id)
+    entries = await _entries_up_to(link, run_id, number)
+    # A fork is the root of a tree of its own, so it can't lean on an ancestor's limits.
+    limits = {
+        budget: limit
+        for budget, limit in (read_progress(run["progress"]).limits or {}).items()
+        if limit is not None or budget not in TREE_LIMITS
+    }
+    progress, spend = Progress(limits=limits or None), 0
+    if entries:
+        last = entries[-1]
+        progress.transitions = last["transition"]
+        progress.position, progress.cost_units, progress.started_workflows, progress.loops = _read_resume(
+            last["resume"]
+        )
+        [(spend,)] = await link.fetch(READ_SPEND, run_id, last["at"])
+    return RunCall(
+        Bundle(read_definition(run["document"])),
+        _replayed(run["initial_state"], entries),
+        tags=codec.decode(run["tags"] or "null"),
+        progress=codec.dump(progress),
+        spend=spend,
+    )
+
+
+async def _entries_up_to(link: Queries, run_id: int, number: int) -> list[Any]:
+    number = whole(number, "the transition's number", minimum=0, maximum=2**31 - 1)
+    entries = await link.fetch(READ_PATCHES, run_id, number)
+    if number and not entries:
+        raise NotFound(f"Run {run_id} has made no transition {number}. Its timeline numbers them.")
+    return entries
+
+
+def _replayed(initial_state: str, entries: list[Any]) -> str:
+    state = split(initial_state)
+    for entry in entries:
+        state |= split(entry["patch"] or "{}")
+        for key in codec.decode(entry["forgotten"] or "[]"):
+            state.pop(key, None)
+    return codec.dump(state)
+
+
+async def export(link: Queries, status: RunStatus) -> dict[str, Any]:
+    [run] = await link.fetch(READ_RUN, status.id)
+    signals = await link.fetch(READ_SIGNALS, status.id)
+    artifacts = await link.fetch(READ_ARTIFACTS, status.id, "run_artifact")
+    document = {
+        "format": EXPORT_FORMAT,
+        **msgspec.structs.asdict(status),
+        "definition": msgspec.Raw(run["document"]),
+        "history": await timeline(link, status.id),
+        "signals": [dict(signal, payload=msgspec.Raw(signal["payload"])) for signal in signals],
+        "artifacts": {name: msgspec.Raw(value) for name, value in artifacts},
+    }
+    exported: dict[str, Any] = codec.decode(codec.dump(document))
+    return exported

@@ -1,0 +1,60 @@
+-- Moves jobs to history, and returns how many. `ids` is sorted, and the other arrays run beside it:
+-- width_bucket finds a row's place in them, where a join would hang on the planner's stale statistics.
+-- A job that was taken back has another claim, so its late outcome misses. With no `claims`, every
+-- job is cancelled for the reason errors[1].
+CREATE FUNCTION queuety.finish_jobs(
+    ids bigint[], claims bigint[], statuses text[], results text[], errors text[], tracebacks text[],
+    in_exchange boolean DEFAULT false
+) RETURNS integer LANGUAGE plpgsql AS $$
+DECLARE
+    v_now timestamptz := queuety.now();
+    v_count integer;
+    v_lone boolean;
+BEGIN
+    WITH gone AS (
+        DELETE FROM queuety.jobs
+        WHERE id = ANY (ids) AND (claims IS NULL OR claim = claims[width_bucket(id, ids)])
+        RETURNING id, created_at, cost_units, rate_units, timeout, max_attempts, attempts, priority, handler, queue,
+            payload, started_at, concurrency_group, concurrency_limit, run_id, epoch, index, role, step_name, backoff,
+            after_id, unique_key, stop_reason, trace, CASE WHEN claims IS NULL THEN 1 ELSE width_bucket(id, ids) END AS k
+    ), kept AS (
+        INSERT INTO queuety.finished_jobs (
+            id, created_at, finished_at, cost_units, rate_units, timeout, max_attempts, attempts, priority,
+            status, handler, queue, payload, started_at, result, concurrency_group, concurrency_limit,
+            run_id, epoch, index, role, step_name, backoff, after_id, unique_key, error, traceback, trace)
+        SELECT id, created_at, v_now, cost_units, rate_units, timeout, max_attempts,
+            least(attempts, max_attempts), priority,
+            CASE WHEN stop_reason IS NULL THEN coalesce(statuses[k], 'completed') ELSE 'cancelled' END,
+            handler, queue, payload, started_at, CASE WHEN stop_reason IS NULL THEN results[k] END,
+            concurrency_group, concurrency_limit, run_id, epoch, index, role, step_name, backoff, after_id,
+            unique_key, coalesce(stop_reason, errors[k]), tracebacks[k], trace
+        FROM gone
+        RETURNING run_id
+    )
+    SELECT count(*), bool_or(run_id IS NULL) INTO v_count, v_lone FROM kept;
+
+    IF v_lone AND queuety.may_have_waiters(in_exchange) THEN
+        PERFORM queuety.notify_waiters('jobs', ids[1], ids[cardinality(ids)]);
+    END IF;
+    -- A dependent that this statement can't see yet is not blocked yet: promote_jobs finds it.
+    IF EXISTS (SELECT FROM queuety.jobs WHERE after_id BETWEEN ids[1] AND ids[cardinality(ids)]) THEN
+        UPDATE queuety.jobs SET status = 'scheduled' WHERE after_id = ANY (ids) AND status = 'blocked';
+        PERFORM queuety.notify_due(0);
+    END IF;
+    RETURN v_count;
+END $$;
+
+-- Completes a job in its handler's own transaction. False if the job is no longer this claim's.
+CREATE FUNCTION queuety.complete_job(job_id bigint, job_claim bigint, result text)
+RETURNS boolean LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+BEGIN
+    PERFORM FROM queuety.jobs WHERE id = job_id FOR UPDATE;
+    IF NOT queuety.holds_claim(job_id, job_claim) THEN
+        RETURN false;
+    END IF;
+    -- The handler's older snapshot may hide a dependent, so promote_jobs looks again. Run 0 stands for it.
+    IF current_setting('transaction_isolation') <> 'read committed' THEN
+        INSERT INTO queuety.inbox (run_id, kind, other_id) VALUES (0, 'nudge', job_id);
+    END IF;
+    RETURN queuety.finish_jobs(ARRAY[job_id], ARRAY[job_claim], NULL, ARRAY[result], NULL, NULL) = 1;
+END $$;

@@ -1,0 +1,25 @@
+-- Brings buried or cancelled jobs back with all their attempts, and returns how many. One whose
+-- unique key another unfinished job now holds stays as it is.
+CREATE FUNCTION queuety.retry_jobs(ids bigint[])
+RETURNS integer LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+    v_count integer;
+BEGIN
+    WITH revived AS (
+        INSERT INTO queuety.jobs (
+            id, created_at, status, run_at, cost_units, rate_units, timeout, max_attempts, priority, handler,
+            queue, payload, concurrency_group, concurrency_limit, backoff, after_id, unique_key, trace)
+        SELECT id, created_at, CASE WHEN cost_units = 0 THEN 'unfilled' ELSE 'scheduled' END, queuety.now(),
+            cost_units, rate_units, timeout, max_attempts, priority, handler, queue, payload,
+            concurrency_group, concurrency_limit, backoff, CASE WHEN attempts = 0 THEN after_id END, unique_key, trace
+        FROM queuety.finished_jobs
+        WHERE id = ANY (ids) AND status <> 'completed' AND run_id IS NULL
+        ORDER BY id FOR UPDATE
+        ON CONFLICT DO NOTHING
+        RETURNING id
+    )
+    DELETE FROM queuety.finished_jobs WHERE id = ANY (ARRAY(SELECT id FROM revived));
+    GET DIAGNOSTICS v_count = ROW_COUNT;
+    PERFORM queuety.notify_due(0);
+    RETURN v_count;
+END $$;

@@ -1,0 +1,29 @@
+-- Writes limits. Each change names a scope and the columns to set. When this commits, no claim that
+-- knew the old limits is still under way.
+CREATE FUNCTION queuety.set_limits(changes jsonb)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    v_change jsonb;
+    v_old queuety.limits;
+    v_new queuety.limits;
+BEGIN
+    FOR v_change IN SELECT jsonb_array_elements(changes) LOOP
+        -- Read twice, so that only a real change takes the lock.
+        FOR pass IN 1 .. 2 LOOP
+            SELECT * INTO v_old FROM queuety.limits
+            WHERE scope = v_change ->> 'scope' AND is_pattern = (v_change -> 'is_pattern')::boolean;
+            v_new := jsonb_populate_record(v_old, v_change);
+            EXIT WHEN v_new IS NOT DISTINCT FROM v_old;
+            PERFORM pg_advisory_xact_lock(hashtext('queuety.limits'), 0);
+        END LOOP;
+        CONTINUE WHEN v_new IS NOT DISTINCT FROM v_old;
+
+        DELETE FROM queuety.limits WHERE scope = v_new.scope AND is_pattern = v_new.is_pattern;
+        INSERT INTO queuety.limits SELECT v_new.*
+        WHERE num_nonnulls(v_new.declared_budget, v_new.live_budget, v_new.declared_rate, v_new.live_rate, v_new.paused_until) > 0;
+        UPDATE queuety.jobs SET status = 'pending' WHERE status = 'oversized' AND (
+            starts_with('queue:' || queue, v_new.scope) OR starts_with('group:' || concurrency_group, v_new.scope)
+            OR starts_with('handler:' || handler, v_new.scope));
+        PERFORM queuety.notify_workers('j', '0');
+    END LOOP;
+END $$;

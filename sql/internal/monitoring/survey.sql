@@ -1,0 +1,139 @@
+-- What the views count. A function that reads a table runs as its owner, so that a role that can only
+-- read the views can call it. Counts stop at a cap, so that no backlog makes them slow.
+
+-- A view that calls a volatile function can't be merged into the query that reads it.
+CREATE FUNCTION queuety.stable_now()
+RETURNS timestamptz LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN queuety.now();
+END $$;
+
+-- The limits and the use of any number of scopes. A claim's own functions are made for a few at a time.
+CREATE FUNCTION queuety.survey_scopes(keys text[])
+RETURNS SETOF queuety.scope LANGUAGE plpgsql STABLE SECURITY DEFINER ROWS 20
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    v_now timestamptz := queuety.now();
+    v_keys text[];
+BEGIN
+    FOR k IN 1 .. cardinality(keys) BY 100 LOOP
+        v_keys := keys[k : k + 99];
+        RETURN QUERY SELECT * FROM unnest(queuety.find_usage(queuety.find_limits(v_keys, v_now), v_keys, v_now));
+    END LOOP;
+END $$;
+
+-- The scopes that have a limit of their own or are in use. A pattern ends in its star.
+CREATE FUNCTION queuety.survey_keys()
+RETURNS text[] LANGUAGE plpgsql STABLE SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    v_now timestamptz := queuety.now();
+BEGIN
+    RETURN ARRAY(
+        WITH RECURSIVE rated (scope) AS (
+            SELECT min(scope) FROM queuety.rate_starts
+            UNION ALL
+            SELECT (SELECT min(scope) FROM queuety.rate_starts WHERE scope > rated.scope) FROM rated WHERE scope IS NOT NULL
+        )
+        SELECT DISTINCT scope FROM (
+            SELECT scope || CASE WHEN is_pattern THEN '*' ELSE '' END AS scope FROM queuety.limits
+            WHERE num_nonnulls(declared_budget, live_budget, declared_rate, live_rate) > 0 OR paused_until > v_now
+            UNION ALL SELECT unnest(ARRAY['queue:' || queue, 'group:' || concurrency_group]) FROM queuety.active_jobs
+            UNION ALL SELECT scope FROM queuety.live_reservations WHERE expires_at > v_now
+            UNION ALL SELECT scope FROM rated WHERE v_now < (
+                SELECT expires_at FROM queuety.rate_starts WHERE scope = rated.scope ORDER BY at DESC LIMIT 1)
+        ) AS found WHERE scope IS NOT NULL);
+END $$;
+
+-- The queues that have pending jobs.
+CREATE FUNCTION queuety.survey_queues()
+RETURNS text[] LANGUAGE plpgsql STABLE SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_queues text[] := '{}';
+    v_queue text := '';
+BEGIN
+    LOOP
+        v_queue := (queuety.walk_lanes(v_queue || E'\x02', repeat(chr(1114111), 3), 0, '{}', '{}'))[1].queue;
+        EXIT WHEN v_queue IS NULL;
+        v_queues := v_queues || v_queue;
+    END LOOP;
+    RETURN v_queues;
+END $$;
+
+-- The pending jobs of each queue's first lanes, lane by lane. A last row with no handler stands for the
+-- rest of a queue that has more lanes. `job_id` is the lane's head.
+CREATE FUNCTION queuety.survey_lanes() RETURNS TABLE (
+    queue text, priority smallint, concurrency_group text, handler text, job_id bigint, jobs bigint,
+    is_capped boolean, since timestamptz
+) LANGUAGE plpgsql STABLE SECURITY DEFINER ROWS 20
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_queues text[] := queuety.survey_queues();
+    v_share integer := greatest(1, cardinality(v_queues));
+    v_most_lanes integer := greatest(4, 100 / v_share);
+    v_most_jobs integer := least(10000, greatest(100, 50000 / v_share));
+    v_lanes queuety.lane[];
+    v_lane queuety.lane;
+    v_left integer;
+    v_cap integer;
+BEGIN
+    FOREACH queue IN ARRAY v_queues LOOP
+        v_lanes := queuety.walk_lanes(queue || E'\x01', queue || E'\x02', v_most_lanes, '{}', '{}');
+        v_left := v_most_jobs;
+        FOREACH v_lane IN ARRAY v_lanes LOOP
+            v_cap := greatest(v_left, 100);
+            SELECT count(*) INTO jobs FROM (
+                SELECT FROM queuety.pending_jobs WHERE lane = v_lane.key AND place >= v_lane.head LIMIT v_cap + 1
+            ) AS counted;
+            is_capped := jobs > v_cap;
+            jobs := least(jobs, v_cap);
+            v_left := v_left - jobs;
+            SELECT id, due_at INTO job_id, since FROM queuety.pending_jobs WHERE lane = v_lane.key AND place = v_lane.head;
+            priority := v_lane.priority; concurrency_group := v_lane.concurrency_group; handler := v_lane.handler;
+            RETURN NEXT;
+        END LOOP;
+        CONTINUE WHEN cardinality(v_lanes) < v_most_lanes;
+        v_cap := greatest(v_left, 100);
+        RETURN QUERY
+        SELECT survey_lanes.queue, NULL::smallint, NULL, NULL, NULL::bigint, least(count(*), v_cap), count(*) > v_cap, min(due_at)
+        FROM (
+            SELECT due_at FROM queuety.pending_jobs
+            WHERE lane > queuety.group_end(v_lane) AND lane < survey_lanes.queue || E'\x02' LIMIT v_cap + 1
+        ) AS rest HAVING count(*) > 0;
+    END LOOP;
+END $$;
+
+-- The jobs that are in no lane and not running, from the first 10,000 of each kind. `kind` is a status
+-- of the jobs table, or 'due' or 'buried'. If a kind is capped, any queue may have more of it.
+CREATE FUNCTION queuety.survey_parked() RETURNS TABLE (
+    kind text, queue text, handler text, job_id bigint, jobs bigint, is_capped boolean, since timestamptz
+) LANGUAGE plpgsql STABLE SECURITY DEFINER ROWS 20
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+#variable_conflict use_column
+DECLARE
+    v_cap constant integer := 10000;
+    v_now timestamptz := queuety.now();
+BEGIN
+    RETURN QUERY
+    SELECT kind, queue::text, handler::text, min(id),
+        count(*), sum(count(*)) OVER (PARTITION BY source) >= v_cap, min(since)
+    FROM (
+        (SELECT 'scheduled' AS source, queue, handler, id, CASE WHEN run_at <= v_now THEN run_at ELSE created_at END AS since,
+            CASE WHEN after_id IS NOT NULL THEN 'blocked' WHEN run_at <= v_now THEN 'due' ELSE 'scheduled' END AS kind
+        FROM queuety.jobs WHERE status = 'scheduled' ORDER BY run_at LIMIT v_cap)
+        UNION ALL
+        (SELECT 'blocked', queue, handler, id, created_at, 'blocked' FROM queuety.jobs
+        WHERE after_id IS NOT NULL AND status = 'blocked' ORDER BY after_id LIMIT v_cap)
+        UNION ALL
+        (SELECT 'unfilled', queue, handler, id, created_at, 'unfilled' FROM queuety.jobs
+        WHERE status = 'unfilled' ORDER BY run_at LIMIT v_cap)
+        UNION ALL
+        (SELECT 'oversized', queue, handler, id, created_at, 'oversized' FROM queuety.jobs
+        WHERE status = 'oversized' ORDER BY run_at LIMIT v_cap)
+        UNION ALL
+        (SELECT 'buried', queue, handler, id, finished_at, 'buried' FROM queuety.finished_jobs
+        WHERE status = 'buried' ORDER BY id DESC LIMIT v_cap)
+    ) AS found
+    GROUP BY source, kind, queue, handler;
+END $$;
