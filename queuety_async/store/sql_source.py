@@ -17,6 +17,8 @@ PACKAGE = Path(__file__).parent.parent
 SQL = PACKAGE / "sql" if (PACKAGE / "sql").is_dir() else PACKAGE.parent / "sql"
 
 CREATE = re.compile(r"^CREATE (?:OR REPLACE )?(FUNCTION|VIEW|TYPE) queuety\.(\w+)", re.MULTILINE)
+# A migration that older code can't work with says so in a line `-- oldest code: N`.
+OLDEST_CODE = re.compile(r"^-- oldest code: (\d+)$", re.MULTILINE)
 # A name that opens a string is a lock's key or a channel. Every release must spell those alike.
 QUALIFIED_NAME = re.compile(r"('?)\bqueuety\.(\w*)")
 
@@ -49,6 +51,18 @@ class Source:
     def version(self) -> int:
         return max(self.migrations)
 
+    @property
+    def oldest_code(self) -> int:
+        """The lowest schema version whose code can work with these migrations."""
+        return max(int(number) for text in self.migrations.values() for number in OLDEST_CODE.findall(text))
+
+    @property
+    def release(self) -> list[int]:
+        """Tells which of two function sets for the same tables is the newer."""
+        from importlib import metadata  # slow to import, and needed only to install a set
+
+        return [int(number) for number in re.findall(r"\d+", metadata.version("queuety-async"))[:3]]
+
     def render(self, sql: str, schema: str) -> str:
         def installed_name(found: re.Match[str]) -> str:
             quote, name = found.groups()
@@ -68,14 +82,13 @@ class Source:
 @cache
 def read_source(folder: Path = SQL) -> Source:
     internal, public = _creations(folder / "internal"), _creations(folder / "public")
-    digest = hashlib.sha256("".join(each.text for each in (*internal, *public)).encode())
-    return Source(
-        {int(path.name[:4]): path.read_text() for path in sorted((folder / "migrations").glob("*.sql"))},
-        internal,
-        public,
-        digest.hexdigest()[:8],
-        frozenset(each.name for each in internal),
-    )
+    paths = sorted((folder / "migrations").glob("*.sql"))
+    migrations = {int(path.name[:4]): path.read_text() for path in paths}
+    assert len(migrations) == len(paths), "two migrations have the same number"
+    # A view or type is made from the tables as they are then, so a new migration makes a new set too.
+    content = [str(max(migrations)), *(each.text for each in (*internal, *public))]
+    checksum = hashlib.sha256("".join(content).encode()).hexdigest()[:8]
+    return Source(migrations, internal, public, checksum, frozenset(each.name for each in internal))
 
 
 @lru_cache(maxsize=1024)

@@ -11,7 +11,7 @@ import pytest
 from queuety_async import DatabaseUnavailable, Queuety, SchemaMismatch
 from queuety_async.store.address import Address
 from queuety_async.store.connections import SchemaConnection
-from queuety_async.store.schema import prepare_schema
+from queuety_async.store.schema import function_sets, prepare_schema
 from queuety_async.store.sql_source import SQL, read_source
 from queuety_async.testing.environment import drop_schema
 from tests.support.waiting import eventually
@@ -66,9 +66,11 @@ async def test_an_upgrade_equals_a_fresh_install_and_keeps_the_jobs(app, env, mi
     job, before = await kept.dispatch(), dump(env.schema)
     await migrate(COMPATIBLE)
     await migrate(COMPATIBLE, empty_schema)
-    assert before != dump(env.schema) == dump(empty_schema)
     await app.worker().flush()
     assert await job.result(timeout=0) == "kept"
+    async with app.db.session.borrow() as connection:
+        await function_sets.drop(connection, read_source().checksum)
+    assert before != dump(env.schema) == dump(empty_schema)
 
 
 @pytest.mark.parametrize("interruption", ["error", "lost connection"])
