@@ -1,16 +1,21 @@
-"""Check names, and make any text safe to store."""
+"""Check names, and make any text or exception safe to store."""
 
 import re
 import reprlib
+import traceback
+from collections.abc import Iterator
+from itertools import islice
 
 from queuety_async.errors import InvalidDefinition, QueuetyError
 
 LONGEST_NAME = 255
 LONGEST_ERROR = 4000
+LONGEST_TRACEBACK = 16_000
+MOST_ERRORS_NAMED = 5
 # PostgreSQL's text holds neither NUL nor a surrogate, and \x01 separates the parts of a lane's key.
-UNFIT = re.compile("[\x00\x01\ud800-\udfff]")
+UNSTORABLE = re.compile("[\x00\x01\ud800-\udfff]")
 
-# A plain repr of a value that shares references can take longer than anyone will wait.
+# A plain repr writes a shared member once for each reference to it, which can take exponential time.
 _shallow = reprlib.Repr()
 _shallow.maxlevel, _shallow.maxlong, _shallow.maxother = 3, 80, 80
 
@@ -20,8 +25,8 @@ def checked_name(value: object, what: str, error: type[QueuetyError] = InvalidDe
         raise error(f"{what} must be a non-empty string, not {brief(value)}.")
     if len(value) > LONGEST_NAME:
         raise error(f"{what} has {len(value)} characters; the limit is {LONGEST_NAME}.")
-    if unfit := UNFIT.search(value):
-        raise error(f"{what} can't hold the character {unfit.group()!r}, as {value!r} does.")
+    if found := UNSTORABLE.search(value):
+        raise error(f"{what} can't hold the character {found.group()!r}, as {value!r} does.")
     return str.__str__(value)
 
 
@@ -36,15 +41,90 @@ def brief(value: object) -> str:
 def storable(text: str, longest: int = LONGEST_ERROR) -> str:
     if len(text) > longest:
         text = f"{text[: longest // 2]} [{len(text) - longest} characters cut] {text[-longest // 2 :]}"
-    return UNFIT.sub(lambda unfit: ascii(unfit.group())[1:-1], text)
+    return UNSTORABLE.sub(lambda found: ascii(found.group())[1:-1], text)
 
 
 def described(error: BaseException) -> str:
-    """An exception as one storable text, whatever its `__str__` does."""
+    """An exception as one storable text, whatever its `__str__` does. A group names its first errors."""
+    text = _headline(error)
+    if isinstance(error, BaseExceptionGroup):
+        text += ": " + "; ".join(map(_headline, islice(errors_in(error), MOST_ERRORS_NAMED)))
+    return storable(text)
+
+
+def _headline(error: BaseException) -> str:
     try:
         text = str(error)
     except Exception:
         text = "(its text can't be printed)"
-    if isinstance(error, BaseExceptionGroup):
-        text += ": " + "; ".join(described(inner) for inner in error.exceptions[:5])
-    return storable(f"{type(error).__name__}: {text}" if text else type(error).__name__)
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def errors_in(error: BaseException) -> Iterator[BaseException]:
+    """Each error inside a group once, in order, at any depth. An error that is no group gives itself."""
+    return (each for each in _with_members(error) if not isinstance(each, BaseExceptionGroup))
+
+
+def _with_members(error: BaseException) -> Iterator[BaseException]:
+    stack, seen = [error], set()
+    while stack:
+        if id(each := stack.pop()) not in seen:
+            seen.add(id(each))
+            yield each
+            if isinstance(each, BaseExceptionGroup):
+                stack += reversed(each.exceptions)
+
+
+def traceback_of(error: BaseException) -> str | None:
+    """Its traceback as storable text, or None if the error can't be formatted."""
+    try:
+        return storable("".join(traceback.format_exception(loggable(error))), LONGEST_TRACEBACK)
+    except Exception:
+        return None
+
+
+def loggable(error: BaseException) -> BaseException:
+    """What to give to `exc_info=` or a tracer: `error`, with each group of groups made one flat group.
+
+    Python's formatter visits an error once for each path that leads to it, which can take exponential
+    time, and it hides whatever lies more than ten groups down. A nested group that is the cause or
+    context of another error is replaced there too, so call this only on an error that has been handled.
+    """
+    flat_groups: dict[int, tuple[BaseException, BaseException]] = {}
+
+    def flat(original: BaseException) -> BaseException:
+        # The original is kept beside its replacement, so that no other error can take its id.
+        if id(original) not in flat_groups:
+            flat_groups[id(original)] = original, _flattened(original)
+        return flat_groups[id(original)][1]
+
+    stack, seen = [flat(error)], set()
+    while stack:
+        if id(each := stack.pop()) in seen:
+            continue
+        seen.add(id(each))
+        for attribute in ("__cause__", "__context__"):
+            if (earlier := getattr(each, attribute)) is not None:
+                stack.append(flat(earlier))
+                if stack[-1] is not earlier:
+                    # The error's own __setattr__ may refuse, as that of a frozen dataclass does.
+                    object.__setattr__(each, attribute, stack[-1])
+        if isinstance(each, BaseExceptionGroup):
+            stack += each.exceptions
+    return flat(error)
+
+
+def _flattened(error: BaseException) -> BaseException:
+    if not isinstance(error, BaseExceptionGroup):
+        return error
+    if not any(isinstance(member, BaseExceptionGroup) for member in error.exceptions):
+        return error
+    flat = BaseExceptionGroup(error.message, list(errors_in(error))).with_traceback(error.__traceback__)
+    flat.__cause__ = error.__cause__
+    # A task group's context is often one of its own members, which the flat group shows already.
+    if not any(member is error.__context__ for member in _with_members(error)):
+        flat.__context__ = error.__context__
+    flat.__suppress_context__ = error.__suppress_context__
+    for note in getattr(error, "__notes__", ()):
+        flat.add_note(str(note))
+    return flat
