@@ -71,6 +71,10 @@ class Source:
 
         return QUALIFIED_NAME.sub(installed_name, sql)
 
+    def render_migration(self, sql: str, schema: str) -> str:
+        """A migration belongs to no function set, even where a later function has taken one of its names."""
+        return QUALIFIED_NAME.sub(rf'\1"{schema}".\2', sql)
+
     def internal_script(self) -> str:
         # A function's body may qualify a parameter with the function's own name, which has the suffix too.
         return "\n".join(

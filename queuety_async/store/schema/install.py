@@ -117,4 +117,5 @@ async def _migrate(connection: SchemaConnection, source: Source, after: int) -> 
     script.append(
         f"UPDATE queuety.schema_version SET version = {source.version}, oldest_code = {source.oldest_code}"
     )
-    await connection.connection.execute(source.render("\n;\n".join(script), connection.address.schema))
+    schema = connection.address.schema
+    await connection.connection.execute(source.render_migration("\n;\n".join(script), schema))

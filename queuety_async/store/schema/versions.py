@@ -41,7 +41,9 @@ async def read_installed(connection: SchemaConnection, source: Source) -> Instal
     [(has_schema, has_tables)] = await connection.fetch(FIND_SCHEMA, schema)
     if not has_tables:
         return Installed(has_schema)
-    [(version, oldest_code)] = await connection.fetch(READ_VERSION)
+    if not (rows := await connection.fetch(READ_VERSION)):
+        raise SchemaMismatch(f"The schema {schema!r} has no version. Is it still being restored from a dump?")
+    [(version, oldest_code)] = rows
     if oldest_code > source.version:
         raise SchemaMismatch(
             f"The schema {schema!r} is at version {version}, which needs code of schema version "
