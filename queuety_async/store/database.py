@@ -1,7 +1,6 @@
 """An app's database: its settings, and what is open on each event loop."""
 
 import asyncio
-import contextvars
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ import asyncpg
 from queuety_async.errors import DatabaseUnavailable, InvalidDefinition
 from queuety_async.store.address import CLOSE_TIMEOUT, DRIVER_ERRORS, Address, Connection, Pool
 from queuety_async.store.connections import DedicatedConnection, SchemaConnection
+from queuety_async.store.supervisor import Supervisor, Work
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ class Settings:
 class Session:
     """The connections and tasks of an app that is open on one event loop."""
 
-    def __init__(self, settings: Settings, address: Address, pool: Pool) -> None:
+    def __init__(self, settings: Settings, address: Address, pool: Pool, supervisor: Supervisor) -> None:
         self.settings = settings
         self.address = address
         self.pool = pool
@@ -52,7 +52,8 @@ class Session:
         self.exits = AsyncExitStack()
         self.users = 0
         self._parts: dict[Callable[[Session], Any], Any] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._supervisor = supervisor
+        self._on_close: list[Callable[[], None]] = []
 
     def part(self, make: Callable[["Session"], T]) -> T:
         """The one `make(session)` of this session, such as a cache or a batcher."""
@@ -61,11 +62,16 @@ class Session:
             part = self._parts[make] = make(self)
         return part
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        """Run `work` apart from its caller's cancellation and context, until the session closes."""
-        task = asyncio.get_running_loop().create_task(work, context=contextvars.Context())
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+    def spawn(self, work: Work) -> None:
+        """Run `work()` in the background until it returns or the session closes, and again if it crashes.
+
+        It has neither its caller's context variables nor its caller's cancellation.
+        """
+        self._supervisor.spawn(work)
+
+    def on_close(self, callback: Callable[[], None]) -> None:
+        """Call this once the background tasks have stopped, to fail the callers that still wait for them."""
+        self._on_close.append(callback)
 
     def borrow(self, connection: AnyConnection = None) -> "Borrowed":
         """`async with` gives a link on the caller's connection, or else on one from the pool."""
@@ -76,9 +82,11 @@ class Session:
             return await link.fetch(sql, *args)
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        try:
+            await self._supervisor.close()
+        finally:
+            for callback in self._on_close:
+                callback()
         await self.dedicated.close()
         if self.pool is not self.settings.pool:
             await close_pool(self.pool)
@@ -172,9 +180,8 @@ class Database:
             settings = self.settings
             address = Address.of(settings.dsn, settings.schema, settings.pool)
             await address.probe()
-            session = Session(
-                settings, address, settings.pool or await open_pool(address, settings.pool_size)
-            )
+            pool = settings.pool or await open_pool(address, settings.pool_size)
+            session = Session(settings, address, pool, await Supervisor.start())
             session.users = 1
             self._sessions[loop] = session
             try:

@@ -35,7 +35,7 @@ class Listener:
                 "The DSN leads to a pooler, which passes no wake-ups. Set listen_dsn to react at once."
             )
         else:
-            session.spawn(self._run())
+            session.spawn(self._run)
 
     def subscribe(self, channel: Channel, hearer: Hearer) -> None:
         self._hearers.setdefault(channel, set()).add(hearer)

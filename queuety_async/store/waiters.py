@@ -29,7 +29,7 @@ class Endings:
         self._stirred = asyncio.Event()
         self._poll: asyncio.TimerHandle | None = None
         session.part(Listener).subscribe("done", self._hear)
-        session.spawn(self._run())
+        session.spawn(self._run)
 
     async def wait(self, id: int, timeout: Duration | None) -> Any:
         limit = None if timeout is None else seconds(timeout, "timeout", allow_zero=True)
