@@ -23,7 +23,7 @@ from queuety_async.schedules.schedule import Overlap, Schedule, Schedules
 from queuety_async.schedules.timing import checked_timing
 from queuety_async.store.address import Pool, checked_schema
 from queuety_async.store.database import AnyConnection, Database, Session, Settings
-from queuety_async.store.schema import prepare_schema
+from queuety_async.store.schema import open_schema
 from queuety_async.values.text import checked_name
 from queuety_async.values.units import Duration, seconds, whole
 from queuety_async.worker.settings import WorkerOptions, WorkerSettings
@@ -124,8 +124,7 @@ class Queuety:
         await self.db.close()
 
     async def _prepare(self, session: Session) -> None:
-        async with session.borrow() as link:
-            await prepare_schema(link, migrate=session.settings.migrate)
+        await open_schema(session)
         await write_limits(session, self._limits)
         await self.registry.publish(session)
         await self.schedules.publish(session)

@@ -52,6 +52,8 @@ class Address:
     opener: Callable[..., Awaitable[Connection]] = field(repr=False)
     is_pooled: bool = False
     needs_begin: bool = False
+    restore_functions: Callable[[], Awaitable[bool]] | None = field(default=None, repr=False)
+    """Installs our SQL functions again if they have gone, and says whether they had."""
 
     @classmethod
     def of(cls, dsn: str | None, schema: str, pool: Pool | None = None) -> "Address":

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import anyio
 import asyncpg
 
-from queuety_async.errors import DatabaseUnavailable
+from queuety_async.errors import DatabaseUnavailable, SchemaMismatch
 from queuety_async.store.address import DRIVER_ERRORS, Address, Connection, close
 from queuety_async.store.sql_source import in_schema
 
@@ -20,6 +20,13 @@ LOST = (
     asyncpg.IdleInTransactionSessionTimeoutError,
     # What asyncpg raises once it has read the server's last words, and not yet the end of the stream.
     asyncpg.InternalClientError,
+)
+# What a statement of ours raises when the schema, or this release's set of functions, has gone.
+MISSING = (
+    asyncpg.UndefinedFunctionError,
+    asyncpg.UndefinedTableError,
+    asyncpg.UndefinedObjectError,
+    asyncpg.InvalidSchemaNameError,
 )
 TRANSACTION = ("BEGIN ISOLATION LEVEL READ COMMITTED", "COMMIT", "ROLLBACK")
 SAVEPOINT = ("SAVEPOINT queuety", "RELEASE queuety", "ROLLBACK TO queuety; RELEASE queuety")
@@ -42,6 +49,23 @@ class SchemaConnection:
 
     async def fetch(self, sql: str, *args: Any, timeout: float | None = None) -> list[Any]:
         sql = in_schema(sql, self.address.schema)
+        try:
+            return await self._fetch(sql, args, timeout)
+        except MISSING as error:
+            if self.address.restore_functions is None:
+                raise
+            had_gone = await self.address.restore_functions()
+            if not self.connection.is_in_transaction():
+                # Even if they had not gone, since another task may just have put them back.
+                return await self._fetch(sql, args, timeout)
+            if had_gone:
+                raise SchemaMismatch(
+                    f"This release's functions had gone from the schema {self.address.schema!r}, and are "
+                    "installed again. Try again in a new transaction."
+                ) from error
+            raise
+
+    async def _fetch(self, sql: str, args: tuple[Any, ...], timeout: float | None) -> list[Any]:
         try:
             if self.needs_begin and not self.connection.is_in_transaction():
                 async with self.transaction(ONE_STATEMENT):

@@ -8,6 +8,8 @@ import msgspec
 from queuety_async.store.connections import SchemaConnection
 
 PUBLIC = "PUBLIC"
+# These have their owner's rights only to do bookkeeping that every caller needs, and they reveal nothing.
+BOOKKEEPING = {"note_use", "skip_lost_ids"}
 
 FIND_OWNER = """
 SELECT relowner::regrole::text FROM pg_class JOIN pg_namespace AS n ON relnamespace = n.oid
@@ -93,10 +95,10 @@ def _inherited_by_function(
     That gives nothing away, since most functions have only their caller's rights. One that has its owner's
     rights is granted only as it was before, or as others of that sort were.
     """
-    if new.runs_as_owner:
+    if new.runs_as_owner and new.name not in BOOKKEEPING:
         if namesake is not None:
             return namesake.grants
-        functions = [each for each in functions if each.runs_as_owner]
+        functions = [each for each in functions if each.runs_as_owner and each.name not in BOOKKEEPING]
     grants = frozenset(grant for each in functions for grant in each.grants)
     by_name = frozenset(grant for grant in grants if grant.role != PUBLIC)
     return grants if namesake is None else by_name | namesake.grants
