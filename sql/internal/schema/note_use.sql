@@ -3,6 +3,9 @@
 CREATE FUNCTION queuety.note_use(own_checksum text)
 RETURNS text[] LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
+    IF current_setting('transaction_read_only')::boolean THEN
+        RETURN '{}';
+    END IF;
     -- When many processes start together, one of them writes and none waits.
     UPDATE queuety.function_sets SET used_at = now() WHERE checksum IN (
         SELECT checksum FROM queuety.function_sets
