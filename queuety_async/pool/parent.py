@@ -1,20 +1,21 @@
-"""A pool's parent: it keeps the children, and runs no job itself."""
+"""A pool's parent, which starts, replaces and stops the children, and runs no job itself."""
 
-import asyncio
 import logging
-import math
-import time
+from collections.abc import AsyncIterator
 from contextlib import suppress
 
+import anyio
 import asyncpg
+from anyio.abc import TaskGroup
 
 from queuety_async.app import Queuety
 from queuety_async.errors import DatabaseUnavailable
 from queuety_async.memory.readings import SystemMemory
 from queuety_async.pool.channel import Order
 from queuety_async.pool.child import Child
-from queuety_async.pool.process import orders_from_signals, time_to_exit
+from queuety_async.pool.signals import STOP_SIGNALS
 from queuety_async.pool.sizing import PoolSettings, Sizing, restart_delay
+from queuety_async.pool.supervisor import time_to_exit
 from queuety_async.store.address import Address
 from queuety_async.store.connections import DedicatedConnection
 from queuety_async.values.text import described
@@ -22,8 +23,8 @@ from queuety_async.worker.settings import WorkerOptions, WorkerSettings
 
 log = logging.getLogger("queuety")
 
-TICK = 0.05
-LOOK_EVERY = 0.25
+RESIZE_EVERY = 0.05
+CHECK_EVERY = 0.25
 DATABASE_TIMEOUT = 2.0
 STEADY_AFTER = 10.0
 """A child that has lived this long was not crashing as it started."""
@@ -39,9 +40,7 @@ def run_pool(app: Queuety, child_command: list[str], options: WorkerOptions, poo
     `child_command` must end in `run_worker_process(app, options, in_pool=True)`. SIGTERM or SIGINT
     drains every child, and a second one skips the drain.
     """
-    parent = Parent(app, child_command, WorkerSettings.checked(options), pool)
-    with orders_from_signals(parent.stop):
-        asyncio.run(parent.run())
+    anyio.run(Parent(app, child_command, WorkerSettings.checked(options), pool).run)
     return 0
 
 
@@ -62,112 +61,116 @@ class Parent:
         self._cursors = "{}"
         self._crashes = 0
         self._start_at = 0.0
-        self._kill_at = math.inf
-
-    def stop(self, order: Order) -> None:
-        self._kill_at = min(
-            self._kill_at, time.monotonic() + time_to_exit(order, self._settings.drain_timeout) + 1
-        )
-        for child in self._children:
-            child.order(order)
+        self._stop_order: Order | None = None
 
     async def run(self) -> None:
-        await self._address.probe()
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                adapting = tasks.create_task(self._adapt())
-                while self._kill_at == math.inf or self._children:
-                    for child in self._exited():
-                        tasks.create_task(self._take_jobs_back(child))
-                    self._resize()
-                    await asyncio.sleep(TICK)
-                adapting.cancel()
-        finally:
+        with anyio.open_signal_receiver(*STOP_SIGNALS) as signals:
+            await self._address.probe()
+            try:
+                async with anyio.create_task_group() as services:
+                    services.start_soon(self._follow_signals, signals, services)
+                    services.start_soon(self._adapt)
+                    async with anyio.create_task_group() as children:
+                        while self._stop_order is None:
+                            await self._resize(children)
+                            await anyio.sleep(RESIZE_EVERY)
+                    services.cancel_scope.cancel()
+            finally:
+                await self._dedicated.close()
+
+    async def _follow_signals(self, signals: AsyncIterator[int], services: TaskGroup) -> None:
+        async for _ in signals:
+            self._stop_order = Order.DRAIN if self._stop_order is None else Order.STOP
             for child in self._children:
-                child.close()
-            await self._dedicated.close()
+                child.order(self._stop_order)
+            # A child ends itself at its deadline. One that is frozen can't, and is killed a second later.
+            deadline = time_to_exit(self._stop_order, self._settings.drain_timeout)
+            services.start_soon(self._kill_children_after, deadline + 1)
 
-    def _exited(self) -> list[Child]:
-        now = time.monotonic()
-        exited = [each for each in self._children if each.process.poll() is not None or now >= self._kill_at]
-        for child in exited:
-            child.close()
-            self._children.remove(child)
-            if now - child.started_at >= STEADY_AFTER:
-                self._crashes = 0
-            if status := child.process.returncode:
-                ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-                self._crashed(f"The worker process {child.process.pid} {ending}.")
-            elif child.worker_id() is None and not child.is_leaving:
-                self._crashed(f"The worker process {child.process.pid} exited before it had started.")
-            else:
-                self._crashes = 0
-        return exited
+    async def _kill_children_after(self, seconds: float) -> None:
+        await anyio.sleep(seconds)
+        for child in self._children:
+            child.kill()
 
-    def _crashed(self, what: str) -> None:
-        self._crashes += 1
-        delay = restart_delay(self._crashes)
-        self._start_at = time.monotonic() + delay
-        is_delayed = delay and self._kill_at == math.inf
-        log.warning("%s%s", what, f" The next one starts in {delay:g} seconds." if is_delayed else "")
-
-    async def _take_jobs_back(self, child: Child) -> None:
-        if (worker_id := child.worker_id()) is not None:
-            with suppress(*DATABASE_ERRORS):  # then they come back as its lease ends
-                async with asyncio.timeout(DATABASE_TIMEOUT):
-                    await self._dedicated.fetch(REAP, worker_id)
-
-    def _staying(self) -> list[Child]:
-        return [child for child in self._children if not child.is_leaving]
-
-    def _resize(self) -> None:
+    async def _resize(self, children: TaskGroup) -> None:
         staying = self._staying()
-        if self._kill_at < math.inf:
-            for child in staying:  # it was being started as the signal came
-                child.order(Order.DRAIN)
-        elif len(staying) > self._sizing.size:
+        if len(staying) > self._sizing.size:
             idlest = min(reversed(staying), key=lambda child: self._running.get(child.worker_id(), 0))
-            log.info("The pool has capacity to spare, so the worker process %d drains.", idlest.process.pid)
+            log.info("The pool has capacity to spare, so the worker process %d drains.", idlest.pid)
             idlest.order(Order.RETIRE)
         elif (
             len(staying) < self._sizing.size
             and len(self._children) < self._pool.max_workers
-            and time.monotonic() >= self._start_at
+            and anyio.current_time() >= self._start_at
         ):
             try:
-                self._children.append(Child(self._command))
+                child = await Child.start(self._command)
             except OSError as error:
                 self._crashed(f"A worker process could not be started: {described(error)}.")
+                return
+            self._children.append(child)
+            children.start_soon(self._supervise, child)
+            if self._stop_order is not None:  # The signal came while the child was being started.
+                child.order(self._stop_order)
+
+    def _staying(self) -> list[Child]:
+        return [child for child in self._children if not child.is_leaving]
+
+    async def _supervise(self, child: Child) -> None:
+        """Wait for a child's end, and take back any jobs that it left."""
+        status = await child.wait()
+        self._children.remove(child)
+        if anyio.current_time() - child.started_at >= STEADY_AFTER:
+            self._crashes = 0
+        if status:
+            ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+            self._crashed(f"The worker process {child.pid} {ending}.")
+        elif child.worker_id() is None and not child.is_leaving:
+            self._crashed(f"The worker process {child.pid} exited before it had started.")
+        else:
+            self._crashes = 0
+        if (worker_id := child.worker_id()) is not None:
+            # If this fails, the jobs still come back when the child's lease ends.
+            with suppress(*DATABASE_ERRORS), anyio.fail_after(DATABASE_TIMEOUT):
+                await self._dedicated.fetch(REAP, worker_id)
+
+    def _crashed(self, what: str) -> None:
+        self._crashes += 1
+        delay = restart_delay(self._crashes)
+        self._start_at = anyio.current_time() + delay
+        is_delayed = delay and self._stop_order is None
+        log.warning("%s%s", what, f" The next one starts in {delay:g} seconds." if is_delayed else "")
 
     async def _adapt(self) -> None:
+        """Keep the size of an adaptive pool in step with its work."""
         system = SystemMemory() if self._settings.system_memory_awareness else None
         is_failing = False
         while self._pool.min_workers < self._pool.max_workers:
-            await asyncio.sleep(LOOK_EVERY)
+            await anyio.sleep(CHECK_EVERY)
             try:
-                async with asyncio.timeout(DATABASE_TIMEOUT):
-                    await self._look(system)
+                with anyio.fail_after(DATABASE_TIMEOUT):
+                    await self._check_load(system)
                 is_failing = False
             except DATABASE_ERRORS as error:
                 if not is_failing:
                     log.warning("The pool keeps its size until it can see its work: %s", described(error))
                 is_failing = True
 
-    async def _look(self, system: SystemMemory | None) -> None:
+    async def _check_load(self, system: SystemMemory | None) -> None:
         ids = [child.worker_id() for child in self._staying()]
-        if not any(ids):  # the schema may not be there yet
+        if not any(ids):  # Until a child has started, the schema may not exist.
             return
         self._running = dict(await self._dedicated.fetch(COUNT_RUNNING, ids))
         has_waiting_work = False
-        # An idle worker would have taken any work that a further one could.
+        # While any worker is idle, a further one can't help: the idle one would have taken the work.
         if len(self._running) == sum(map(bool, ids)):
             [(has_waiting_work, self._cursors)] = await self._dedicated.fetch(
                 FIND_WAITING, self._settings.queues, self._handlers, self._cursors
             )
-        is_up = all(ids) and len(ids) == self._sizing.size
-        can_grow = has_waiting_work and is_up and self._has_memory_to_grow(system)
+        have_all_started = all(ids) and len(ids) == self._sizing.size
+        can_grow = has_waiting_work and have_all_started and self._has_memory_to_grow(system)
         size = self._sizing.size
-        self._sizing.look(time.monotonic(), sum(self._running.values()), has_waiting_work, can_grow)
+        self._sizing.update(anyio.current_time(), sum(self._running.values()), has_waiting_work, can_grow)
         if self._sizing.size > size:
             log.info("Work waits for a slot, so the pool grows to %d workers.", self._sizing.size)
 

@@ -1,25 +1,25 @@
 """Run one worker as the whole job of this process."""
 
 import asyncio
-import signal
 import threading
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
+from anyio.from_thread import start_blocking_portal
+
 from queuety_async.app import Queuety
-from queuety_async.pool.channel import Channel, Order
-from queuety_async.pool.deadline import ExitDeadline
+from queuety_async.pool.channel import Channel
+from queuety_async.pool.signals import StopSignals
+from queuety_async.pool.supervisor import Supervisor
 from queuety_async.worker.settings import WorkerOptions
 from queuety_async.worker.worker import Worker
 
 Work = Callable[[Worker], Coroutine[Any, Any, int]]
 
-TIME_TO_LEAVE = 5.0
-"""After the drain: for handlers to stop, outcomes to be stored, and the app to close."""
-# Less than the second for which a worker that has left keeps the units of handlers that go on.
 TIME_FOR_LEFTOVERS = 0.5
+"""How long tasks and threads may outlive the worker. Their jobs keep their units for a second."""
 
 
 def run_worker_process(
@@ -33,53 +33,22 @@ def run_worker_process(
     worker = app.worker(**options)
     worker.owns_process, worker.is_replaceable = True, in_pool
     parent = Channel.to_parent() if in_pool else None
-    deadline = ExitDeadline()
-    threads_before = set(threading.enumerate())
     runner = asyncio.Runner(loop_factory=_new_loop)
-    loop = runner.get_loop()
-
-    def obey(order: Order) -> None:
-        if order is not Order.RETIRE:
-            deadline.within(time_to_exit(order, worker.settings.drain_timeout))
-        with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(_stop, worker, order)
-
-    try:
-        with orders_from_signals(obey), runner:
-            if parent is not None:
-                threading.Thread(
-                    target=_follow, args=(parent, obey), name="queuety-pool", daemon=True
-                ).start()
+    with StopSignals() as signals, start_blocking_portal() as portal:
+        supervisor = Supervisor(worker, runner.get_loop(), signals, parent)
+        supervising, _ = portal.start_task(supervisor.run)
+        threads_before = set(threading.enumerate())
+        with runner:
             try:
-                _complete(loop.create_task(_run(worker, work, parent)))
-                deadline.status = 0
+                _complete(runner.get_loop().create_task(work(worker)), signals)
+                supervisor.exit_status = 0
             finally:
-                deadline.within(TIME_FOR_LEFTOVERS)
+                portal.call(supervisor.exit_within, TIME_FOR_LEFTOVERS)
         for thread in set(threading.enumerate()) - threads_before:
             if not thread.daemon:
                 thread.join()
-    finally:
-        deadline.lift()
+        supervising.cancel()
     return 0
-
-
-def time_to_exit(order: Order, drain_timeout: float) -> float:
-    return TIME_TO_LEAVE + (drain_timeout if order is Order.DRAIN else 0)
-
-
-@contextmanager
-def orders_from_signals(obey: Callable[[Order], object]) -> Iterator[None]:
-    """Not the loop's own signal handlers, which would not run while a job blocks the loop."""
-    orders = iter([Order.DRAIN])
-    before = {
-        number: signal.signal(number, lambda *_: obey(next(orders, Order.STOP)))
-        for number in (signal.SIGTERM, signal.SIGINT)
-    }
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 def _new_loop() -> asyncio.AbstractEventLoop:
@@ -90,33 +59,11 @@ def _new_loop() -> asyncio.AbstractEventLoop:
     return uvloop.new_event_loop()
 
 
-def _complete(task: asyncio.Task[None]) -> None:
+def _complete(task: asyncio.Task[int], signals: StopSignals) -> None:
     while not task.done():
-        # asyncio lets these out of any task, such as one that a handler started. Its awaiter gets them too.
+        task.get_loop().call_soon(signals.take_wakeup_socket)
+        # asyncio stops the loop when any task raises one of these, even a task that a handler started.
+        # The handler that awaits that task gets the error too, so the loop can simply go on.
         with suppress(SystemExit, KeyboardInterrupt):
             task.get_loop().run_until_complete(task)
     task.result()
-
-
-def _follow(parent: Channel, obey: Callable[[Order], None]) -> None:
-    for order in parent.received():
-        obey(Order(order))
-    obey(Order.STOP)
-
-
-def _stop(worker: Worker, order: Order) -> None:
-    if order is Order.RETIRE:
-        worker.retire()
-    else:
-        worker.stop(drain=order is Order.DRAIN)
-
-
-async def _run(worker: Worker, work: Work, parent: Channel | None) -> None:
-    task = asyncio.create_task(work(worker))
-    told = None
-    while parent is not None and not task.done():
-        # The parent must know the id before the first job can kill this process. A lost lease changes it.
-        await asyncio.wait([task], timeout=0.25 if told else 0.001)
-        if worker.id and worker.id != told:
-            parent.send(told := worker.id)
-    await task

@@ -8,8 +8,8 @@ from queuety_async.errors import InvalidDefinition
 from queuety_async.values.units import Duration, seconds, whole
 
 MOST_WORKERS = 1024
-LOOKS_TO_GROW = 2
-"""Work must wait at this many looks in a row: a moment's burst is over before a process has started."""
+CHECKS_TO_GROW = 2
+"""Work must wait at this many checks in a row, since a brief burst is over before a process starts."""
 
 
 @dataclass(frozen=True, init=False)
@@ -50,15 +50,16 @@ class Sizing:
         self.size = pool.min_workers
         self._pool = pool
         self._concurrency = concurrency
-        self._waiting_looks = 0
+        self._checks_with_waiting = 0
         self._needs: deque[tuple[float, int]] = deque()
 
-    def look(self, now: float, running: int, has_waiting_work: bool, can_grow: bool) -> None:
+    def update(self, now: float, running: int, has_waiting_work: bool, can_grow: bool) -> None:
         """Grow by one if work waits, or shrink to the most that was needed within the grace."""
-        self._waiting_looks = self._waiting_looks + 1 if has_waiting_work else 0
-        if self._waiting_looks >= LOOKS_TO_GROW and can_grow and self.size < self._pool.max_workers:
-            self.size, self._waiting_looks = self.size + 1, 0
+        self._checks_with_waiting = self._checks_with_waiting + 1 if has_waiting_work else 0
+        if self._checks_with_waiting >= CHECKS_TO_GROW and can_grow and self.size < self._pool.max_workers:
+            self.size, self._checks_with_waiting = self.size + 1, 0
         need = self.size if has_waiting_work else math.ceil(running / self._concurrency)
+        # Only needs that no later one has matched are kept, so the first is the largest within the grace.
         needs = self._needs
         while needs and needs[-1][1] <= need:
             needs.pop()
@@ -69,5 +70,5 @@ class Sizing:
 
 
 def restart_delay(crashes: int) -> float:
-    """After this many crashes in a row."""
+    """The seconds to wait before starting a child, after this many crashes in a row."""
     return 0.0 if crashes <= 1 else min(30.0, 0.25 * 2.0 ** min(crashes - 2, 10))

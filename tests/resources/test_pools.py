@@ -199,7 +199,7 @@ def test_the_size_stays_in_bounds_and_shrinks_only_after_a_whole_grace_of_spare_
     sizing = Sizing(PoolSettings(min_workers=2, max_workers=5, idle_grace=3), concurrency=10)
     for now, (running, is_waiting, can_grow) in enumerate(looks):
         before = sizing.size
-        sizing.look(now, running, is_waiting, can_grow)
+        sizing.update(now, running, is_waiting, can_grow)
         assert 2 <= sizing.size <= min(5, before + (is_waiting and can_grow))
         if sizing.size < before:
             recent = looks[max(0, now - 3) : now + 1]

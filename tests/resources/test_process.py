@@ -51,6 +51,42 @@ async def stubborn():
 async def blocks_the_loop():
     note("began")
     time.sleep(600)
+
+@app.job
+async def blocks_in_native_code():
+    import hashlib
+    note("began")
+    hashlib.pbkdf2_hmac("sha256", b"", b"", 10**9)
+
+@app.job
+async def hears_hangups():
+    import signal
+    heard = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, heard.set)
+    note("began")
+    await heard.wait()
+
+def end_children(method):
+    import multiprocessing
+    processes = multiprocessing.get_context(method)
+    with processes.Pool(2) as pool:
+        assert pool.map(abs, [-1, -2]) == [1, 2]
+        pool.apply_async(time.sleep, [600])
+        time.sleep(0.05)
+    statuses = set()
+    for _ in range(20 if method == "fork" else 1):  # the signal may come before the child has run at all
+        child = processes.Process(target=time.sleep, args=[600])
+        child.start()
+        child.terminate()
+        child.join()
+        statuses.add(child.exitcode)
+    return list(statuses)
+
+app.job(end_children, name="in a thread")
+
+@app.job(name="on the loop")
+async def end_children_on_the_loop(method):
+    return end_children(method)
 """
 
 
@@ -120,3 +156,35 @@ async def test_the_process_exits_though_its_loop_is_blocked(busy_worker):
     worker, _ = await busy_worker("blocks_the_loop", "--drain-timeout", 0)
     assert await worker.terminate() == 1
     assert "would not stop in time" in worker.output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("handler", ["blocks_the_loop", "blocks_in_native_code"])
+async def test_a_second_signal_ends_a_process_whose_loop_is_blocked(busy_worker, handler):
+    worker, _ = await busy_worker(handler, "--drain-timeout", 600)
+    worker.send(signal.SIGINT)
+    assert await worker.terminate() == 1
+
+
+async def test_the_app_can_handle_other_signals_on_the_loop(busy_worker):
+    worker, job = await busy_worker("hears_hangups")
+    worker.send(signal.SIGHUP)
+    await job.result(20)
+
+
+@pytest.mark.parametrize(
+    ("method", "flags"),
+    [
+        ("fork", ()),
+        pytest.param("fork", ("--workers", 1), marks=pytest.mark.slow),
+        pytest.param("spawn", ("--workers", 1), marks=pytest.mark.slow),
+        pytest.param("forkserver", (), marks=pytest.mark.slow),
+    ],
+)
+async def test_a_handler_can_terminate_processes_of_its_own(app, workers, conn, method, flags):
+    worker = await workers.start(*flags)
+    for name in ("in a thread", "on the loop"):
+        job = await app.job(lambda method: None, name=name).dispatch(method)
+        assert await job.result(20) == [-signal.SIGTERM]
+    assert await conn.fetchval("SELECT status FROM worker_status") == "working"
+    assert await worker.terminate() == 0
