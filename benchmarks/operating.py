@@ -183,10 +183,11 @@ async def measure(dsn: str, pairs: int) -> None:
         build(dsn) as app,
         child(MODULE) as dashboard,
         child(MODULE) as worker,
-        httpx.AsyncClient(
-            base_url=await dashboard.call("start_dashboard", dsn), timeout=60, trust_env=False
-        ) as client,
+        httpx.AsyncClient(timeout=60, trust_env=False) as client,
     ):
+        link = await dashboard.call("start_dashboard", dsn)
+        await client.get(link)  # This leaves the token in a cookie.
+        client.base_url = link.partition("?")[0]
         [waiting] = await app.jobs.list(status="pending", limit=1)
         rows = await time_reads(app, waiting.id)
         rows += [await timed(f"page /{path}", 500, 3, partial(get, client, path)) for path in PAGES]

@@ -14,6 +14,7 @@ from queuety_async.cli.display.output import agrees
 from queuety_async.cli.mistakes import Mistake
 from queuety_async.limits.scopes import Rate
 from queuety_async.store.paging import LARGEST_PAGE
+from queuety_async.values.codec import LARGEST_VALUE
 from queuety_async.values.text import brief
 from queuety_async.values.units import parse_duration
 
@@ -49,15 +50,18 @@ def read_payload(given: str | None) -> Any:
     if given is None:
         return None
     if given in ("-", "@-"):
-        source, data = "Standard input", sys.stdin.buffer.read()
+        source, data = "Standard input", sys.stdin.buffer.read(LARGEST_VALUE + 1)
     elif given.startswith("@"):
         source = f"The file {given[1:]!r}"
         try:
-            data = Path(given[1:]).expanduser().read_bytes()
+            with Path(given[1:]).expanduser().open("rb") as file:
+                data = file.read(LARGEST_VALUE + 1)
         except OSError as error:
             raise Mistake(f"{source} can't be read: {error.strerror}.") from error
     else:
         source, data = "The payload", os.fsencode(given)
+    if len(data) > LARGEST_VALUE:
+        raise Mistake(f"{source} has more than the limit of 64 MiB of JSON.")
     try:
         return json.loads(data, object_pairs_hook=_object)
     except RecursionError:

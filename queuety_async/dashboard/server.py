@@ -1,6 +1,5 @@
 """Serve the dashboard by itself."""
 
-import asyncio
 import secrets
 import socket
 from base64 import b64decode
@@ -10,8 +9,10 @@ from ipaddress import ip_address
 
 import anyio
 import uvicorn
+from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from queuety_async.app import Queuety
 from queuety_async.dashboard.application import Dashboard
@@ -27,6 +28,11 @@ class _Server(uvicorn.Server):
         """Signals are left to the program that calls `serve`."""
         yield
 
+    async def serve_until_told(self, listener: socket.socket) -> None:
+        """Serve until `should_exit` is set. Cancelling uvicorn would leave its connections open."""
+        with anyio.CancelScope(shield=True):
+            await self.serve([listener])
+
 
 async def serve(
     app: Queuety,
@@ -37,13 +43,19 @@ async def serve(
     password: str | None = None,
     on_ready: Callable[[str], object] | None = None,
 ) -> None:
-    """Open `app` and serve its dashboard until cancelled. `on_ready` gets the URL; port 0 picks a free one.
+    """Open `app` and serve its dashboard until cancelled. Port 0 picks a free one.
 
-    Browsers ask for `password`, under any user name. Without one, `host` must be a loopback address.
+    The dashboard's link is printed, or else given to `on_ready`. Browsers ask for `password`, under any
+    user name. Without one, `host` must be a loopback address, and the link holds a random token.
     """
     name = f"[{host}]" if ":" in host else host.lower()
-    authorize = _by_password(password) if password else _by_host(name)
-    dashboard = Dashboard(app, authorize=authorize, actions=actions)
+    dashboard: ASGIApp
+    if password:
+        query, dashboard = "", Dashboard(app, authorize=_by_password(password), actions=actions)
+    else:
+        token = _Token(name)
+        query = f"?token={token.secret}"
+        dashboard = token.remembered_by(Dashboard(app, authorize=token.check, actions=actions))
     server = _Server(
         uvicorn.Config(
             dashboard,
@@ -60,27 +72,62 @@ async def serve(
     with _listen(host, port, only_loopback=not password) as listener:
         port = listener.getsockname()[1]
         async with app:
-            serving = asyncio.create_task(server.serve([listener]))
-            try:
-                if on_ready is not None:
-                    on_ready(f"http://{name}:{port}/")
-                await asyncio.shield(serving)
-            finally:
-                server.should_exit = True
-                with anyio.CancelScope(shield=True):
-                    await serving
+            (on_ready or _print_link)(f"http://{name}:{port}/{query}")
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(server.serve_until_told, listener)
+                try:
+                    await anyio.sleep_forever()
+                finally:
+                    server.should_exit = True
 
 
-def _by_host(name: str) -> Callable[[Request], bool]:
-    """Another site must not get in by pointing a name of its own at this machine."""
+def _print_link(url: str) -> None:
+    print(f"The dashboard is at {url}", flush=True)
 
-    def check(request: Request) -> bool:
+
+class _Token:
+    """A secret in the dashboard's link, which keeps out the machine's other users."""
+
+    def __init__(self, host_name: str) -> None:
+        self.secret = secrets.token_hex(24)
+        self._host_name = host_name
+
+    def check(self, request: Request) -> bool:
+        # Another site must not get in by pointing a name of its own at this machine.
         asked = request.headers.get("host", "").lower()
-        if not {asked, asked.rpartition(":")[0]} & {name, *LOOPBACK_NAMES}:
-            raise HTTPException(400, f"This dashboard answers only as {name} or localhost.")
+        if not {asked, asked.rpartition(":")[0]} & {self._host_name, *LOOPBACK_NAMES}:
+            raise HTTPException(400, f"This dashboard answers only as {self._host_name} or localhost.")
+        if not self._is_in_link(request) and not self._is(request.cookies.get(_cookie_name(request), "")):
+            raise HTTPException(403, "Open the link with a token that the dashboard printed as it started.")
         return True
 
-    return check
+    def remembered_by(self, dashboard: Dashboard) -> ASGIApp:
+        """The dashboard, which now gives the token as a cookie to a browser that opens the link."""
+
+        async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+            request = Request(scope)
+
+            async def send_with_cookie(message: Message) -> None:
+                if message["type"] == "http.response.start":
+                    cookie = f"{_cookie_name(request)}={self.secret}; Path=/; HttpOnly; SameSite=Lax"
+                    MutableHeaders(scope=message).append("Set-Cookie", cookie)
+                await send(message)
+
+            await dashboard(scope, receive, send_with_cookie if self._is_in_link(request) else send)
+
+        return respond
+
+    def _is_in_link(self, request: Request) -> bool:
+        return self._is(request.query_params.get("token", ""))
+
+    def _is(self, given: str) -> bool:
+        return secrets.compare_digest(given.encode(errors="replace"), self.secret.encode())
+
+
+def _cookie_name(request: Request) -> str:
+    """A browser shares cookies between ports, so each dashboard names its cookie for its own."""
+    _, port = request.scope["server"]
+    return f"queuety-token-{port}"
 
 
 def _by_password(password: str) -> Callable[[Request], bool]:

@@ -88,7 +88,10 @@ class Signature:
         for name, value in arguments.items():
             if type(value) is not int or value.bit_length() > 64:
                 reader = self._argument_readers.get(name, readers.NOTHING)
-                size += checks.check(value, self._arguments, reader, name)
+                checked, least = checks.check(value, self._arguments, reader, name)
+                if checked is not value:
+                    arguments = arguments | {name: checked}
+                size += least
                 if size > codec.LARGEST_VALUE:
                     raise InvalidPayload(f"{self._arguments} take more than the limit of 64 MiB as JSON.")
         return codec.encode_checked(arguments, self._arguments)

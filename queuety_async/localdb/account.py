@@ -1,13 +1,15 @@
 """The account that a local server runs as, and the directory that only it can enter."""
 
 import os
-import pwd
 import stat
 from contextlib import suppress
 from pathlib import Path
-from typing import TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
 from queuety_async.errors import DatabaseUnavailable
+
+if TYPE_CHECKING:
+    from pwd import struct_passwd
 
 
 class ProcessOptions(TypedDict, total=False):
@@ -17,8 +19,10 @@ class ProcessOptions(TypedDict, total=False):
     start_new_session: bool
 
 
-def server_account() -> pwd.struct_passwd | None:
+def server_account() -> "struct_passwd | None":
     """The unprivileged account that stands in for root, whom PostgreSQL refuses; None for other users."""
+    import pwd  # Windows lacks it, and must be able to import this module.
+
     if os.geteuid() != 0:
         return None
     for name in ("postgres", "nobody"):
@@ -48,7 +52,7 @@ def hand_over(path: Path) -> None:
 
 
 def refuse_foreign(directory: Path) -> None:
-    """Refuse a directory that another user may have planted, to have us trust their socket or files."""
+    """Refuse a directory that another user may have made so that we would trust their socket or files."""
     found = directory.lstat()
     account = server_account()
     owners = (os.geteuid(), account.pw_uid) if account else (os.geteuid(),)

@@ -10,20 +10,23 @@ from pathlib import Path
 from queuety_async.localdb.account import hand_over, server_process
 from queuety_async.localdb.binaries import find_binaries
 from queuety_async.localdb.server import LocalPostgres
+from queuety_async.values.platform import require_unix
 
-# Waits for a line, or for the end of input that its owner's death brings, so even SIGKILL leaks no server.
-JANITOR = 'read -r _; "$1" stop --pgdata="$2/data" --mode=immediate; rm -rf "$2"'
+# This shell stops and removes the server when it reads a line, or when its input closes. The input closes
+# however this process dies, so not even SIGKILL leaves a server behind.
+CLEANER = 'read -r _; "$1" stop --pgdata="$2/data" --mode=immediate; rm -rf "$2"'
 
 
 @contextmanager
 def throwaway(settings: Mapping[str, str] | None = None, port: int | None = None) -> Iterator[LocalPostgres]:
     """A started server, stopped and removed when the block ends or this process dies."""
+    require_unix("A throwaway PostgreSQL")
     pg_ctl = find_binaries() / "pg_ctl"
-    # Not TMPDIR, which may be too long for a socket, or closed to the account that stands in for root.
+    # TMPDIR may be too long for a socket's path, or closed to the account that stands in for root.
     directory = Path(tempfile.mkdtemp(prefix="queuety-", dir="/tmp"))
     hand_over(directory)
-    janitor = subprocess.Popen(
-        ["/bin/sh", "-c", JANITOR, "queuety-janitor", pg_ctl, directory],
+    cleaner = subprocess.Popen(
+        ["/bin/sh", "-c", CLEANER, "queuety-cleaner", pg_ctl, directory],
         cwd="/",
         env={"PATH": os.defpath},
         stdin=subprocess.PIPE,
@@ -36,11 +39,12 @@ def throwaway(settings: Mapping[str, str] | None = None, port: int | None = None
         server.start()
         yield server
     finally:
-        janitor.communicate(b"\n")
+        cleaner.communicate(b"\n")
 
 
 def development() -> LocalPostgres:
     """This user's lasting server, not yet started. `QUEUETY_DB_DIR` moves it."""
+    require_unix("The development database")
     if chosen := os.environ.get("QUEUETY_DB_DIR", "").strip():
         return LocalPostgres(Path(chosen).expanduser())
     # Neither place is one where another user can create files. Root's home is closed to the server.

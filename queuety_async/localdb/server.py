@@ -1,6 +1,5 @@
 """Create, start and stop one private server."""
 
-import fcntl
 import os
 import re
 import secrets
@@ -18,10 +17,10 @@ from queuety_async.errors import DatabaseUnavailable
 from queuety_async.localdb.account import hand_over, refuse_foreign, server_account, server_process
 from queuety_async.localdb.binaries import find_binaries
 
-DEFAULT_PORT = 5432  # with no TCP listener, it only names the socket
+DEFAULT_PORT = 5432  # Without a TCP listener, it only names the socket.
 DEFAULT_SETTINGS = {"max_connections": "300"}
-LONGEST_SOCKET_PATH = 103  # macOS; Linux allows 107
-WAIT_SECONDS = 300  # recovery after a crash under load can outlast pg_ctl's own minute
+LONGEST_SOCKET_PATH = 103  # This is the limit of macOS. Linux allows 107.
+WAIT_SECONDS = 300  # Recovery after a crash can take longer than the minute that pg_ctl allows.
 COMPLAINT = re.compile(r"(?:FATAL|PANIC|error): +(.+)|LOG: +((?:could not bind|invalid|unrecognized) .+)")
 
 
@@ -64,7 +63,7 @@ class LocalPostgres:
 
     @property
     def is_running(self) -> bool:
-        # Not `pg_ctl status`: after a reboot, the pid file may name some other process.
+        # `pg_ctl status` can't be trusted: after a reboot, the pid file may name some other process.
         with socket.socket(socket.AF_UNIX) as probe:
             try:
                 probe.connect(str(self.socket_path))
@@ -99,6 +98,8 @@ class LocalPostgres:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
+        import fcntl  # Windows lacks it, and must be able to import this module.
+
         try:
             self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
             refuse_foreign(self.directory)
@@ -114,7 +115,7 @@ class LocalPostgres:
             ) from error
 
     def _create_cluster(self) -> None:
-        # Built aside and then renamed, so that an interrupted initdb leaves no half of a cluster.
+        # It is built under another name, so that an interrupted initdb doesn't leave half a cluster.
         unfinished = self.directory / "data.new"
         if set(self.directory.iterdir()) - {unfinished, self._password_path, self.log_path}:
             raise DatabaseUnavailable(f"{self.directory} holds other files. Choose an empty directory.")
@@ -166,7 +167,8 @@ class LocalPostgres:
             try:
                 output = process.communicate()[0]
             except KeyboardInterrupt:
-                process.communicate()  # whoever cleans up next must not race with a server half started
+                # Let the program finish, or the clean-up would race with a server that is starting.
+                process.communicate()
                 raise
         if process.returncode != 0:
             log = self.log_path.read_bytes()[logged:] if self.log_path.exists() else b""

@@ -2,15 +2,15 @@
 
 import os
 import re
-import resource
 import sys
+import zlib
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
 import psutil
 
-UNLIMITED = 2**62  # cgroup v1 writes "no limit" as 2**63 rounded down to a page
+UNLIMITED = 2**62  # cgroup v1 writes "no limit" as 2**63, rounded down to a page.
 
 
 def process_memory() -> int:
@@ -20,6 +20,8 @@ def process_memory() -> int:
 
 def highest_process_memory() -> int:
     """The most that has been resident so far, in bytes."""
+    import resource  # Windows lacks it, and must be able to import this module.
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
@@ -34,19 +36,32 @@ class SystemMemory:
     def __init__(self, root: Path = Path("/")) -> None:
         self._meminfo = root / "proc/meminfo"
         self._has_no_proc = sys.platform != "linux" and root == Path("/")
-        # On a hybrid host, a v1 memory controller is thereby absent from the v2 tree.
+        # A host can have both versions, but only one of them then has the memory controller.
         self._v1 = _own_cgroups(root, "cgroup", "memory")
         self._v2 = [] if self._v1 else _own_cgroups(root, "cgroup2", "")
-        # Only the true v1 root has a release_agent. It can have no limit, and its statistics are slow.
+        # The host's root cgroup, the only one with a release_agent, can't have a limit and is slow to read.
         self._v1 = [cgroup for cgroup in self._v1 if not os.path.exists(cgroup / "release_agent")]
 
     def available(self) -> int | None:
         """Bytes left under the tightest of the cgroups' limits and the host's memory; None if none is known.
 
-        Page cache counts as free, active or not, since the kernel drops it before it kills anything.
-        Shared memory and tmpfs, which it can't drop, are not on the file lists, and so count as used.
+        Page cache and reclaimable slab (such as cached directory entries) count as free, since the kernel
+        drops them before it kills anything. It can't drop shared memory or tmpfs, so those count as used.
         """
         return min((*self._left_in_v1(), *self._left_in_v2(), *self._left_on_host()), default=None)
+
+    def identity(self) -> str:
+        """A name that is the same for all processes that draw on this memory.
+
+        It stands for the outermost cgroup with a limit, or else for the host.
+        """
+        limit_files = [cgroup / "memory.limit_in_bytes" for cgroup in self._v1]
+        limit_files += [cgroup / name for cgroup in self._v2 for name in ("memory.max", "memory.high")]
+        limited = [file.parent for file in limit_files if _limit(file) < UNLIMITED]
+        if not limited:
+            return f"host{zlib.crc32(bytes(self._meminfo)):x}"
+        # Containers see their own cgroups under one path, but with different inodes.
+        return f"cgroup{limited[-1].stat().st_ino:x}"
 
     def _left_in_v1(self) -> Iterator[int]:
         for cgroup in self._v1:
@@ -56,7 +71,11 @@ class SystemMemory:
             if limit >= UNLIMITED:
                 return
             cache = _field(stat, "total_active_file") + _field(stat, "total_inactive_file")
-            yield _left(limit, cgroup / "memory.usage_in_bytes", cache)
+            # v1 doesn't say how much of the kernel's memory is reclaimable. Nearly all of a large amount
+            # is, but never more than on the whole host.
+            kernel = int(_read(cgroup / "memory.kmem.usage_in_bytes") or 0)
+            slab = kernel and min(kernel, self._on_host("SReclaimable") or 0)
+            yield _left(limit, cgroup / "memory.usage_in_bytes", cache + slab)
 
     def _left_in_v2(self) -> Iterator[int]:
         for cgroup in self._v2:
@@ -64,14 +83,20 @@ class SystemMemory:
             limit = min(_limit(cgroup / "memory.max"), _limit(cgroup / "memory.high"))
             if limit < UNLIMITED:
                 stat = _read(cgroup / "memory.stat")
-                cache = _field(stat, "active_file") + _field(stat, "inactive_file")
+                cache = sum(
+                    _field(stat, name) for name in ("active_file", "inactive_file", "slab_reclaimable")
+                )
                 yield _left(limit, cgroup / "memory.current", cache)
 
     def _left_on_host(self) -> Iterator[int]:
         if self._has_no_proc:
             yield psutil.virtual_memory().available
-        elif match := re.search(r"^MemAvailable: +(\d+) kB", _read(self._meminfo), re.MULTILINE):
-            yield int(match[1]) * 1024
+        elif (available := self._on_host("MemAvailable")) is not None:
+            yield available
+
+    def _on_host(self, name: str) -> int | None:
+        match = re.search(rf"^{name}: +(\d+) kB", _read(self._meminfo), re.MULTILINE)
+        return int(match[1]) * 1024 if match else None
 
 
 def _own_cgroups(root: Path, filesystem: str, controller: str) -> list[Path]:
@@ -80,7 +105,7 @@ def _own_cgroups(root: Path, filesystem: str, controller: str) -> list[Path]:
     own = next(
         (PurePosixPath(path) for _, names, path in memberships if controller in names.split(",")), None
     )
-    if own is None or ".." in own.parts:  # outside its cgroup namespace, so no mount shows it
+    if own is None or ".." in own.parts:  # No mount shows a cgroup outside our namespace.
         return []
     views = []
     for line in _read(root / "proc/self/mountinfo").splitlines():

@@ -12,19 +12,22 @@ from queuety_async.values.checks import LARGEST_VALUE as LARGEST_VALUE
 from queuety_async.values.checks import check
 from queuety_async.values.readers import NOTHING, Reader, is_pydantic
 
-# Errors are logged, and a log must hold no payload.
+# msgspec quotes a wrong value in its error. That is cut out, since a log must hold no payload.
 QUOTED_VALUE = re.compile(r"^(Invalid (?:enum )?value) .*?(?=( - at `[^`]*`)?$)", re.DOTALL)
 
 
 def _encode_model(value: Any) -> msgspec.Raw:
     if is_pydantic(type(value)):
-        # By name, since a field may be written under one alias and read under another.
+        # Fields are stored by name, since one may be written under one alias and read under another.
         return msgspec.Raw(value.model_dump_json(by_alias=False, round_trip=True))
     raise TypeError(f"a {type(value).__name__} has no JSON form")
 
 
 def _without_stale_aliases(kind: Any, value: Any) -> Any:
-    """A state can have a field under its alias, as dispatched, and under its name, as a step returned it."""
+    """Drop a field's alias where its name is there too.
+
+    A state has both when it was dispatched with the alias, and a step then returned a newer value by name.
+    """
     if not (aliases := _aliases(kind)) or not isinstance(value, dict):
         return value
     return {key: member for key, member in value.items() if aliases.get(key) not in value}
@@ -72,8 +75,8 @@ def encode(value: object, what: str, *, restored_by: Reader = NOTHING) -> str:
     Only where an annotation will restore them (`restored_by`, or inside a model) may there be values
     such as dates and bytes, which JSON holds as something else.
     """
-    check(value, what, restored_by)
-    return encode_checked(value, what)
+    checked, _ = check(value, what, restored_by)
+    return encode_checked(checked, what)
 
 
 def encode_checked(value: object, what: str) -> str:

@@ -13,7 +13,10 @@ PLAIN = {str, int, float, bool, type(None), list, tuple, dict}
 
 
 def plain_size(values: list[Any], levels: int) -> int | None:
-    """Their size as a JSON list, or `None` unless they are small, plain and nested less than `levels`."""
+    """Their size as a JSON list, or None if they need checking one by one.
+
+    They do unless they are small, have only JSON's own types, and are nested less than `levels` deep.
+    """
     level, members, characters = values, 0, 0
     for _ in range(levels):
         kinds = set(map(type, level))

@@ -10,7 +10,8 @@ JSON_TYPES = {Any, object, str, int, float, bool, list, dict, tuple, type(None),
 CONTAINERS = {list, tuple, set, frozenset, dict, Mapping, Sequence}
 UNIONS = {typing.Union, types.UnionType}
 
-# What will read a value back, and so which types beyond JSON's own it may have.
+# A reader says what will decode a value: plain JSON, msgspec with an annotation, or pydantic.
+# Only the last two can restore types that JSON lacks, such as dates.
 NOTHING: Final = 0
 ANNOTATION: Final = 1
 PYDANTIC: Final = 2

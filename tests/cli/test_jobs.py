@@ -82,6 +82,15 @@ async def test_a_bad_dispatch_names_its_cause_and_stores_nothing(queuety, app, e
     assert await app.jobs.list() == []
 
 
+async def test_a_huge_payload_is_refused_without_being_read_to_its_end(queuety, echo, tmp_path, monkeypatch):
+    with (tmp_path / "huge.json").open("wb+") as file:
+        file.truncate(3 << 30)
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(file))
+        for source in (f"@{file.name}", "-"):
+            assert "64 MiB" in await queuety.refusal("job", "dispatch", "echo", source)
+        assert file.tell() < 65 << 20
+
+
 async def test_a_list_is_filtered_and_paged(queuety, echo):
     first, second, third = [await echo.dispatch(who) for who in ("a", "b", "b")]
     assert f"--before {second.id}" in (await queuety("job", "list", "-n", 2)).out

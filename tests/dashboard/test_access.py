@@ -81,7 +81,7 @@ async def test_a_link_cannot_take_an_action(mount, conn):
 async def test_standalone_it_listens_on_loopback_checks_the_host_and_stops_when_cancelled(app):
     async with served(app) as url, httpx.AsyncClient(trust_env=False) as client:
         port = httpx.URL(url).port
-        assert url == f"http://127.0.0.1:{port}/"
+        assert url.startswith(f"http://127.0.0.1:{port}/?token=")
         for host, status in {
             f"LOCALHOST:{port}": 200,
             "other.example": 400,
@@ -90,6 +90,17 @@ async def test_standalone_it_listens_on_loopback_checks_the_host_and_stops_when_
             assert (await client.get(url, headers={"host": host})).status_code == status
     with socket.create_server(("127.0.0.1", port)):
         assert not [task for task in asyncio.all_tasks() if "uvicorn" in repr(task)]
+
+
+async def test_standalone_it_lets_in_only_those_who_have_opened_its_link(app):
+    async with served(app) as url, served(app) as other, httpx.AsyncClient(trust_env=False) as client:
+        home, token = url.split("?")
+        assert token not in other
+        for path in ("", "jobs", "static/dashboard.css", "?token=", "?token=ż", "?" + other.split("?")[1]):
+            refused = await client.get(home + path)
+            assert (refused.status_code, dict(client.cookies)) == (403, {})
+        for address in (url, other, home, home + "jobs"):
+            assert (await client.get(address)).status_code == 200
 
 
 @pytest.mark.parametrize("password", [None, ""])

@@ -9,15 +9,21 @@ expect.set_options(timeout=30_000)
 
 
 @pytest.fixture
-async def url(app):
-    async with served(app, actions=True) as url:
-        yield url
+async def link(app):
+    async with served(app, actions=True) as link:
+        yield link
 
 
 @pytest.fixture
-async def page(url):
+def url(link):
+    return link.partition("?")[0]
+
+
+@pytest.fixture
+async def page(link, url):
     async with chromium() as browser:
         page = await browser.new_page(base_url=url)
+        await page.request.get(link)
         errors = []
         page.on("pageerror", lambda error: errors.append(error))
         yield page

@@ -10,6 +10,10 @@ from queuety_async import RetryLater, current
 from queuety_async.integrations.opentelemetry import instrument
 
 
+def handler_of(span):
+    return span.name.removeprefix("process ")
+
+
 class Tracing:
     def __init__(self):
         self.exporter = InMemorySpanExporter()
@@ -18,12 +22,14 @@ class Tracing:
         self.span = self.provider.get_tracer("test").start_as_current_span
 
     def named(self, name):
-        return [span for span in self.exporter.get_finished_spans() if span.name == name]
+        return [span for span in self.exporter.get_finished_spans() if handler_of(span) == name]
 
     def children_of(self, parent):
         spans = self.exporter.get_finished_spans()
         wanted = (parent.context.trace_id, parent.context.span_id)
-        return sorted(s.name for s in spans if s.parent and (s.context.trace_id, s.parent.span_id) == wanted)
+        return sorted(
+            handler_of(s) for s in spans if s.parent and (s.context.trace_id, s.parent.span_id) == wanted
+        )
 
 
 @pytest.fixture
@@ -189,3 +195,25 @@ async def test_instrumenting_twice_makes_one_span(app, tracing):
     await app.worker().flush()
 
     assert len(tracing.named("job")) == 1
+
+
+async def test_a_span_follows_the_conventions_for_messaging(app, tracing):
+    @app.job(max_attempts=1)
+    async def greet():
+        raise asyncio.QueueEmpty
+
+    with tracing.span("request") as request:
+        job = await greet.dispatch()
+    await app.worker().flush()
+
+    [span] = tracing.named("greet")
+    assert (span.name, span.kind) == ("process greet", trace.SpanKind.CONSUMER)
+    assert [link.context.span_id for link in span.links] == [request.context.span_id]
+    assert {name: value for name, value in span.attributes.items() if not name.startswith("queuety.")} == {
+        "messaging.system": "queuety",
+        "messaging.operation.name": "process",
+        "messaging.operation.type": "process",
+        "messaging.destination.name": "greet",
+        "messaging.message.id": str(job.id),
+        "error.type": "asyncio.queues.QueueEmpty",
+    }

@@ -24,7 +24,7 @@ class Machine:
 
     def host_has(self, available):
         meminfo = f"MemTotal:  16384000 kB\nMemFree:  1024 kB\nMemAvailable:   {available * 1024} kB"
-        self.write("proc", {"meminfo": meminfo})
+        self.write("proc", {"meminfo": f"{meminfo}\nSReclaimable:  512000 kB"})
 
     def mount(self, point, *, v1=None, subtree="/"):
         source = f"cgroup cgroup rw,{v1}" if v1 else "cgroup2 cgroup2 rw,nsdelegate"
@@ -34,27 +34,28 @@ class Machine:
     def member_of(self, *lines):
         self.write("proc/self", {"cgroup": "\n".join(lines)})
 
-    def v2(self, path, *, limit=None, high=None, anon=0, active=0, inactive=0, shmem=0):
+    def v2(self, path, *, limit=None, high=None, anon=0, active=0, inactive=0, shmem=0, slab=0):
         file = active + inactive + shmem
         stat = {"anon": anon, "file": file, "shmem": shmem, "inactive_file": inactive, "active_file": active}
+        stat["slab_reclaimable"] = slab
         files = {
             "memory.max": "max" if limit is None else limit * MB,
             "memory.high": "max" if high is None else high * MB,
-            "memory.current": (anon + file) * MB,
+            "memory.current": (anon + file + slab) * MB,
             "memory.stat": "\n".join(f"{name} {size * MB}" for name, size in stat.items()),
         }
         self.write(f"sys/fs/cgroup/{path}", files)
 
-    def v1(self, path, *, limit=None, inherited=None, anon=0, active=0, inactive=0, shmem=0):
+    def v1(self, path, *, limit=None, inherited=None, anon=0, active=0, inactive=0, shmem=0, slab=0):
         own, above = (V1_UNLIMITED if each is None else each * MB for each in (limit, inherited))
         cache = active + inactive + shmem
         stat = (
             f"cache 0\ninactive_file 0\nactive_file 0\nhierarchical_memory_limit {min(own, above)}\n"
             f"total_cache {cache * MB}\ntotal_inactive_file {inactive * MB}\ntotal_active_file {active * MB}"
         )
-        usage = (anon + cache) * MB
+        usage = (anon + cache + slab) * MB
         files = {"memory.limit_in_bytes": own, "memory.usage_in_bytes": usage, "memory.stat": stat}
-        self.write(f"sys/fs/cgroup/memory/{path}", files)
+        self.write(f"sys/fs/cgroup/memory/{path}", files | {"memory.kmem.usage_in_bytes": slab * MB})
 
     def available(self):
         return SystemMemory(self.root).available() / MB
@@ -89,6 +90,11 @@ def v1(machine):
 def cgroup(request):
     """Writes one cgroup, in each version in turn."""
     return getattr(request.getfixturevalue(request.param), request.param)
+
+
+def test_reclaimable_slab_counts_as_free(machine, cgroup):
+    cgroup("apps/worker", limit=512, anon=60, slab=430)
+    assert machine.available() == 452
 
 
 def test_page_cache_counts_as_free_but_shared_memory_does_not(machine, cgroup):

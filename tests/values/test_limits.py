@@ -79,6 +79,31 @@ def test_a_value_that_expands_through_shared_references_is_refused_without_expan
         bind(value=EXPANDING[shape]())
 
 
+@pytest.mark.parametrize("key", [int, str])
+def test_a_huge_dict_is_refused_without_a_python_call_for_each_member(key):
+    huge, calls = dict.fromkeys(map(key, range(100_000)), "x" * 700), []
+    sys.setprofile(lambda *_: calls.append(None))
+    try:
+        with pytest.raises(InvalidPayload, match="64 MiB"):
+            bind(value=huge)
+    finally:
+        sys.setprofile(None)
+    assert len(calls) < 20_000
+
+
+@pytest.mark.parametrize(
+    ("extra", "cause"),
+    [
+        ({"7": 0}, "keys 7 and '7'"),
+        ({5000: float("nan")}, r"\[5000\], JSON has no nan"),
+        ({10**4000: 0}, "4000"),
+    ],
+)
+def test_a_long_dict_is_checked_as_closely_as_a_short_one(extra, cause):
+    with pytest.raises(InvalidPayload, match=cause):
+        bind(value=dict.fromkeys(range(3000), 0) | extra)
+
+
 def test_many_arguments_that_share_one_value_are_refused_without_expanding():
     with memory_capped(), pytest.raises(InvalidPayload, match="64 MiB"):
         bind(**dict.fromkeys(map(str, range(10_000)), "x" * MIB))

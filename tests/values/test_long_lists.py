@@ -6,7 +6,8 @@ from collections import OrderedDict
 
 import pytest
 
-from queuety_async import InvalidPayload, codec
+from queuety_async import InvalidPayload
+from queuety_async.values import codec
 
 FILLERS = [0, "a", None, 1.5, {"a": [1, True]}, ("é", {})]
 

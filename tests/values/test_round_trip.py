@@ -1,10 +1,12 @@
 import asyncio
+import dataclasses
 import json
 
+import msgspec
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from queuety_async import current
+from queuety_async import Queuety, current
 from queuety_async.values import codec
 
 TEXT = st.text(st.characters(exclude_categories=["Cs"]) | st.sampled_from('\0\x01"\\{}$_%'))
@@ -143,3 +145,25 @@ async def test_values_come_back_unchanged_through_a_machines_event(app):
     await app.worker().flush()
     states = [(await each.status()).state for each in machines]
     assert exactly(states) == exactly([{"it": value, "heard": value} for value in AWKWARD])
+
+
+@dataclasses.dataclass(frozen=True)
+class Page:
+    number: int
+    size: int = 20
+
+
+class Query(msgspec.Struct, frozen=True, rename="upper", tag=True):
+    pages: list[Page]
+
+
+def test_a_dataclass_is_stored_with_its_defaults_and_left_untouched():
+    def search(page: Page, query: Query): ...
+
+    page = msgspec.json.decode('{"number": 1}', type=Page)
+    query, before = Query([page]), dict(vars(page))
+    payload = Queuety().job(search).bind(page, query).payload
+    whole = {"number": 1, "size": 20}
+    assert msgspec.json.decode(payload) == {"page": whole, "query": {"type": "Query", "PAGES": [whole]}}
+    assert vars(page) == before
+    assert query.pages[0] is page

@@ -39,13 +39,9 @@ def dashboard(
 ) -> None:
     """Serve the dashboard, until Ctrl-C. It is read-only unless given --actions.
 
-    If QUEUETY_DASHBOARD_PASSWORD is set, browsers ask for that password.
+    It prints a link with a random token. If QUEUETY_DASHBOARD_PASSWORD is set, browsers ask for that instead.
     """
     serve, app = dashboard_server(), operator_app(path, dsn, schema)
     set_up_logging("warning")
-
-    def announce(url: str) -> None:
-        print(f"The dashboard is at {url}", flush=True)
-
     password = os.environ.get("QUEUETY_DASHBOARD_PASSWORD", "").strip()
-    asyncio.run(serve(app, host, port, actions=actions, password=password, on_ready=announce))
+    asyncio.run(serve(app, host, port, actions=actions, password=password))
