@@ -1,6 +1,7 @@
 """Read the state of a schema. No reading grows slower with the backlog."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from datetime import datetime
 from typing import TYPE_CHECKING, Literal, TypeVar
 
@@ -35,9 +36,11 @@ SELECT queue, processing, pending_since, active_units, budget, is_paused, worker
 FROM queuety.queue_status ORDER BY queue
 """
 BUDGETS = """
-SELECT *, '[]'::json AS holders FROM queuety.budget_usage WHERE $1::text IS NULL OR kind = $1
-ORDER BY kind DESC, name
+SELECT *, '[]'::json AS holders FROM queuety.survey_budgets(
+    ARRAY(SELECT unnest(queuety.survey_keys(lower($2), $3)) UNION SELECT unnest($4::text[])))
+WHERE $1::text IS NULL OR kind = $1 ORDER BY kind DESC, name
 """
+BUDGET = "SELECT *, '[]'::json AS holders FROM queuety.survey_budgets(ARRAY[$1])"
 PAUSED = "SELECT FROM queuety.survey_scopes(ARRAY[$1]) WHERE paused_until IS NOT NULL"
 HOLDERS = """
 SELECT handler AS name, queue, concurrency_group, count(*) AS jobs, sum(cost_units) AS units,
@@ -50,15 +53,14 @@ SELECT l.queue, l.handler AS name, l.concurrency_group, (queuety.priorities())[l
     json_build_object('value', l.jobs, 'is_capped', l.is_capped) AS jobs,
     coalesce(w.reason, 'more') AS reason,
     coalesce(w.detail, 'they are in further groups of this queue, too many to list') AS detail
-FROM (
-    SELECT queue, handler, concurrency_group, priority, job_id, jobs, is_capped, since, false AS is_later
-    FROM queuety.survey_lanes()
-    UNION ALL
-    SELECT queue, handler, NULL, NULL, job_id, jobs, is_capped, since, kind IN ('scheduled', 'blocked')
-    FROM queuety.survey_parked() WHERE kind <> 'buried'
-) AS l
+FROM queuety.survey_waiting(lower($1)) AS l
+-- OFFSET 0 keeps the planner from working out the reason of every waiting job before it joins.
 LEFT JOIN LATERAL (SELECT * FROM queuety.waiting_jobs WHERE id = l.job_id OFFSET 0) AS w ON true
-ORDER BY l.is_later, l.job_id IS NULL, l.jobs DESC, l.job_id
+ORDER BY l.rank
+"""
+LOST = """
+SELECT j.id FROM queuety.active_jobs AS j JOIN queuety.workers AS w ON w.id = j.worker_id
+WHERE w.status = 'stopped' OR w.lease_until <= queuety.stable_now()
 """
 STATS = """
 SELECT CASE WHEN $2 <> 'name' THEN minute END AS minute, CASE WHEN $2 <> 'minute' THEN name END AS name,
@@ -95,9 +97,31 @@ class Monitor:
     async def queues(self) -> list[QueueStatus]:
         return await self._read(list[QueueStatus], QUEUES)
 
-    async def budgets(self, kind: ScopeKind | None = None) -> list[BudgetUsage]:
-        """Each queue, group and handler that has a limit or is in use, and each pattern."""
-        budgets = await self._read(list[BudgetUsage], BUDGETS, kind)
+    async def budgets(
+        self,
+        kind: ScopeKind | None = None,
+        *,
+        search: str | None = None,
+        most_idle: int | None = None,
+        also: Iterable[tuple[ScopeKind, str]] = (),
+    ) -> list[BudgetUsage]:
+        """Each queue, group and handler that has a limit or is in use, and each pattern.
+
+        Args:
+            search: A part of the name, in either case.
+            most_idle: How many to give at most, by name, of those that are neither in use nor paused.
+            also: The kinds and names of more to give, even if they have no limit of their own.
+        """
+        keys = [_key(*scope) for scope in also]
+        budgets = await self._read(list[BudgetUsage], BUDGETS, kind, _search(search), most_idle, keys)
+        return await self._with_holders(budgets)
+
+    async def budget(self, kind: ScopeKind, name: str) -> BudgetUsage:
+        """The limits in force for one name, its own or a pattern's, and their use."""
+        [budget] = await self._with_holders(await self._read(list[BudgetUsage], BUDGET, _key(kind, name)))
+        return budget
+
+    async def _with_holders(self, budgets: list[BudgetUsage]) -> list[BudgetUsage]:
         holders: defaultdict[tuple[str, str | None], list[Holder]] = defaultdict(list)
         for holder in await self._read(list[Holder], HOLDERS):
             holders["queue", holder.queue].append(holder)
@@ -109,11 +133,18 @@ class Monitor:
 
     async def is_paused(self, kind: ScopeKind, name: str) -> bool:
         """Whether a queue or group is paused, by its name or by a pattern."""
-        return bool(await self._db.fetch(PAUSED, f"{kind}:{checked_name(name, 'name')}"))
+        return bool(await self._db.fetch(PAUSED, _key(kind, name)))
 
-    async def waiting(self) -> list[Waiting]:
-        """What waits and why: the largest backlog first, and what is not due last."""
-        return await self._read(list[Waiting], WAITING)
+    async def waiting(self, search: str | None = None) -> list[Waiting]:
+        """What waits and why: the largest backlog first, and what is not due last.
+
+        `search` is a part of a queue's, a group's or a handler's name, in either case.
+        """
+        return await self._read(list[Waiting], WAITING, _search(search))
+
+    async def lost_jobs(self) -> set[int]:
+        """The jobs whose worker has died. They count as running until another worker takes them back."""
+        return {row["id"] for row in await self._db.fetch(LOST)}
 
     async def workers(self) -> list[WorkerStatus]:
         return await self._read(list[WorkerStatus], "SELECT * FROM queuety.worker_status ORDER BY id")
@@ -141,3 +172,11 @@ class Monitor:
     async def _read(self, shape: type[T], sql: str, *args: object) -> T:
         [(text,)] = await self._db.fetch(f"SELECT coalesce(json_agg(r), '[]')::text FROM ({sql}) AS r", *args)
         return msgspec.json.decode(text, type=shape)
+
+
+def _key(kind: ScopeKind, name: str) -> str:
+    return f"{kind}:{checked_name(name, f'the name of a {kind}')}"
+
+
+def _search(text: str | None) -> str | None:
+    return checked_name(text, "the search") if text else None

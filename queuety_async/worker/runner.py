@@ -120,7 +120,8 @@ class Runner:
         self.suspects -= job.is_suspect
         job.task = None
         if job.outcome is None:
-            profile.completed += 1
+            # A thread runs on to its end when its job is cancelled, but its result is thrown away.
+            profile.completed += job.stop_reason != "cancelled"
         elif job.outcome.error is not None:
             profile.failed += 1
         profile.total += seconds

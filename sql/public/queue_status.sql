@@ -2,7 +2,7 @@ CREATE OR REPLACE VIEW queuety.queue_status AS
 WITH counts AS (
     SELECT queue, 'pending' AS status, jobs, is_capped, false AS caps_all, since FROM queuety.survey_lanes()
     UNION ALL
-    SELECT queue, CASE WHEN kind IN ('scheduled', 'blocked') THEN 'scheduled' WHEN kind = 'buried' THEN kind ELSE 'pending' END,
+    SELECT queue, CASE WHEN kind IN ('scheduled', 'backoff', 'blocked') THEN 'scheduled' WHEN kind = 'buried' THEN kind ELSE 'pending' END,
         jobs, is_capped, is_capped, since
     FROM queuety.survey_parked()
 ), names AS (

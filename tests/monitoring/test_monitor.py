@@ -1,10 +1,12 @@
 import asyncio
+import threading
 
 import pytest
 
 from queuety_async import Abort, NotFound, Rate
 from queuety_async.monitoring import Count, Monitor
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, reaches
+from tests.support.workers import worker_processes
 
 
 @pytest.fixture
@@ -108,3 +110,91 @@ async def test_statistics_count_each_attempt(app, monitor, nothing):
     assert sum(minute.completed for minute in await monitor.stats(by="minute")) == 3
     [handler] = await monitor.handlers()
     assert (handler.name, handler.options["queue"], handler.workers) == ("nothing", "mail", 0)
+
+
+async def test_the_largest_backlog_is_listed_and_any_group_is_found_among_many(app, monitor, nothing):
+    groups = [f"tenant:{n:03}" for n in range(150)] + ["tenant:149"] * 40
+    await app.jobs.dispatch_many(nothing.options(concurrency_group=group).bind() for group in groups)
+    waiting = await monitor.waiting()
+    assert (waiting[0].concurrency_group, waiting[0].jobs) == ("tenant:149", Count(41))
+    assert sum(each.jobs.value for each in waiting) == 190
+    [found] = await monitor.waiting("ANT:137")
+    assert (found.concurrency_group, found.jobs) == ("tenant:137", Count(1))
+
+
+async def test_each_group_whose_budget_is_too_small_is_blamed_for_its_own_jobs(app, monitor, nothing):
+    for group in ("tenant:a", "tenant:b", "tenant:b"):
+        await nothing.options(concurrency_group=group, cost_units=5).dispatch()
+    await app.groups.set_budget("tenant:*", 2)
+    await app.worker().flush()
+    assert [(each.reason, each.scope, each.jobs.value) for each in await monitor.waiting()] == [
+        ("oversized", "group:tenant:b", 2),
+        ("oversized", "group:tenant:a", 1),
+    ]
+    assert (await monitor.budget("group", "tenant:a")).budget == 2
+
+
+async def test_jobs_in_backoff_are_counted_apart_from_delayed_ones(app, monitor):
+    @app.job(backoff=[3600])
+    async def flaky():
+        raise OSError("no")
+
+    await flaky.dispatch()
+    await app.worker().once()
+    await app.jobs.dispatch_many(flaky.options(delay=3600).bind() for _ in range(2))
+    assert {each.reason: each.jobs.value for each in await monitor.waiting()} == {
+        "backoff": 1,
+        "scheduled": 2,
+    }
+    assert (await monitor.queues())[0].scheduled == Count(3)
+
+
+async def test_budgets_are_searched_and_the_idle_ones_can_be_left_out(app, monitor):
+    for name in ("tenant:*", "tenant:a", "tenant:b", "tenant:c", "openai"):
+        await app.groups.set_budget(name, 5)
+    await app.groups.pause("tenant:c")
+    found = await monitor.budgets(search="Tenant", most_idle=1, also=[("group", "tenant:new")])
+    assert [each.name for each in found] == ["tenant:*", "tenant:a", "tenant:c", "tenant:new"]
+
+
+@pytest.mark.slow
+async def test_when_the_only_worker_dies_under_a_full_budget_the_worker_is_blamed(app, env, monitor):
+    source = """
+    @app.job(concurrency_group="openai")
+    async def hold():
+        note("holding")
+        await asyncio.sleep(60)
+    """
+    await app.groups.set_budget("openai", 1)
+    async with worker_processes(env.dsn, env.schema, source=source) as workers:
+        worker = await workers.start()
+        await eventually(monitor.workers)
+        held = await app.jobs.dispatch("hold")
+        await workers.ledger.wait_for("holding")
+        await app.jobs.dispatch("hold")
+        assert ([each.reason for each in await monitor.waiting()], await monitor.lost_jobs()) == (
+            ["group_budget"],
+            set(),
+        )
+        await worker.kill()
+    await env.advance(120)
+    assert ([each.reason for each in await monitor.waiting()], await monitor.lost_jobs()) == (
+        ["no_worker"],
+        {held.id},
+    )
+
+
+async def test_a_cancelled_thread_is_not_counted_as_completed(app, monitor, caplog):
+    release = threading.Event()
+
+    @app.job
+    def block():
+        release.wait(20)
+
+    async with app.worker():
+        job = await block.dispatch()
+        await reaches(job, "processing")
+        await job.cancel()
+        await eventually(lambda: "told to stop" in caplog.text)
+        release.set()
+    assert [(each.completed, each.failed) for each in await monitor.stats()] in ([], [(0, 0)])

@@ -31,6 +31,13 @@ BEGIN
     v_keys := ARRAY['handler:' || j.handler, coalesce('group:' || j.concurrency_group, ''), 'queue:' || j.queue];
     v_scopes := queuety.find_usage(queuety.find_limits(v_keys, v_now), v_keys, v_now);
     r := queuety.check_admission(v_scopes, job_id, j.priority, j.concurrency_limit, 1, j.cost_units, j.rate_units);
+    -- The jobs of a dead worker keep their units until another worker takes them back. If no worker is left to do
+    -- that, the cure is a worker and not a larger budget.
+    IF r.reason IN ('queue_budget', 'group_budget', 'group_limit') AND EXISTS (SELECT FROM queuety.active_jobs)
+        AND NOT EXISTS (SELECT FROM queuety.workers WHERE status <> 'stopped' AND lease_until > v_now)
+    THEN
+        r := NULL;
+    END IF;
     IF r.reason IS NOT NULL THEN
         s := v_scopes[array_position(v_keys, r.scope)];
         v_name := regexp_replace(r.scope, ':', ' ');

@@ -22,8 +22,9 @@ BEGIN
     END LOOP;
 END $$;
 
--- The scopes that have a limit of their own or are in use. A pattern ends in its star.
-CREATE FUNCTION queuety.survey_keys()
+-- The scopes that have a limit of their own or are in use. A pattern ends in its star. `search`, in lower case, is a part
+-- of the name. Of the scopes that have a limit and are idle, only the first `most_idle` by name are given.
+CREATE FUNCTION queuety.survey_keys(search text DEFAULT NULL, most_idle integer DEFAULT NULL)
 RETURNS text[] LANGUAGE plpgsql STABLE SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
 DECLARE
@@ -34,15 +35,20 @@ BEGIN
             SELECT min(scope) FROM queuety.rate_starts
             UNION ALL
             SELECT (SELECT min(scope) FROM queuety.rate_starts WHERE scope > rated.scope) FROM rated WHERE scope IS NOT NULL
-        )
-        SELECT DISTINCT scope FROM (
-            SELECT scope || CASE WHEN is_pattern THEN '*' ELSE '' END AS scope FROM queuety.limits
+        ), found AS (
+            SELECT scope || CASE WHEN is_pattern THEN '*' ELSE '' END AS scope,
+                NOT is_pattern AND coalesce(paused_until <= v_now, true) AS is_idle
+            FROM queuety.limits
             WHERE num_nonnulls(declared_budget, live_budget, declared_rate, live_rate) > 0 OR paused_until > v_now
-            UNION ALL SELECT unnest(ARRAY['queue:' || queue, 'group:' || concurrency_group]) FROM queuety.active_jobs
-            UNION ALL SELECT scope FROM queuety.live_reservations WHERE expires_at > v_now
-            UNION ALL SELECT scope FROM rated WHERE v_now < (
+            UNION ALL SELECT unnest(ARRAY['queue:' || queue, 'group:' || concurrency_group]), false FROM queuety.active_jobs
+            UNION ALL SELECT scope, false FROM queuety.live_reservations WHERE expires_at > v_now
+            UNION ALL SELECT scope, false FROM rated WHERE v_now < (
                 SELECT expires_at FROM queuety.rate_starts WHERE scope = rated.scope ORDER BY at DESC LIMIT 1)
-        ) AS found WHERE scope IS NOT NULL);
+        ), matching AS (
+            SELECT * FROM found WHERE scope IS NOT NULL AND queuety.has_text(search, substr(scope, strpos(scope, ':') + 1))
+        )
+        SELECT scope FROM matching WHERE NOT is_idle
+        UNION (SELECT scope FROM matching WHERE is_idle ORDER BY split_part(scope, ':', 1) DESC, scope LIMIT most_idle));
 END $$;
 
 -- The queues that have pending jobs.
@@ -104,10 +110,12 @@ BEGIN
     END LOOP;
 END $$;
 
--- The jobs that are in no lane and not running, from the first 10,000 of each kind. `kind` is a status
--- of the jobs table, or 'due' or 'buried'. If a kind is capped, any queue may have more of it.
-CREATE FUNCTION queuety.survey_parked() RETURNS TABLE (
-    kind text, queue text, handler text, job_id bigint, jobs bigint, is_capped boolean, since timestamptz
+-- The jobs that are in no lane and not running, from the first 10,000 of each kind that match the search. `kind` is a
+-- status of the jobs table, or 'backoff', 'due' or 'buried'. If a kind is capped, any queue may have more of it.
+-- Oversized jobs are counted by group, because each group has a limit of its own to raise.
+CREATE FUNCTION queuety.survey_parked(search text DEFAULT NULL) RETURNS TABLE (
+    kind text, queue text, concurrency_group text, handler text, job_id bigint, jobs bigint, is_capped boolean,
+    since timestamptz
 ) LANGUAGE plpgsql STABLE SECURITY DEFINER ROWS 20
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 #variable_conflict use_column
@@ -116,24 +124,30 @@ DECLARE
     v_now timestamptz := queuety.now();
 BEGIN
     RETURN QUERY
-    SELECT kind, queue::text, handler::text, min(id),
-        count(*), sum(count(*)) OVER (PARTITION BY source) >= v_cap, min(since)
+    WITH matching AS NOT MATERIALIZED (
+        SELECT status, queue, concurrency_group, handler, id, created_at, run_at, after_id, attempts FROM queuety.jobs
+        WHERE queuety.has_text(search, queue, concurrency_group, handler)
+    )
+    SELECT kind, queue::text, (CASE WHEN kind = 'oversized' OR search IS NOT NULL THEN concurrency_group END)::text,
+        handler::text, min(id), count(*), sum(count(*)) OVER (PARTITION BY source) >= v_cap, min(since)
     FROM (
-        (SELECT 'scheduled' AS source, queue, handler, id, CASE WHEN run_at <= v_now THEN run_at ELSE created_at END AS since,
-            CASE WHEN after_id IS NOT NULL THEN 'blocked' WHEN run_at <= v_now THEN 'due' ELSE 'scheduled' END AS kind
-        FROM queuety.jobs WHERE status = 'scheduled' ORDER BY run_at LIMIT v_cap)
+        (SELECT 'scheduled' AS source, queue, concurrency_group, handler, id,
+            CASE WHEN run_at <= v_now THEN run_at ELSE created_at END AS since,
+            CASE WHEN after_id IS NOT NULL THEN 'blocked' WHEN run_at <= v_now THEN 'due'
+                WHEN attempts > 0 THEN 'backoff' ELSE 'scheduled' END AS kind
+        FROM matching WHERE status = 'scheduled' ORDER BY run_at LIMIT v_cap)
         UNION ALL
-        (SELECT 'blocked', queue, handler, id, created_at, 'blocked' FROM queuety.jobs
+        (SELECT 'blocked', queue, concurrency_group, handler, id, created_at, 'blocked' FROM matching
         WHERE after_id IS NOT NULL AND status = 'blocked' ORDER BY after_id LIMIT v_cap)
         UNION ALL
-        (SELECT 'unfilled', queue, handler, id, created_at, 'unfilled' FROM queuety.jobs
+        (SELECT 'unfilled', queue, concurrency_group, handler, id, created_at, 'unfilled' FROM matching
         WHERE status = 'unfilled' ORDER BY run_at LIMIT v_cap)
         UNION ALL
-        (SELECT 'oversized', queue, handler, id, created_at, 'oversized' FROM queuety.jobs
+        (SELECT 'oversized', queue, concurrency_group, handler, id, created_at, 'oversized' FROM matching
         WHERE status = 'oversized' ORDER BY run_at LIMIT v_cap)
         UNION ALL
-        (SELECT 'buried', queue, handler, id, finished_at, 'buried' FROM queuety.finished_jobs
-        WHERE status = 'buried' ORDER BY id DESC LIMIT v_cap)
+        (SELECT 'buried', queue, concurrency_group, handler, id, finished_at, 'buried' FROM queuety.finished_jobs
+        WHERE status = 'buried' AND search IS NULL ORDER BY id DESC LIMIT v_cap)
     ) AS found
-    GROUP BY source, kind, queue, handler;
+    GROUP BY source, kind, queue, 3, handler;
 END $$;
