@@ -63,13 +63,30 @@ make_venv() {
 # A copied or moved environment still runs the code at the place where it was made.
 venv_works() { grep -qsF "$venv" "$venv/bin/activate" && "$venv/bin/python" -c 'import pip' 2>/dev/null; }
 
-# need_environment base|dev: .venv has the package as pyproject.toml now describes it, and leads PATH.
+# Prints NAME==VERSION for each NAME>=VERSION among the package's dependencies and extras.
+print_floors() {
+    "$venv/bin/python" -c '
+import re, sys, tomllib
+project = tomllib.load(sys.stdin.buffer)["project"]
+extras = [each for name, extra in project["optional-dependencies"].items() if name != "dev" for each in extra]
+for requirement in project["dependencies"] + extras:
+    if floor := re.match(r"([\w.-]+)(?:\[.*\])?>=([\w.]+)", requirement):
+        print(f"{floor[1]}=={floor[2]}")' <"$root/pyproject.toml"
+    # The oldest Typer uses names that later versions of Click warn about.
+    echo 'click<8.2'
+}
+
+# need_environment base|dev [floors]: .venv has the package as pyproject.toml now describes it, and leads PATH.
+# With `floors` it is .venv-floors instead, where each dependency has the oldest version that we allow.
 need_environment() {
+    [ -z "${2:-}" ] || venv=$root/.venv-floors
     local extra=${1#base} stamp=$venv/installed-$1.toml
     venv_works || make_venv
     if ! cmp -s "$root/pyproject.toml" "$stamp"; then
         say "Installing Queuety${extra:+ and its $extra extra} into $venv"
-        "$venv/bin/python" -m pip install --quiet --disable-pip-version-check -e "$root${extra:+[$extra]}" >&2
+        if [ -n "${2:-}" ]; then print_floors; fi >"$venv/constraints.txt"
+        "$venv/bin/python" -m pip install --quiet --disable-pip-version-check -c "$venv/constraints.txt" \
+            -e "$root${extra:+[$extra]}" >&2
         cp "$root/pyproject.toml" "$stamp"
         cp "$root/pyproject.toml" "$venv/installed-base.toml"
     fi
@@ -90,6 +107,7 @@ except DatabaseUnavailable:
 }
 
 need_test_programs() {
+    has faketime || install_package libfaketime faketime libfaketime
     has pgbouncer || has /usr/sbin/pgbouncer || install_package PgBouncer pgbouncer pgbouncer
     has chromium || has chromium-browser || install_package Chromium chromium --cask chromium
 }

@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import typer
 
@@ -12,6 +13,8 @@ from queuety_async.errors import QueuetyError
 # Control characters, the marks that reorder text, and what UTF-8 can't hold.
 UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 PASSWORD = re.compile(r"(://[^\s:/@]*:)\S*(?=@)|(password=)[^\s&'\"]*")
+# The base of the parser's errors has a different public name in each generation of Typer.
+PARSER_ERROR: Any = [kind for kind in typer.BadParameter.__mro__ if hasattr(kind, "format_message")][-1]
 
 
 class Mistake(QueuetyError):
@@ -37,7 +40,7 @@ def exit_code(command: Callable[[], int | None]) -> int:
         return command() or 0
     except typer.Abort:
         return _complain("Stopped; nothing was changed.", 1)
-    except typer.TyperException as error:
+    except PARSER_ERROR as error:
         return _complain(error.format_message(), error.exit_code)
     except (QueuetyError, OSError) as error:
         return _complain(str(error), 1)

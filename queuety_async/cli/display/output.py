@@ -171,8 +171,11 @@ def page(rows: Sequence[Any], limit: int, shown: RenderableType) -> Report:
 def progress(verb: str) -> Iterator[Callable[[int], None]]:
     """On a terminal, a running count of long work."""
     screen = console(stderr=True)
+    if not screen.is_terminal:
+        yield lambda _: None
+        return
     columns = SpinnerColumn(), TextColumn(verb + " {task.completed:,.0f}"), TimeElapsedColumn()
-    with Progress(*columns, console=screen, transient=True, disable=not screen.is_terminal) as shown:
+    with Progress(*columns, console=screen, transient=True) as shown:
         task = shown.add_task("", total=None)
         yield lambda count: shown.update(task, completed=count)
 
