@@ -1,8 +1,8 @@
 """One connection, as our queries use it: in our schema, and with our errors."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from typing import Any, Protocol
 
 import anyio
@@ -18,7 +18,7 @@ LOST = (
     asyncpg.AdminShutdownError,
     asyncpg.CrashShutdownError,
     asyncpg.IdleInTransactionSessionTimeoutError,
-    # What asyncpg raises once it has read the server's last words, and not yet the end of the stream.
+    # asyncpg raises this when it has read the server's final error, but not yet the end of the stream.
     asyncpg.InternalClientError,
 )
 # What a statement of ours raises when the schema, or this release's set of functions, has gone.
@@ -35,6 +35,7 @@ SNAPSHOT = ("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", "COMMIT", "ROLLBA
 ONE_STATEMENT = (f"{TRANSACTION[0]}; SET LOCAL idle_in_transaction_session_timeout = '10s'", *TRANSACTION[1:])
 ALWAYS_READ_COMMITTED = "SET default_transaction_isolation = 'read committed'"
 ROLLBACK_TIMEOUT = 5
+READ_ONLY = "The server is a standby, or the connection is read-only."
 
 
 class Queries(Protocol):
@@ -42,7 +43,8 @@ class Queries(Protocol):
 
 
 class SchemaConnection:
-    def __init__(self, address: Address, connection: Connection) -> None:
+    def __init__(self, address: Address, connection: Connection, *, is_callers: bool = False) -> None:
+        self._is_callers = is_callers
         self.address = address
         self.connection = connection
         self.needs_begin = address.needs_begin
@@ -72,7 +74,16 @@ class SchemaConnection:
                     return await self.connection.fetch(sql, *args, timeout=timeout)
             return await self.connection.fetch(sql, *args, timeout=timeout)
         except DRIVER_ERRORS as error:
-            self._raise_if_lost(error)
+            self._raise_if_unavailable(error)
+            raise
+
+    @contextmanager
+    def our_errors(self) -> Iterator[None]:
+        """For calls that go straight to the driver."""
+        try:
+            yield
+        except DRIVER_ERRORS as error:
+            self._raise_if_unavailable(error)
             raise
 
     async def run_script(self, sql: str) -> None:
@@ -87,7 +98,7 @@ class SchemaConnection:
         """A READ COMMITTED transaction, or a savepoint inside one that is open."""
         try:
             is_nested = self.connection.is_in_transaction()
-            # Not asyncpg's own, which can't nest in a transaction that plain SQL began.
+            # asyncpg's own transactions can't nest in one that plain SQL began.
             begin, commit, rollback = SAVEPOINT if is_nested else statements
             try:
                 await self.connection.execute(begin)
@@ -97,8 +108,9 @@ class SchemaConnection:
                 raise
             await self.connection.execute(commit)
         except DRIVER_ERRORS as error:
-            if self.is_closed:
-                self._raise_if_lost(error)
+            # The block may have used another connection, whose errors say nothing about this one.
+            if self.is_closed or isinstance(error, asyncpg.DiskFullError):
+                self._raise_if_unavailable(error)
             raise
 
     async def _roll_back(self, statement: str) -> None:
@@ -106,21 +118,31 @@ class SchemaConnection:
             with anyio.move_on_after(ROLLBACK_TIMEOUT, shield=True):
                 await self.connection.execute(statement)
                 return
-            self.connection.terminate()  # the peer is silent, and this rolls back too
+            self.connection.terminate()  # The server is silent, and this rolls back too.
 
     @property
     def is_closed(self) -> bool:
         try:
             return self.connection.is_closed()
-        except asyncpg.InterfaceError:  # a pool has taken its dead connection back
+        except asyncpg.InterfaceError:  # A pool has taken its dead connection back.
             return True
 
-    def _raise_if_lost(self, error: BaseException) -> None:
+    def _raise_if_unavailable(self, error: BaseException) -> None:
         if isinstance(error, LOST) or self.is_closed:
-            with suppress(asyncpg.InterfaceError):
-                self.connection.terminate()
+            self._terminate()
             lost = self.address.unavailable("Lost the connection to", error)
             raise DatabaseUnavailable(f"{lost} (what was being written may or may not be stored)") from error
+        if isinstance(error, asyncpg.ReadOnlySQLTransactionError):
+            if not self._is_callers:
+                # It would stay read-only, while a new connection may reach the primary.
+                self._terminate()
+            raise self.address.unavailable("Can't write to", error, READ_ONLY) from error
+        if isinstance(error, asyncpg.DiskFullError):
+            raise self.address.unavailable("Can't write to", error, "Its disk is full.") from error
+
+    def _terminate(self) -> None:
+        with suppress(asyncpg.InterfaceError):
+            self.connection.terminate()
 
 
 class DedicatedConnection:
@@ -130,27 +152,32 @@ class DedicatedConnection:
         self._address = address
         self.timeout = timeout
         """After this long with no answer, the connection counts as lost."""
-        self._link: SchemaConnection | None = None
-        self._turn = asyncio.Lock()
+        self._current: SchemaConnection | None = None
+        self._in_use = asyncio.Lock()
+
+    async def open(self) -> None:
+        """Connect now, before other connections can use up the server's limit."""
+        if self._current is None or self._current.is_closed:
+            await self.fetch("SELECT")
 
     async def fetch(self, sql: str, *args: Any) -> list[Any]:
-        async with self._turn:
-            if self._link is None or self._link.is_closed:
-                self._link = SchemaConnection(self._address, await self._address.connect())
+        async with self._in_use:
+            if self._current is None or self._current.is_closed:
+                self._current = SchemaConnection(self._address, await self._address.connect())
             try:
-                if self._link.needs_begin and not self._address.is_pooled:
-                    self._link.needs_begin = False
-                    await self._link.fetch(ALWAYS_READ_COMMITTED, timeout=self.timeout)
-                return await self._link.fetch(sql, *args, timeout=self.timeout)
+                if self._current.needs_begin and not self._address.is_pooled:
+                    self._current.needs_begin = False
+                    await self._current.fetch(ALWAYS_READ_COMMITTED, timeout=self.timeout)
+                return await self._current.fetch(sql, *args, timeout=self.timeout)
             except asyncio.CancelledError:
-                # Its next query would wait for the cancellation, for ever if the peer is silent.
+                # Its next query would wait for the cancellation, for ever if the server is silent.
                 self.cut()
                 raise
 
     def cut(self) -> None:
-        if self._link is not None:
-            self._link.connection.terminate()
+        if self._current is not None:
+            self._current.connection.terminate()
 
     async def close(self) -> None:
-        if self._link is not None:
-            await close(self._link.connection)
+        if self._current is not None:
+            await close(self._current.connection)

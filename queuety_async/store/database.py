@@ -1,32 +1,33 @@
 """An app's database: its settings, and what is open on each event loop."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import AsyncExitStack
+from collections.abc import Callable, Coroutine
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import anyio
 import asyncpg
 
-from queuety_async.errors import DatabaseUnavailable, InvalidDefinition
-from queuety_async.store.address import CLOSE_TIMEOUT, DRIVER_ERRORS, Address, Connection, Pool
+from queuety_async.errors import DatabaseUnavailable
+from queuety_async.store.address import (
+    CLOSE_TIMEOUT,
+    DRIVER_ERRORS,
+    LIMIT_PAUSE,
+    NOT_PRIMARY,
+    Address,
+    Pool,
+    TooManyConnections,
+)
 from queuety_async.store.connections import DedicatedConnection, SchemaConnection
+from queuety_async.store.drivers.given import AnyConnection as AnyConnection
+from queuety_async.store.drivers.given import driver_connection
 from queuety_async.store.supervisor import Supervisor, Work
 
 T = TypeVar("T")
 
 
-class _DriverConnection(Protocol):
-    def is_in_transaction(self) -> bool: ...
-
-
-class _SqlAlchemyConnection(Protocol):
-    def commit(self) -> Awaitable[None]: ...
-
-
-AnyConnection: TypeAlias = _DriverConnection | _SqlAlchemyConnection | None
-"""An asyncpg connection, or a SQLAlchemy `AsyncSession` or `AsyncConnection`."""
+REFUSALS_TO_WAIT_THROUGH = 40
 
 
 @dataclass
@@ -42,9 +43,18 @@ class Settings:
 class Session:
     """The connections and tasks of an app that is open on one event loop."""
 
-    def __init__(self, settings: Settings, address: Address, pool: Pool, supervisor: Supervisor) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        address: Address,
+        direct_address: Address,
+        pool: Pool,
+        supervisor: Supervisor,
+    ) -> None:
         self.settings = settings
         self.address = address
+        self.direct_address = direct_address
+        """The address that passes no pooler, if there is one. The listener and the lease use it."""
         self.pool = pool
         self.dedicated = DedicatedConnection(address)
         """For short statements that wait on no user's transaction, however busy the pool is."""
@@ -74,12 +84,12 @@ class Session:
         self._on_close.append(callback)
 
     def borrow(self, connection: AnyConnection = None) -> "Borrowed":
-        """`async with` gives a link on the caller's connection, or else on one from the pool."""
+        """`async with` gives the caller's connection, or else one from the pool."""
         return Borrowed(self.address, self.pool, connection)
 
     async def fetch(self, sql: str, *args: Any) -> list[Any]:
-        async with self.borrow() as link:
-            return await link.fetch(sql, *args)
+        async with self.borrow() as connection:
+            return await connection.fetch(sql, *args)
 
     async def close(self) -> None:
         try:
@@ -101,39 +111,54 @@ class Borrowed:
 
     async def __aenter__(self) -> SchemaConnection:
         if self._given is not None:
-            return SchemaConnection(self._address, await driver_connection(self._given))
+            return SchemaConnection(self._address, await driver_connection(self._given), is_callers=True)
         try:
-            self._taken = await self._pool.acquire()
-        except DRIVER_ERRORS as error:
-            raise self._address.unavailable("Can't connect to", error) from error
+            self._taken = await acquire(self._address, self._pool)
+        except TooManyConnections:
+            self._taken = await self._wait_for_connection()
         return SchemaConnection(self._address, self._taken)
+
+    async def _wait_for_connection(self) -> Any:
+        """The server has no new connection to give, so wait for one that the process has already."""
+        for _ in range(REFUSALS_TO_WAIT_THROUGH):
+            with suppress(TooManyConnections):
+                return await acquire(self._address, self._pool)
+            self._address.free_idle_connection(besides=self._pool)
+            await asyncio.sleep(LIMIT_PAUSE / 5)
+        return await acquire(self._address, self._pool)
 
     async def __aexit__(self, *_: object) -> None:
         if self._taken is not None:
-            try:
-                await self._pool.release(self._taken, timeout=5)
-            except DRIVER_ERRORS:
-                return  # the pool has dropped the connection, and the work on it is done
+            await release(self._pool, self._taken)
 
 
-async def driver_connection(given: Any) -> Connection:
-    if isinstance(given, asyncpg.Connection):
-        return given
-    if hasattr(given, "sync_session") or hasattr(given, "sync_connection"):
-        from queuety_async.store.sqlalchemy import begun_connection
+async def acquire(address: Address, pool: Pool) -> Any:
+    # A pool of the user's may have connected to a standby during a failover, and would stay there.
+    for _ in range(pool.get_max_size() + 1):
+        try:
+            connection = await pool.acquire()
+        except DRIVER_ERRORS as error:
+            raise address.unavailable("Can't connect to", error) from error
+        if not address.has_left_primary(connection):
+            return connection
+        connection.terminate()
+    raise address.unavailable("Can't use", NOT_PRIMARY)
 
-        return await begun_connection(given)
-    raise InvalidDefinition(
-        "connection= takes an asyncpg connection, or a SQLAlchemy AsyncSession or AsyncConnection, "
-        f"not a {type(given).__name__}."
-    )
+
+async def release(pool: Pool, connection: Any) -> None:
+    try:
+        await pool.release(connection, timeout=5)
+    except DRIVER_ERRORS:
+        return  # The pool has dropped the connection, and the work on it is done.
 
 
 async def open_pool(address: Address, size: int) -> Pool:
     async def reset(_: object) -> None:
         """We leave no session state behind, so a release needs no round trip."""
 
-    return await asyncpg.create_pool(min_size=0, max_size=size, connect=address.connect, reset=reset)
+    pool = await asyncpg.create_pool(min_size=0, max_size=size, connect=address.connect_for_pool, reset=reset)
+    address.share_limit_with(pool)
+    return pool
 
 
 async def close_pool(pool: Pool, patience: float = 2) -> None:
@@ -180,8 +205,11 @@ class Database:
             settings = self.settings
             address = Address.of(settings.dsn, settings.schema, settings.pool)
             await address.probe()
+            direct_address = address.direct(settings.listen_dsn) if settings.listen_dsn else address
+            if settings.pool is not None:
+                address.share_limit_with(settings.pool)
             pool = settings.pool or await open_pool(address, settings.pool_size)
-            session = Session(settings, address, pool, await Supervisor.start())
+            session = Session(settings, address, direct_address, pool, await Supervisor.start())
             session.users = 1
             self._sessions[loop] = session
             try:

@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 
 from queuety_async import DatabaseUnavailable, Queuety, current
-from queuety_async.store import address
+from queuety_async.store import keepalive
 from tests.support.waiting import eventually, reaches
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs socket filters")
@@ -29,7 +29,7 @@ def lose_packets(network, marker=b""):
 
 @pytest.fixture
 async def far_app(env, network, monkeypatch):
-    monkeypatch.setattr(address, "LONGEST_SILENCE", 1)
+    monkeypatch.setattr(keepalive, "LONGEST_SILENCE", 1)
     async with Queuety(network.dsn, schema=env.schema) as app:
         yield app
 

@@ -176,6 +176,20 @@ async def test_an_autocommit_session_is_refused_before_the_handler_writes(app, e
     assert "AUTOCOMMIT" in (await job.status()).error
 
 
+async def test_a_session_that_binds_its_models_joins_through_their_engine(app, engine, ping):
+    async with AsyncSession(binds={Note: engine}) as session:
+        await ping.options(connection=session).dispatch()
+        await session.rollback()
+        session.add(Note(id=1))
+        kept = await ping.options(connection=session).dispatch()
+        await session.commit()
+    assert ([job.id for job in await app.jobs.list()], await count_notes(engine)) == ([kept.id], 1)
+
+    async with AsyncSession(binds={Note: engine, Base: engine.execution_options()}) as session:
+        with pytest.raises(InvalidDefinition, match="no single engine"):
+            await ping.options(connection=session).dispatch()
+
+
 async def test_an_engine_is_not_taken_for_a_connection(engine, ping):
     with pytest.raises(InvalidDefinition, match="AsyncSession or AsyncConnection"):
         await ping.options(connection=engine).dispatch()

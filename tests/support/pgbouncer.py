@@ -1,4 +1,4 @@
-"""The system's PgBouncer, in transaction mode, in front of a local server."""
+"""The system's PgBouncer, in transaction mode by default, in front of a local server."""
 
 import os
 import re
@@ -22,14 +22,14 @@ class PgBouncer:
 
 
 @contextmanager
-def pgbouncer(server, database="postgres", *, pool_size=10):
+def pgbouncer(server, database="postgres", *, pool_size=10, mode="transaction", user="postgres"):
     """A pooler at its least forgiving: it rotates server connections and tracks no prepared statements."""
     program = shutil.which("pgbouncer", path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin"]))
     assert program, "PgBouncer is not installed. scripts/test installs it."
     with tempfile.TemporaryDirectory(prefix="queuety-pgbouncer-", dir="/tmp") as name:
         directory = Path(name)
-        (directory / "users").write_text('"postgres" ""\n')
-        (directory / "config").write_text(_config(program, server, directory, pool_size))
+        (directory / "users").write_text(f'"{user}" ""\n')
+        (directory / "config").write_text(_config(program, server, directory, pool_size, mode))
         log = directory / "log"
         with log.open("w") as output:
             for path in (*directory.iterdir(), directory):
@@ -41,14 +41,14 @@ def pgbouncer(server, database="postgres", *, pool_size=10):
             while "process up" not in log.read_text():
                 assert process.poll() is None, log.read_text()
                 time.sleep(0.01)
-            dsn = f"postgresql://postgres@/{database}?host={directory}&port={PORT}"
+            dsn = f"postgresql://{user}@/{database}?host={directory}&port={PORT}"
             yield PgBouncer(dsn, directory / f".s.PGSQL.{PORT}")
         finally:
             process.kill()
             process.wait()
 
 
-def _config(program, server, directory, pool_size):
+def _config(program, server, directory, pool_size, mode):
     banner = subprocess.run([program, "--version"], capture_output=True, text=True, check=True).stdout
     version = tuple(map(int, re.search(r"(\d+)\.(\d+)", banner).groups()))
     return f"""\
@@ -60,7 +60,7 @@ unix_socket_dir = {directory}
 listen_port = {PORT}
 auth_type = trust
 auth_file = users
-pool_mode = transaction
+pool_mode = {mode}
 default_pool_size = {pool_size}
 max_client_conn = 300
 server_round_robin = 1

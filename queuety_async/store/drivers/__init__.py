@@ -1,0 +1,1 @@
+"""Run our statements on a connection of the user's, whichever library it comes from."""
