@@ -1,7 +1,7 @@
 """The app: wiring only."""
 
 import inspect
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import AbstractAsyncContextManager
 from datetime import timedelta
 from typing import Any, ParamSpec, Protocol, Self, TypeVar, Unpack, get_args, overload
@@ -22,6 +22,7 @@ from queuety_async.machines.state import Event
 from queuety_async.schedules.schedule import Overlap, Schedule, Schedules
 from queuety_async.schedules.timing import checked_timing
 from queuety_async.store.address import Pool, checked_schema
+from queuety_async.store.blocking import Blocking
 from queuety_async.store.database import AnyConnection, Database, Session, Settings
 from queuety_async.store.schema import open_schema
 from queuety_async.values.text import checked_name
@@ -99,6 +100,7 @@ class Queuety:
         self.db = Database(
             Settings(dsn, checked_schema(schema), pool, listen_dsn, whole(pool_size, "pool_size"), migrate)
         )
+        self._blocking = Blocking(self, self.db)
         self.registry = Registry(self.db)
         self.jobs = Jobs(self.registry)
         self.workflows = Runs(self.registry, WorkflowHandle, WorkflowStatus)
@@ -122,6 +124,14 @@ class Queuety:
 
     async def __aexit__(self, *_: object) -> None:
         await self.db.close()
+
+    def blocking(self, call: Awaitable[R]) -> R:
+        """Make any call of the app from code that is not async, as in `app.blocking(job.dispatch(7))`.
+
+        The first one opens the app on a background thread, until the process exits. It is safe across
+        threads and forks.
+        """
+        return self._blocking.run(call)
 
     async def _prepare(self, session: Session) -> None:
         await open_schema(session)

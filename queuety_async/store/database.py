@@ -1,6 +1,7 @@
 """An app's database: its settings, and what is open on each event loop."""
 
 import asyncio
+import os
 from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
@@ -61,6 +62,7 @@ class Session:
         self.resources: Any = None
         self.exits = AsyncExitStack()
         self.users = 0
+        self.pid = os.getpid()
         self._parts: dict[Callable[[Session], Any], Any] = {}
         self._supervisor = supervisor
         self._on_close: list[Callable[[], None]] = []
@@ -179,6 +181,11 @@ class Database:
     @property
     def is_open(self) -> bool:
         return bool(self._sessions)
+
+    def open_loops(self) -> list[asyncio.AbstractEventLoop]:
+        """The loops on which this process has the app open, without those of a parent that forked it."""
+        pid = os.getpid()
+        return [loop for loop, session in list(self._sessions.items()) if session.pid == pid]
 
     @property
     def session(self) -> Session:

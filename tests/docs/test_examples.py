@@ -52,6 +52,10 @@ def run(coroutine):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_the_examples_do_what_they_say(page, database, monkeypatch):
+    if any("app.blocking(" in source for source in examples(page)):
+        # That keeps the app open until its process exits.
+        subprocess.run([sys.executable, "-c", "".join(examples(page))], check=True)
+        return
     module = types.ModuleType("example")
     monkeypatch.setitem(sys.modules, "example", module)
     for source in examples(page):
