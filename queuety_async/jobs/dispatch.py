@@ -26,8 +26,10 @@ ADD_ALIKE = """
 WITH added AS (
     INSERT INTO queuety.jobs (
         status, handler, queue, priority, max_attempts, timeout, cost_units, rate_units, backoff,
-        concurrency_group, concurrency_limit, trace, payload)
-    SELECT 'pending', $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, unnest($12::text[])
+        concurrency_group, concurrency_limit, trace, payload, id)
+    SELECT 'pending', $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, unnest($12::text[]),
+        nextval('queuety.job_ids')
+    WHERE (SELECT queuety.make_ids_safe())  -- as a subquery, it runs once and not for each job
     RETURNING id
 )
 SELECT array_agg(id), queuety.notify_workers('j', min(id)::text) FROM added
@@ -52,7 +54,8 @@ SELECT array_agg(id ORDER BY k), queuety.notify_workers('j', min(id)::text) FROM
         jsonb_build_array(jsonb_build_array(1, job -> 1, NULL, NULL, NULL, new_id))) AS id
     FROM (
         SELECT job, k, nextval('queuety.job_ids') AS new_id
-        FROM jsonb_array_elements($1::text::jsonb) WITH ORDINALITY AS given (job, k) OFFSET 0
+        FROM jsonb_array_elements($1::text::jsonb) WITH ORDINALITY AS given (job, k)
+        WHERE (SELECT queuety.make_ids_safe()) OFFSET 0
     ) AS numbered
     ORDER BY job -> 0 ->> 'handler', job -> 0 ->> 'unique_key', k
 ) AS added

@@ -52,7 +52,9 @@ def start_next(next_release, processes):
     def with_new_parameter(found):
         return f"{found[1]}{', ' if found[2].strip() else ''}is_new boolean DEFAULT true{found[3]}"
 
-    declaration = re.compile(r"^(CREATE FUNCTION queuety\.\w+\(([^()$]*))(\)\s+RETURNS)", re.MULTILINE)
+    declaration = re.compile(
+        r"^(CREATE FUNCTION queuety\.\w+\((?![^()]*VARIADIC)([^()$]*))(\)\s+RETURNS)", re.MULTILINE
+    )
     changed = 0
     for path in (next_release / "sql/internal").rglob("*.sql"):
         text, count = declaration.subn(with_new_parameter, path.read_text())

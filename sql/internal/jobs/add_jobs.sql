@@ -15,6 +15,7 @@ DECLARE
     v_specs queuety.job_spec[] := ARRAY(SELECT jsonb_populate_recordset(NULL::queuety.job_spec, specs));
     v_ids bigint[];
     v_due timestamptz;
+    v_is_safe boolean := queuety.make_ids_safe();
 BEGIN
     WITH added AS (
         INSERT INTO queuety.jobs AS j (
