@@ -23,8 +23,8 @@ class Machine(Blueprint):
 
     async def dispatch(self, state: object = None, *, connection: AnyConnection = None) -> MachineHandle:
         """Start a machine in its first state, with `state` as its data."""
-        id = await dispatch_run(self._registry, self._call(state, connection))
-        return MachineHandle(self._registry, abs(id), created=id > 0)
+        run = await dispatch_run(self._registry, self._call(state, connection))
+        return MachineHandle(self._registry, run.id, created=run.is_new)
 
     def state(
         self, name: str, *, terminal: Literal["completed", "failed", "cancelled"] | None = None

@@ -9,10 +9,11 @@ from queuety_async.errors import InvalidTransition
 from queuety_async.values import codec
 from queuety_async.values.text import brief, described, storable
 from queuety_async.workflows.engine import events, finalizer
-from queuety_async.workflows.engine.definition import Done, Step, StepFailed, Work
+from queuety_async.workflows.engine.definition import StepFailed, Work
 from queuety_async.workflows.engine.move import Move
 from queuety_async.workflows.engine.run import Missing, Progress
 from queuety_async.workflows.engine.state import split
+from queuety_async.workflows.engine.step import Done, Step
 
 
 class Event(msgspec.Struct, frozen=True):
@@ -58,7 +59,7 @@ class MachineState(Step, frozen=True, tag="state"):
         move.start(self.action, "action", trigger or '{"name":"start"}')
         return None
 
-    def on(self, move: Move, event: events.Event) -> Done | None:
+    def on(self, move: Move, event: events.RunEvent) -> Done | None:
         if isinstance(event, events.JobEnded):
             return self._acted(move, event)
         if isinstance(event, events.Timer) and self.after is not None:
@@ -89,9 +90,9 @@ class MachineState(Step, frozen=True, tag="state"):
 
     def _wait(self, move: Move) -> Done | None:
         """Take the events that were kept during an action, in order, or else wait for one."""
-        for number, name, payload in move.signals():
-            move.consume(number)
-            done = self._try(move, name, payload)
+        for kept in move.signals():
+            move.consume(kept.number)
+            done = self._try(move, kept.name, kept.payload)
             if isinstance(done, Done):
                 return done
             move.record("rejected", detail=done)

@@ -10,8 +10,9 @@ import msgspec
 from queuety_async.machines.state import MachineState
 from queuety_async.monitoring.durations import period
 from queuety_async.workflows import steps
-from queuety_async.workflows.engine.definition import Definition, Step
+from queuety_async.workflows.engine.definition import Definition
 from queuety_async.workflows.engine.state import END
+from queuety_async.workflows.engine.step import Step
 
 
 class Box(msgspec.Struct, frozen=True):

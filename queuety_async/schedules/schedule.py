@@ -138,7 +138,7 @@ class Schedules:
     ) -> tuple[int | None, int | None]:
         if isinstance(call, JobCall):
             return (await dispatch_jobs(self._registry, [call], connection))[0].id, None
-        return None, (await dispatch_runs(self._registry, [call], connection))[0]
+        return None, (await dispatch_runs(self._registry, [call], connection))[0].id
 
 
 def _published(_: Session) -> set[str]:

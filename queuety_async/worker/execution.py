@@ -230,8 +230,9 @@ class Execution(ClaimedContext):
         self.result = self.event = None
         self.outcome = outcome = failures.outcome_of(self, error)
         if outcome.status == "buried" and self.role is not None:
+            exceeded = failures.exceeded_run_limit(error)
             self.event = JobEnded(
-                outcome, self.epoch, self.index, self.cost_units, None, failures.passes_run_limit(error)
+                outcome, self.epoch, self.index, self.cost_units, None, exceeded is not None, exceeded
             )
         if outcome.error is not None:
             is_buried = outcome.status == "buried"

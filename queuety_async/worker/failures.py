@@ -17,6 +17,7 @@ from queuety_async.jobs.options import Spec
 from queuety_async.jobs.outcome import Outcome
 from queuety_async.values.text import described, storable
 from queuety_async.values.units import seconds
+from queuety_async.workflows.engine.run import ExceededLimit
 
 if TYPE_CHECKING:
     from queuety_async.worker.execution import Execution
@@ -27,9 +28,10 @@ FREE_CONFLICTS = 10
 """There is a limit, since a handler can cause one each time, as by signalling its own run from outside."""
 
 
-def passes_run_limit(error: BaseException) -> bool:
+def exceeded_run_limit(error: BaseException) -> ExceededLimit | None:
     error = _steering(error)
-    return isinstance(error, BudgetExceeded) and error.budget in OWN_BUDGETS
+    is_own = isinstance(error, BudgetExceeded) and error.budget in OWN_BUDGETS
+    return ExceededLimit.of(error) if isinstance(error, BudgetExceeded) and is_own else None
 
 
 def hook_spec(handler: Handler) -> Spec | None:
@@ -60,7 +62,7 @@ def outcome_of(job: "Execution", error: BaseException) -> Outcome:
     outcome = Outcome(
         job.job_id, job.claim, None, "buried", error=described(cause), traceback=_traceback(error)
     )
-    if job.attempt < job.max_attempts and not isinstance(cause, Abort) and not passes_run_limit(cause):
+    if job.attempt < job.max_attempts and not isinstance(cause, Abort) and not exceeded_run_limit(cause):
         backoff: Backoff = msgspec.json.decode(job.backoff or "null") or "exponential"
         outcome.status, outcome.delay = "retry", delay_after(job.attempt, backoff)
     else:

@@ -14,9 +14,9 @@ from queuety_async.values.text import described
 from queuety_async.worker.execution import Execution
 from queuety_async.worker.failures import hook_spec
 from queuety_async.worker.services import Services
-from queuety_async.workflows.engine.events import Event, JobEnded
+from queuety_async.workflows.engine.events import JobEnded, RunEvent
 from queuety_async.workflows.storage.commit import document, is_idle
-from queuety_async.workflows.storage.planner import Errand, plan
+from queuety_async.workflows.storage.planner import MoveRequest, plan
 
 log = logging.getLogger("queuety")
 
@@ -34,7 +34,7 @@ class Mail:
     def __init__(self, run_id: int) -> None:
         self.run_id = run_id
         self.jobs: list[Execution] = []
-        self.errand: Errand | None = None
+        self.errand: MoveRequest | None = None
         self.refusals = 0
 
 
@@ -99,7 +99,7 @@ class Outbox:
         mail.errand = None
         if job.run is not None and len(mail.jobs) == 1:
             # Decided now, while the database works on the exchange before.
-            mail.errand = Errand(job.workflow_id, [job.event], job.run)
+            mail.errand = MoveRequest(job.workflow_id, [job.event], job.run)
             mail.errand.decide(self._services.definitions, self._services.registry.guards)
 
     def wake(self, run_ids: Iterable[int]) -> None:
@@ -141,7 +141,7 @@ class Outbox:
         parcel.completed.sort(key=_in_order)
         parcel.others.sort(key=_in_order)
 
-    def delivered(self, parcel: Parcel, moved: list[int], now: float) -> None:
+    def delivered(self, parcel: Parcel, moved: list[int | None], now: float) -> None:
         self._forget(parcel.completed)
         self._forget(parcel.others)
         fan_outs = self._services.fan_outs
@@ -169,8 +169,8 @@ class Outbox:
         for mail in parcel.mail:
             if mail.errand is None:
                 fan_out = None if mail.refusals else services.fan_outs.get(mail.run_id)
-                events: list[Event] = [job.event for job in mail.jobs if job.event is not None]
-                mail.errand = Errand(mail.run_id, events, fan_out.run if fan_out else None)
+                events: list[RunEvent] = [job.event for job in mail.jobs if job.event is not None]
+                mail.errand = MoveRequest(mail.run_id, events, fan_out.run if fan_out else None)
         await plan(
             link,
             services.definitions,
@@ -198,7 +198,7 @@ class Outbox:
                 if mail.jobs:
                     self._return(mail, now + 1)
 
-    def _release_stale(self, mail: Mail, errand: Errand) -> None:
+    def _release_stale(self, mail: Mail, errand: MoveRequest) -> None:
         stale = {id(event) for event in errand.stale_events}
         jobs, mail.jobs = mail.jobs, []
         for job in jobs:

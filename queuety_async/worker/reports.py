@@ -7,7 +7,7 @@ class Report(msgspec.Struct):
     is_gone: bool = False
 
     # From commit_moves
-    moved: list[int] = []
+    moved: list[int | None] = []
     woken: list[int] | None = None
 
     # From do_chores

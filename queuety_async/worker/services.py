@@ -8,9 +8,9 @@ from queuety_async.store.address import Pool
 from queuety_async.store.batcher import Batcher
 from queuety_async.store.database import Borrowed, Session
 from queuety_async.workflows.branch_state import SharedState
-from queuety_async.workflows.engine.run import Run
+from queuety_async.workflows.engine.run import Needs, Run
 from queuety_async.workflows.steps import ForEach
-from queuety_async.workflows.storage.planner import Definitions, Errand, plan
+from queuety_async.workflows.storage.planner import Definitions, MoveRequest, plan
 
 EMIT = "SELECT queuety.emit_chunks($1, $2, $3)"
 
@@ -63,7 +63,9 @@ class Services:
         """False if the run has left the step that the branches belong to."""
         async with fan_out.loading:
             if fan_out.state is None:
-                errand = await self.session.part(_loader).submit(Errand(run_id, [], state=True))
+                errand = await self.session.part(_loader).submit(
+                    MoveRequest(run_id, [], needs=Needs(state=True))
+                )
                 move = errand.decided()
                 if move.progress.epoch != fan_out.epoch:
                     return False
@@ -83,8 +85,8 @@ def _emitter(session: Session) -> Batcher[tuple[int, int, str], bool]:
     return Batcher(session, send)
 
 
-def _loader(session: Session) -> Batcher[Errand, Errand]:
-    async def send(errands: list[Errand]) -> list[Errand]:
+def _loader(session: Session) -> Batcher[MoveRequest, MoveRequest]:
+    async def send(errands: list[MoveRequest]) -> list[MoveRequest]:
         await plan(session.dedicated, session.part(Definitions), {}, errands)
         return errands
 

@@ -52,8 +52,8 @@ class Runs(Generic[H, S]):
         self, calls: Iterable[RunCall], *, connection: AnyConnection = None
     ) -> builtins.list[H]:
         """Start all of the runs or none, and return their handles in order."""
-        ids = await dispatch_runs(self._registry, map(self._own_kind, calls), connection)
-        return [self._handle(self._registry, abs(id), created=id > 0) for id in ids]
+        runs = await dispatch_runs(self._registry, map(self._own_kind, calls), connection)
+        return [self._handle(self._registry, run.id, created=run.is_new) for run in runs]
 
     def _own_kind(self, call: RunCall) -> RunCall:
         if isinstance(call, RunCall) and call.bundle.definition.is_machine != self._handle.is_machine:

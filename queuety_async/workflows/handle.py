@@ -26,7 +26,7 @@ from queuety_async.workflows.engine.state import State, encode_object
 from queuety_async.workflows.status import RunStatus, TimelineEntry, WorkflowStatus, why_it_ended
 from queuety_async.workflows.storage import history
 from queuety_async.workflows.storage.dispatch import dispatch_run
-from queuety_async.workflows.storage.mover import follow, move_run
+from queuety_async.workflows.storage.mover import move_run, move_woken_runs
 from queuety_async.workflows.storage.signals import try_shared
 
 S = TypeVar("S", bound=RunStatus)
@@ -105,7 +105,9 @@ class RunHandle(Generic[S]):
 
     async def cancel(self, *, descendants: bool = False) -> None:
         """Stop it, and undo the steps that it started. With `descendants`, the whole tree below it too."""
-        await follow(self._registry, await self._move(events.Cancel("cancel() was called.", descendants)))
+        await move_woken_runs(
+            self._registry, await self._move(events.Cancel("cancel() was called.", descendants))
+        )
 
     async def set_limits(self, **limits: Unpack[Limits]) -> None:
         """Change its limits from now on. A tree limit changes the nearest tree that it counts against."""
@@ -124,19 +126,19 @@ class RunHandle(Generic[S]):
 
     async def timeline(self) -> list[TimelineEntry]:
         """All that has happened to it, in order."""
-        async with self._snapshot() as link:
-            return await history.timeline(link, self.id)
+        async with self._snapshot() as connection:
+            return await history.timeline(connection, self.id)
 
     async def state_at(self, number: int) -> State:
         """The state after a transition of the timeline. 0 is the initial state."""
-        async with self._snapshot() as link:
-            state: State = codec.decode(await history.state_at(link, self.id, number))
+        async with self._snapshot() as connection:
+            state: State = codec.decode(await history.state_at(connection, self.id, number))
         return state
 
     async def export(self) -> dict[str, Any]:
         """One JSON document: the status, definition, state, history, signals and artifacts."""
-        async with self._snapshot() as link:
-            return await history.export(link, await self._status(link))
+        async with self._snapshot() as connection:
+            return await history.export(connection, await self._status(connection))
 
     async def artifacts(self) -> dict[str, Any]:
         await self._root_id()
@@ -167,13 +169,15 @@ class RunHandle(Generic[S]):
         key = None if key is None else checked_name(key, "idempotency_key", InvalidPayload)
         signal = events.Signal(name, encode_object(payload, f"The {noun} {name!r}"), key)
         if connection is not None or not await try_shared(self._registry, self.id, signal, self.is_machine):
-            await self._move(signal, connection=connection, key=key)
+            await self._move(signal, connection)
 
-    async def _move(self, event: events.Event, **more: Any) -> list[int]:
-        return await move_run(self._registry, self.id, event, is_machine=self.is_machine, **more)
+    async def _move(self, event: events.RunEvent, connection: AnyConnection = None) -> list[int]:
+        return await move_run(
+            self._registry, self.id, event, is_machine=self.is_machine, connection=connection
+        )
 
-    async def _status(self, link: Queries) -> S:
-        for row in await link.fetch(
+    async def _status(self, connection: Queries) -> S:
+        for row in await connection.fetch(
             self.status_type.select(self.view, with_state=True) + " WHERE id = $1", self.id
         ):
             return self.status_type.of(row)
@@ -182,12 +186,12 @@ class RunHandle(Generic[S]):
     @asynccontextmanager
     async def _snapshot(self) -> AsyncIterator[Queries]:
         """A view of one moment, at which the run exists."""
-        async with self._registry.db.session.borrow() as link, link.snapshot():
-            await self._root_id(link)
-            yield link
+        async with self._registry.db.session.borrow() as connection, connection.snapshot():
+            await self._root_id(connection)
+            yield connection
 
-    async def _root_id(self, link: Queries | None = None) -> int:
-        for (root_id,) in await (link or self._registry.db).fetch(
+    async def _root_id(self, connection: Queries | None = None) -> int:
+        for (root_id,) in await (connection or self._registry.db).fetch(
             f"SELECT root_id FROM queuety.{self.view} WHERE id = $1", self.id
         ):
             return int(root_id)
@@ -232,7 +236,8 @@ class WorkflowHandle(RunHandle[WorkflowStatus]):
 
     async def fork(self, at: int | None = None) -> "WorkflowHandle":
         """Start a new run from a transition, by default the last, with the counters as they were."""
-        async with self._snapshot() as link:
-            number = (await self._status(link)).budget.transitions if at is None else at
-            call = await history.fork_at(link, self.id, number)
-        return WorkflowHandle(self._registry, await dispatch_run(self._registry, call), created=True)
+        async with self._snapshot() as connection:
+            number = (await self._status(connection)).budget.transitions if at is None else at
+            call = await history.fork_at(connection, self.id, number)
+        fork = await dispatch_run(self._registry, call)
+        return WorkflowHandle(self._registry, fork.id, created=True)

@@ -10,7 +10,18 @@ from queuety_async.jobs.options import Spec
 from queuety_async.jobs.outcome import Outcome
 from queuety_async.values import codec
 from queuety_async.workflows.engine import effects, events
-from queuety_async.workflows.engine.run import NO_FACTS, Facts, Missing, Run, read_progress
+from queuety_async.workflows.engine.run import (
+    NO_FACTS,
+    NO_NEEDS,
+    AwaitedRun,
+    Facts,
+    FinishedBranch,
+    InboxMessage,
+    KeptSignal,
+    Missing,
+    Run,
+    read_progress,
+)
 from queuety_async.workflows.engine.transition import transition
 
 ENDED = ("completed", "failed", "cancelled")
@@ -68,16 +79,16 @@ class MemoryRun:
 
     def move(self, *happened, is_cached=False):
         """Decide and commit. A cached run is tried with no facts first, as a worker tries it."""
-        wants = {}
+        needs, is_first_try = NO_NEEDS, True
         while True:
-            is_bare = is_cached and not wants and not self._is_past(self.deadline_at)
-            run = self._load(wants, is_bare)
-            spare_ids = [next(self._ids) for _ in range(wants.get("ids", 0))]
+            is_bare = is_cached and is_first_try and not self._is_past(self.deadline_at)
+            run = self._load(needs, is_bare)
+            spare_ids = [next(self._ids) for _ in range(needs.new_ids)]
             try:
                 move = transition(self.definition, run, happened, self.guards, spare_ids)
             except Missing as missing:
-                assert wants | missing.wants != wants, "it asks for what it was given"
-                wants |= missing.wants
+                assert is_bare or needs.plus(missing.needs) != needs, "it asks for what it was given"
+                needs, is_first_try = needs.plus(missing.needs), False
                 continue
             if is_bare and not self._fits_tree(move):
                 is_cached = False
@@ -89,7 +100,7 @@ class MemoryRun:
         self._tell(id)
 
     def post(self, kind, epoch=None, other_id=None, status=None):
-        self.inbox.append((next(self._ids), kind, epoch, other_id, status))
+        self.inbox.append(InboxMessage(next(self._ids), kind, epoch, other_id, status))
 
     def _is_past(self, at):
         return at is not None and at <= self.now
@@ -98,25 +109,27 @@ class MemoryRun:
         if id in self.waits and self.children[id] in ENDED:
             self.post("ended", self.waits[id], id, self.children[id])
 
-    def _load(self, wants, is_bare):
+    def _load(self, needs, is_bare):
         """The state is withheld, as a large one is, until it is asked for."""
         trees = self.tree and [self.tree.id]
-        state = self.state if wants.get("state") else None
+        state = self.state if needs.state else None
         if is_bare:
             return Run(1, 0, "", self.progress_text, self.state, trees, None, NO_FACTS)
         facts = {}
-        if "signals" in wants:
-            oldest = self.unconsumed[: wants["signals"]]
-            facts["signals"] = [(signal.number, signal.name, signal.payload) for signal in oldest]
-        if "branches_since" in wants:
+        if needs.signals:
+            oldest = self.unconsumed[: needs.signals]
+            facts["signals"] = [KeptSignal(signal.number, signal.name, signal.payload) for signal in oldest]
+        if needs.branches_since is not None:
             facts["branches"] = [
-                (job.index, job.epoch, outcome.status == "completed", outcome.result or outcome.error)
+                FinishedBranch(job.index, job.epoch, outcome.result, outcome.error)
                 for job, outcome in self.finished_jobs
-                if job.index is not None and job.epoch >= wants["branches_since"]
+                if job.index is not None and job.epoch >= needs.branches_since
             ]
-        if "awaited" in wants:
+        if needs.awaited:
             facts["awaited"] = [
-                (id, self.children[id], "it broke", "{}") for id in self.waits if self.children[id] in ENDED
+                AwaitedRun(id, self.children[id], "it broke", result="{}")
+                for id in self.waits
+                if self.children[id] in ENDED
             ]
         loaded = Facts(
             is_due=self._is_past(self.wake_at),
@@ -130,7 +143,11 @@ class MemoryRun:
     def _fits_tree(self, move):
         tree = self.tree
         return tree is None or (
-            tree.cost_units + tree.held_units + sum(move.cost_change) <= tree.max_tree_cost_units
+            tree.cost_units
+            + tree.held_units
+            + move.guardrails.added_cost_units
+            + move.guardrails.added_held_units
+            <= tree.max_tree_cost_units
         )
 
     def _commit(self, move):
@@ -140,10 +157,10 @@ class MemoryRun:
         self.wake_at = self._timer(self.wake_at, move.wake_in)
         self.deadline_at = self._timer(self.deadline_at, move.deadline_in)
         self.history += move.entries
-        self.tree = self.tree or move.planted
+        self.tree = self.tree or move.guardrails.new_tree
         if self.tree is not None:
-            self.tree.cost_units += move.cost_change[0]
-            self.tree.held_units += move.cost_change[1]
+            self.tree.cost_units += move.guardrails.added_cost_units
+            self.tree.held_units += move.guardrails.added_held_units
         for outcome in move.outcomes:
             job = self.jobs.pop(outcome.id, None)
             if outcome.status != "cancelled":
@@ -152,26 +169,26 @@ class MemoryRun:
         for effect in move.effects:
             self._apply(effect)
         for added in move.jobs:
-            job = StoredJob(next(self._ids), *added)
+            job = StoredJob(next(self._ids), added.spec, added.payload, added.epoch, added.index)
             self.jobs[job.id] = job
             self.added_jobs.append(job)
         return move
 
     def _timer(self, at, seconds):
-        if seconds is None:
+        if seconds is msgspec.UNSET:
             return at
-        return self.now + seconds if seconds >= 0 else None
+        return None if seconds is None else self.now + seconds
 
     def _apply(self, effect):
         match effect:
-            case effects.ReadInbox(ids):
-                self.inbox = [message for message in self.inbox if message[0] not in ids]
+            case effects.DeleteMessages(ids):
+                self.inbox = [message for message in self.inbox if message.id not in ids]
             case effects.CancelJobs():
                 self.jobs.clear()
             case effects.StoreSignal(number):
                 assert number not in self.signals
                 self.signals[number] = effect
-            case effects.ConsumeSignals([number]):
+            case effects.ConsumeSignal(number):
                 assert not self.signals[number].is_consumed
                 self.signals[number].is_consumed = True
             case effects.StartChildren(ids):
@@ -183,7 +200,7 @@ class MemoryRun:
                     self._tell(id)
             case effects.StopWaiting():
                 self.waits = {}
-            case effects.CancelChild(ids):
-                self.cancelled_children.update(ids)
+            case effects.CancelChild(child_id):
+                self.cancelled_children.add(child_id)
             case _:
                 assert isinstance(effect, effects.CancelDescendants)

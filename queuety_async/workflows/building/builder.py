@@ -26,8 +26,9 @@ from queuety_async.workflows.building.step_arguments import (
     step_name,
 )
 from queuety_async.workflows.building.step_handler import Decorated, StateStep, ValueStep, work
-from queuety_async.workflows.engine.definition import Step, Work
+from queuety_async.workflows.engine.definition import Work
 from queuety_async.workflows.engine.state import SELF, Itself, encode_object
+from queuety_async.workflows.engine.step import Step
 from queuety_async.workflows.handle import WorkflowHandle
 from queuety_async.workflows.steps.children import INDEX_KEY
 from queuety_async.workflows.steps.modes import Mode
@@ -39,8 +40,8 @@ class Workflow(Blueprint):
 
     async def dispatch(self, state: object = None, *, connection: AnyConnection = None) -> WorkflowHandle:
         """Start a run from `state`, a dict or a model."""
-        id = await dispatch_run(self._registry, self._call(state, connection))
-        return WorkflowHandle(self._registry, abs(id), created=id > 0)
+        run = await dispatch_run(self._registry, self._call(state, connection))
+        return WorkflowHandle(self._registry, run.id, created=run.is_new)
 
     def max_for_each_items(self, limit: int) -> Self:
         """At most this many items in one `for_each`."""

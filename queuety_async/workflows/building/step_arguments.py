@@ -10,8 +10,9 @@ from queuety_async.errors import InvalidDefinition
 from queuety_async.jobs.options import WorkOptions, one_of, refuse_unknown
 from queuety_async.values.text import brief, checked_name
 from queuety_async.values.units import Duration, whole
-from queuety_async.workflows.engine.definition import Definition, Step
+from queuety_async.workflows.engine.definition import Definition
 from queuety_async.workflows.engine.state import END
+from queuety_async.workflows.engine.step import Step
 from queuety_async.workflows.steps.modes import Mode
 
 

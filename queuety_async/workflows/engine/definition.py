@@ -3,18 +3,14 @@
 import hashlib
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
 from queuety_async.errors import InvalidDefinition, SchemaMismatch
 from queuety_async.jobs.options import Options, Spec
-from queuety_async.workflows.engine.events import Event
-from queuety_async.workflows.engine.run import Progress
-from queuety_async.workflows.engine.state import END, Patch
-
-if TYPE_CHECKING:
-    from queuety_async.workflows.engine.move import Move
+from queuety_async.workflows.engine.run import ExceededLimit, Progress
+from queuety_async.workflows.engine.state import END
 
 FORMAT = 1
 TREE_LIMITS = ("max_tree_cost_units", "max_tree_spend", "max_tree_workflows")
@@ -30,26 +26,22 @@ LIMITS = (
 
 
 class Work(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
-    """A handler, with its own options under those of the step that runs it."""
+    """A handler to run, with its own options and those that its step overrides."""
 
     handler: str
     options: Options = Options()
 
 
-class Done(msgspec.Struct):
-    """A step has completed: merge `patch`, then go to the step named `jump`, or else to the next."""
-
-    patch: Patch | None = None
-    jump: str | None = None
-    detail: str | None = None
-
-
 class StepFailed(Exception):
-    """Fails the run."""
+    """Fails the run. `exceeded` is the limit behind it, where a job or a child ran into one."""
+
+    def __init__(self, message: str, exceeded: ExceededLimit | None = None) -> None:
+        super().__init__(message)
+        self.exceeded = exceeded
 
 
-class Step(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="kind"):
-    """A kind of step is a subclass with a tag. Its methods are pure: they act only on the move."""
+class DeclaredStep(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="kind"):
+    """What a definition says of one step. Its subclass `Step` adds what the step does to a move."""
 
     name: str
     forget: tuple[str, ...] = ()
@@ -65,20 +57,12 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, tag_fi
         """Whether a cancel can leave work to do for it, in this run or in a child."""
         return self.compensate is not None
 
-    def enter(self, move: "Move") -> Done | None:
-        """Begin the step. `None` means that it waits for an event."""
-        return Done()
-
-    def on(self, move: "Move", event: Event) -> Done | None:
-        """See to an event that arrived while the step waits."""
-        return None
-
     def status(self, progress: Progress) -> str:
         """The run's status while this step waits."""
         return "running"
 
     def check(self, definition: "Definition") -> None:
-        """Refuse a step that could never complete there."""
+        """Raise `InvalidDefinition` if it could never complete in that definition."""
 
     def targets(self) -> Iterator[str]:
         """The steps that it names."""
@@ -117,6 +101,10 @@ class Definition(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, 
     def positions(self) -> dict[str, int]:
         return {step.name: position for position, step in enumerate(self.steps)} | {END: len(self.steps)}
 
+    def step_name(self, position: int) -> str | None:
+        """`None` for the position after the last step."""
+        return self.steps[position].name if position < len(self.steps) else None
+
     @cached_property
     def has_undo(self) -> bool:
         return self.on_cancel is not None or any(step.has_undo for step in self.steps)
@@ -126,7 +114,7 @@ class Definition(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, 
         return {}
 
     def resolve(self, work: Work, role: str, step_name: str) -> tuple[Options, set[str], Spec | None]:
-        """Its complete options, what their templates read, and the row if they read nothing."""
+        """Its complete options, the keys that their templates read, and its job's spec if there are none."""
         key = (work, role, step_name)
         resolved = self._resolved.get(key)
         if resolved is None:
@@ -159,7 +147,7 @@ class Definition(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, 
 
 def read_definition(document: str) -> Definition:
     stored = msgspec.json.decode(document, type=Definition)
-    kinds = dict(_kinds(Step))
+    kinds = dict(_kinds(DeclaredStep))
     if stored.format > FORMAT or any(step["kind"] not in kinds for step in stored.steps):
         raise SchemaMismatch(
             f"The definition {stored.name!r} was stored by a later release. Upgrade queuety-async."
@@ -169,7 +157,7 @@ def read_definition(document: str) -> Definition:
     )
 
 
-def _kinds(base: type[Step]) -> Iterator[tuple[object, type[Step]]]:
+def _kinds(base: type[DeclaredStep]) -> Iterator[tuple[object, type[DeclaredStep]]]:
     for kind in base.__subclasses__():
         yield kind.__struct_config__.tag, kind
         yield from _kinds(kind)

@@ -3,18 +3,19 @@
 import msgspec
 
 from queuety_async.jobs.outcome import Outcome
+from queuety_async.workflows.engine.run import ExceededLimit
 
 
-class Event(msgspec.Struct, gc=False):
+class RunEvent(msgspec.Struct, gc=False):
     pass
 
 
-class Start(Event):
+class Start(RunEvent):
     pass
 
 
-class JobEnded(Event):
-    """One of its jobs completed, with `output`, or was buried. A fatal one passed a limit."""
+class JobEnded(RunEvent):
+    """One of its jobs completed, with `output`, or was buried."""
 
     outcome: Outcome
     epoch: int
@@ -22,23 +23,26 @@ class JobEnded(Event):
     cost_units: int
     output: str | None
     is_fatal: bool = False
+    """Whether it fails the run even if its step tolerates failures."""
+    exceeded: ExceededLimit | None = None
+    """The run's limit that refused its handler a charge or a dispatch."""
 
 
-class RunEnded(Event):
+class RunEnded(RunEvent):
     epoch: int
     id: int
     status: str
 
 
-class Timer(Event):
+class Timer(RunEvent):
     epoch: int
 
 
-class Overdue(Event):
+class Overdue(RunEvent):
     pass
 
 
-class Signal(Event):
+class Signal(RunEvent):
     """A signal to a workflow, or an event to a machine."""
 
     name: str
@@ -46,24 +50,24 @@ class Signal(Event):
     key: str | None = None
 
 
-class Cancel(Event):
+class Cancel(RunEvent):
     reason: str
     descendants: bool = False
     is_direct: bool = True
-    """From a caller, who is told if there is nothing to cancel."""
+    """Whether it comes from a caller, who is told if there is nothing to cancel."""
 
 
-class Pause(Event):
+class Pause(RunEvent):
     pass
 
 
-class Resume(Event):
+class Resume(RunEvent):
     pass
 
 
-class Retry(Event):
+class Retry(RunEvent):
     pass
 
 
-class SetLimits(Event):
+class SetLimits(RunEvent):
     limits: dict[str, int | None]

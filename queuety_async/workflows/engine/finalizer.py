@@ -1,28 +1,27 @@
-"""The one way in which a run ends: stop its work, undo its steps, run its hook, and say so."""
+"""The one way in which a run ends: stop its work, undo its steps, run its hook, and take its final status."""
 
 import msgspec
 
 from queuety_async.values import codec
 from queuety_async.values.text import storable
-from queuety_async.workflows.engine.definition import StepFailed
+from queuety_async.workflows.engine.definition import Definition, StepFailed, Work
 from queuety_async.workflows.engine.effects import CancelChild
 from queuety_async.workflows.engine.events import JobEnded
-from queuety_async.workflows.engine.move import CLEAR, Move
+from queuety_async.workflows.engine.move import Move
 from queuety_async.workflows.engine.run import Ending
-
-HOOK = -1
 
 
 def finish(move: Move, outcome: str, cause: str | None = None) -> None:
+    """End the run. Only a run that completes has no `cause`."""
     progress, definition = move.progress, move.definition
     if definition.is_machine:
         _reject_kept_events(move)
     if (child := progress.child) is not None:
-        move.effects.append(CancelChild([child]))
+        move.effects.append(CancelChild(child))
     move.leave_step(f"its run {outcome if outcome != 'cancelled' else 'was cancelled'}")
     progress.phase, progress.is_paused, progress.trigger = "ended", False, None
     if definition.deadline is not None:
-        move.deadline_in = CLEAR
+        move.deadline_in = None
     if cause is None:
         progress.outcome = outcome
         if progress.own_keys is not None:
@@ -35,64 +34,70 @@ def finish(move: Move, outcome: str, cause: str | None = None) -> None:
         detail=progress.error,
         refused_output=(move.refused_output and codec.dump(move.refused_output)) or None,
     )
-    hook = definition.on_failure if outcome == "failed" else definition.on_cancel
-    progress.ending = Ending(outcome, progress.error, [*([HOOK] if hook else []), *(progress.to_undo or ())])
+    has_hook = _hook(definition, outcome) is not None
+    progress.ending = Ending(outcome, progress.error, list(progress.to_undo or ()), has_hook)
     progress.has_undone, progress.to_undo = progress.has_undone or bool(progress.to_undo), None
     if child is not None and move.step.has_undo:
         # The child's steps are the newest, so they are undone first.
         progress.epoch += 1
         move.await_runs([child])
     else:
-        _undo_next(move, progress.ending)
+        _start_next_cleanup(move, progress.ending)
 
 
 def child_ended(move: Move, ending: Ending) -> None:
     move.leave_step("its child ended")
-    _undo_next(move, ending)
+    _start_next_cleanup(move, ending)
+
+
+def cleanup_ended(move: Move, ending: Ending, event: JobEnded) -> None:
+    _record_cleanup(move, ending, event.outcome.error)
+    _start_next_cleanup(move, ending)
 
 
 def _reject_kept_events(move: Move) -> None:
-    for number, name, _ in move.signals():
-        move.consume(number)
-        move.record("rejected", detail=f"The event {name!r} came too late: the machine has ended.")
+    for event in move.signals():
+        move.consume(event.number)
+        move.record("rejected", detail=f"The event {event.name!r} came too late: the machine has ended.")
 
 
-def undone(move: Move, ending: Ending, event: JobEnded) -> None:
-    _note(move, ending, event.outcome.error)
-    _undo_next(move, ending)
+def _hook(definition: Definition, outcome: str) -> Work | None:
+    return definition.on_failure if outcome == "failed" else definition.on_cancel
 
 
-def _undo_next(move: Move, ending: Ending) -> None:
-    definition = move.definition
-    while ending.left:
-        position = ending.left[-1]
-        hook = definition.on_failure if ending.outcome == "failed" else definition.on_cancel
-        work = hook if position == HOOK else definition.steps[position].compensate
-        assert work is not None
+def _next_cleanup(definition: Definition, ending: Ending) -> tuple[str, Work]:
+    """The name and the work of the newest compensation that is left, or else of the hook."""
+    if ending.left:
+        step = definition.steps[ending.left[-1]]
+        return step.name, step.compensate
+    hook = _hook(definition, ending.outcome)
+    assert hook is not None
+    return "on_failure" if ending.outcome == "failed" else "on_cancel", hook
+
+
+def _start_next_cleanup(move: Move, ending: Ending) -> None:
+    while ending.left or ending.has_hook_left:
+        name, work = _next_cleanup(move.definition, ending)
         try:
             spec = move.spec(work, "undo")
         except StepFailed as error:
-            _note(move, ending, str(error))
+            _record_cleanup(move, ending, str(error))
             continue
         move.progress.epoch += 1
-        # Scheduled, not pending: promote_jobs holds it until the handlers that were cancelled have stopped.
-        move.add_job(
-            msgspec.structs.replace(spec, delay=0.0, step_name=_name(move, ending)), codec.dump(ending.cause)
-        )
+        # A delay of 0 makes the job scheduled, not pending. promote_jobs then holds it back until the
+        # handlers that the run cancelled have stopped.
+        move.add_job(msgspec.structs.replace(spec, delay=0.0, step_name=name), codec.dump(ending.cause))
         return
     move.progress.ending, move.progress.outcome = None, ending.outcome
 
 
-def _name(move: Move, ending: Ending) -> str:
-    position = ending.left[-1]
-    if position == HOOK:
-        return "on_failure" if ending.outcome == "failed" else "on_cancel"
-    return str(move.definition.steps[position].name)
-
-
-def _note(move: Move, ending: Ending, error: str | None) -> None:
-    name = _name(move, ending)
-    kind = "hook" if ending.left.pop() == HOOK else "compensation"
+def _record_cleanup(move: Move, ending: Ending, error: str | None) -> None:
+    name, _ = _next_cleanup(move.definition, ending)
+    kind = "compensation" if ending.left else "hook"
+    if ending.left:
+        ending.left.pop()
+    else:
+        ending.has_hook_left = False
     move.record(f"{kind}_failed" if error else kind, detail=error)
     move.entries[-1].step_name = name
     if error:

@@ -1,45 +1,48 @@
-"""One run's next revision in the making, with the means that steps have to shape it."""
+"""A move: the next revision of one run, and all that must commit with it. Steps build it up."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
 from queuety_async.errors import InvalidPayload
 from queuety_async.jobs.options import Spec
 from queuety_async.jobs.outcome import Outcome
 from queuety_async.values import codec
-from queuety_async.workflows.engine import guardrails
-from queuety_async.workflows.engine.definition import Definition, Step, StepFailed, Work
+from queuety_async.workflows.engine.definition import DeclaredStep, Definition, StepFailed, Work
 from queuety_async.workflows.engine.effects import (
     AwaitRuns,
     CancelJobs,
-    ConsumeSignals,
+    ConsumeSignal,
     Effect,
-    Entry,
+    ForkPoint,
+    HistoryEntry,
+    NewJob,
     StartChildren,
     StopWaiting,
     StoreSignal,
 )
 from queuety_async.workflows.engine.events import JobEnded
-from queuety_async.workflows.engine.run import Missing, Run, Tree, read_progress
+from queuety_async.workflows.engine.guardrails import Guardrails
+from queuety_async.workflows.engine.run import KeptSignal, Missing, Needs, Run, read_progress
 from queuety_async.workflows.engine.state import Patch, split, split_list
 
 Guards = Mapping[str, Callable[[str, str, str], bool]]
-CLEAR = -1.0
 _encode = msgspec.json.encode
 
 
 class Move:
     """Nothing here does I/O or changes the snapshot that it began from."""
 
-    wake_in: float | None = None
-    deadline_in: float | None = None
+    wake_in: float | UnsetType | None = UNSET
+    """Seconds until the run's timer fires. `None` clears the timer, and `UNSET` leaves it as it is."""
+    deadline_in: float | UnsetType | None = UNSET
+    """Likewise for its deadline."""
     new_state: str | None = None
     result: str | None = None
     refused_output: Patch | None = None
-    planted: Tree | None = None
-    new_descendants = 0
+    """An output that could not be merged. If the run fails, its history keeps it."""
     new_signal: StoreSignal | None = None
     _state: Patch | None = None
     _ids_used = 0
@@ -50,27 +53,24 @@ class Move:
         self.run = run
         self.guards = guards
         self.progress = progress = read_progress(run.progress)
-        self.limits: Mapping[str, int | None] = (
-            definition.limits | progress.limits if progress.limits else definition.limits
-        )
-        self.trees: Sequence[Tree] = run.facts.trees or ()
-        self.entries: list[Entry] = []
-        self.jobs: list[tuple[Spec, str, int, int | None]] = []
+        self.guardrails = Guardrails(definition, run, progress)
+        self.entries: list[HistoryEntry] = []
+        self.jobs: list[NewJob] = []
         self.ended_jobs: list[JobEnded] = []
         self.outcomes: list[Outcome] = []
         self.effects: list[Effect] = []
         self._spare_ids = spare_ids
-        self._to_undo = progress.to_undo
-        self._before = (progress.cost_units, progress.held_units, progress.unconsumed)
+        self._to_undo_before = progress.to_undo
+        self._unconsumed_before = progress.unconsumed
 
     @property
-    def step(self) -> Step:
-        step: Step = self.definition.steps[self.progress.position]
+    def step(self) -> DeclaredStep:
+        step: DeclaredStep = self.definition.steps[self.progress.position]
         return step
 
     @property
     def step_name(self) -> str | None:
-        return self.step.name if self.progress.position < len(self.definition.steps) else None
+        return self.definition.step_name(self.progress.position)
 
     @property
     def status(self) -> str:
@@ -84,21 +84,20 @@ class Move:
         return self.step.status(progress) if progress.phase == "active" else "running"
 
     @property
-    def cost_change(self) -> tuple[int, int]:
-        """How much the completed cost and the held cost have grown in this move."""
-        return self.progress.cost_units - self._before[0], self.progress.held_units - self._before[1]
+    def changes_timers(self) -> bool:
+        return self.wake_in is not UNSET or self.deadline_in is not UNSET
 
     @property
     def state(self) -> Patch:
         if self._state is None:
             if self.run.state is None:
-                raise Missing(state=True)
+                raise Missing(Needs(state=True))
             self._state = split(self.run.state)
         return self._state
 
     def value(self, key: str) -> Any:
         """A key's value, or `UNSET`."""
-        return codec.decode(self.state[key]) if key in self.state else msgspec.UNSET
+        return codec.decode(self.state[key]) if key in self.state else UNSET
 
     def items(self, key: str) -> list[msgspec.Raw]:
         if key not in self.state:
@@ -117,7 +116,7 @@ class Move:
             state.pop(key, None)
         data = _encode(state)
         self.refused_output = patch
-        guardrails.check_state(self, len(data))
+        self.guardrails.check_state(len(data))
         self.refused_output = None
         return state, data
 
@@ -132,24 +131,29 @@ class Move:
             self.progress.own_keys = list(dict.fromkeys(own_keys + changed))
         self._state, self.new_state = state, data.decode()
 
-    def record(self, kind: str, *, patch: Patch | None = None, **more: str | None) -> None:
+    def record(self, kind: str, *, patch: Patch | None = None, **more: Any) -> None:
         progress = self.progress
         progress.entries += 1
         text = _encode(patch).decode() if patch else None
         self.entries.append(
-            Entry(0, progress.entries, progress.transitions, kind, self.step_name, patch=text, **more)
+            HistoryEntry(progress.entries, progress.transitions, kind, self.step_name, patch=text, **more)
         )
 
     def record_transition(self, kind: str, position: int, patch: Patch | None, **more: str | None) -> None:
         """Record a point that a fork can start from, at the step in `position`."""
         progress = self.progress
-        resume = codec.dump((position, progress.cost_units, progress.started_workflows, progress.loops))
+        resume = codec.dump(
+            ForkPoint(position, progress.cost_units, progress.started_workflows, progress.loops)
+        )
         self.record(kind, patch=patch, resume=resume, **more)
 
     def spec(
         self, work: Work, role: str, item: msgspec.Raw | None = None, known: dict[str, Any] | None = None
     ) -> Spec:
-        """The row for `work`, its templates filled. `known` keeps the state's values between branches."""
+        """The spec of a job for `work`, with its templates filled from the state and the item.
+
+        A fan-out passes the same `known` for all its branches, so that each value is decoded once.
+        """
         step_name = self.step_name or ""
         options, reads, spec = self.definition.resolve(work, role, step_name)
         if spec is not None:
@@ -166,7 +170,7 @@ class Move:
     def start(self, work: Work, role: str, payload: str = "null") -> None:
         """Start one job, if the run can afford it."""
         spec = self.spec(work, role)
-        guardrails.check_cost(self, spec.cost_units)
+        self.guardrails.check_cost(spec.cost_units)
         self.add_job(spec, payload)
         self.mark_started()
 
@@ -175,7 +179,7 @@ class Move:
         progress.jobs += 1
         if spec.role != "undo":
             progress.held_units += spec.cost_units
-        self.jobs.append((spec, payload, progress.epoch, index))
+        self.jobs.append(NewJob(spec, payload, progress.epoch, index))
 
     def mark_started(self) -> None:
         """From here on, the step is undone if the run fails."""
@@ -187,12 +191,13 @@ class Move:
             ]
 
     def cancel_jobs(self, reason: str) -> None:
-        """Give up the jobs that are under way, and make their outcomes stale."""
+        """Cancel the jobs that are under way. The new epoch makes the run ignore their outcomes."""
         progress = self.progress
         if progress.jobs > len(self.jobs):
             self.effects.append(CancelJobs(reason))
         self.jobs.clear()
-        progress.to_undo = self._to_undo  # a step entered in this very move has not started after all
+        # A step that this same move entered has not started after all, so it needs no undoing.
+        progress.to_undo = self._to_undo_before
         progress.jobs = progress.held_units = 0
         progress.epoch += 1
 
@@ -210,22 +215,22 @@ class Move:
             self.effects.append(StopWaiting())
         progress.is_awaiting = False
         progress.child = None
-        self.wake_in = CLEAR
+        self.wake_in = None
 
     def new_ids(self, count: int) -> list[int]:
         self._ids_used += count
         if self._ids_used > len(self._spare_ids):
-            raise Missing(ids=self._ids_used)
+            raise Missing(Needs(new_ids=self._ids_used))
         return list(self._spare_ids[self._ids_used - count : self._ids_used])
 
-    def signals(self) -> Iterator[tuple[int, str, str]]:
-        """The number, name and payload of each unconsumed signal, oldest first."""
+    def signals(self) -> Iterator[KeptSignal]:
+        """The unconsumed signals, oldest first. More are asked for only if the caller reads that far."""
         loaded = self.run.facts.signals or ()
-        yield from (signal for signal in loaded if signal[0] not in self._consumed)
-        if len(loaded) < self._before[2]:
-            raise Missing(signals=max(8, len(loaded) * 4))
-        if self.new_signal is not None and not self.new_signal.is_consumed:
-            yield self.new_signal.number, self.new_signal.name, self.new_signal.payload
+        yield from (signal for signal in loaded if signal.number not in self._consumed)
+        if len(loaded) < self._unconsumed_before:
+            raise Missing(Needs(signals=max(8, len(loaded) * 4)))
+        if (new := self.new_signal) is not None and not new.is_consumed:
+            yield KeptSignal(new.number, new.name, new.payload)
 
     def consume(self, number: int) -> None:
         self.progress.unconsumed -= 1
@@ -233,12 +238,12 @@ class Move:
             self.new_signal.is_consumed = True
         else:
             self._consumed |= {number}
-            self.effects.append(ConsumeSignals([number]))
+            self.effects.append(ConsumeSignal(number))
 
     def snapshot(self) -> Run:
         """The run as it is once this move has committed."""
         run = self.run
-        trees = [tree.id for tree in self.trees] if self.planted else run.trees
+        trees = [tree.id for tree in self.guardrails.trees] if self.guardrails.new_tree else run.trees
         return Run(
             run.id,
             run.revision + 1,

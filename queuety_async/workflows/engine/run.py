@@ -1,8 +1,10 @@
 """A run as it is stored, and the facts about it that are loaded only when a move needs them."""
 
-from typing import Any, Literal
+from typing import Literal, Self
 
 import msgspec
+
+from queuety_async.errors import BudgetExceeded
 
 
 class Tally(msgspec.Struct, omit_defaults=True):
@@ -12,49 +14,81 @@ class Tally(msgspec.Struct, omit_defaults=True):
     since: int
     """The epoch in which it began. Branches that succeeded since then are not run again."""
     next: int = 0
+    """The index of the first branch that has not been started."""
     running: int = 0
     succeeded: int = 0
     failed: int = 0
     winner: int | None = None
+    """The index of the branch that succeeded first."""
     bytes: int = 0
+    """The size of the outputs so far."""
 
 
 class Ending(msgspec.Struct, omit_defaults=True):
-    """A run on its way to `outcome`, with the positions of the steps still to undo. -1 is the hook."""
+    """A run that has failed or was cancelled, and is cleaning up before it takes the status `outcome`."""
 
     outcome: str
     cause: str
     left: list[int]
+    """The positions of the steps that are still to be undone. The last goes first."""
+    has_hook_left: bool = False
+    """Whether `on_failure` or `on_cancel` is still to run, after those steps."""
+
+
+class ExceededLimit(msgspec.Struct, frozen=True):
+    """The figures of a `BudgetExceeded`, in a form that can be stored."""
+
+    budget: str
+    limit: int
+    needed: int
+
+    @classmethod
+    def of(cls, error: BudgetExceeded) -> Self:
+        return cls(error.budget, error.limit, error.needed)
 
 
 class Progress(msgspec.Struct, omit_defaults=True):
-    """The run's own part of its row. The views read it as jsonb, so it never holds a raw NUL."""
+    """Where a run stands, stored as JSON in its row. The views read it as jsonb, so it holds no raw NUL."""
 
     phase: Literal["new", "ready", "active", "ended"] = "new"
-    """`ready` is between steps: paused, or letting others have a turn."""
+    """`ready` is between two steps, where a run stays while it is paused. `active` is inside a step."""
     position: int = 0
+    """The index of its step in the definition."""
     epoch: int = 0
-    """Counts visits to steps. An event from an earlier visit is stale."""
+    """Counts visits to steps. An event from an earlier visit is ignored."""
     entries: int = 0
+    """How many rows it has written to its history."""
     transitions: int = 0
     cost_units: int = 0
+    """The cost of the jobs that have completed."""
     held_units: int = 0
     """The cost of the jobs that are under way."""
     jobs: int = 0
+    """How many jobs are under way."""
     started_workflows: int = 0
     limits: dict[str, int | None] | None = None
+    """The limits in which it differs from its definition."""
     is_paused: bool = False
     signals: int = 0
+    """How many signals it has received, which is also the number of the newest."""
     unconsumed: int = 0
+    """How many of those no step has taken yet."""
     tally: Tally | None = None
     is_awaiting: bool = False
+    """Whether it has rows in `waits`."""
     child: int | None = None
+    """The run that its `run_workflow` step is waiting for."""
     loops: dict[int, int] | None = None
+    """How often each `repeat_until`, by position, has jumped back."""
     to_undo: list[int] | None = None
+    """The positions of the steps with a compensation that it has started, oldest first."""
     has_undone: bool = False
     ending: Ending | None = None
     outcome: str | None = None
+    """Its final status, once it has one."""
     error: str | None = None
+    exceeded: ExceededLimit | None = None
+    """The tree limit that made it fail, if one did."""
     own_keys: list[str] | None = None
     """In a child: the keys, as JSON, that it did not inherit unchanged."""
     trigger: str | None = None
@@ -65,8 +99,9 @@ read_progress = msgspec.json.Decoder(Progress).decode
 
 
 class Tree(msgspec.Struct):
+    """A row of `queuety.trees`: the limits on a run and all its descendants, and what they have used."""
+
     id: int
-    run_id: int | None
     max_tree_cost_units: int | None = None
     max_tree_spend: int | None = None
     max_tree_workflows: int | None = None
@@ -75,21 +110,80 @@ class Tree(msgspec.Struct):
     workflows: int = 0
 
 
+class InboxMessage(msgspec.Struct, frozen=True):
+    """A row of `queuety.inbox`. Only an `ended` message has the last three fields."""
+
+    id: int
+    kind: str
+    epoch: int | None = None
+    other_id: int | None = None
+    other_status: str | None = None
+
+
+class KeptSignal(msgspec.Struct, frozen=True):
+    """A signal that no step has taken yet."""
+
+    number: int
+    name: str
+    payload: str
+
+
+class FinishedBranch(msgspec.Struct, frozen=True, gc=False):
+    """It has an `output` if it succeeded, and otherwise an `error`."""
+
+    index: int
+    epoch: int
+    output: str | None = None
+    error: str | None = None
+
+
+class AwaitedRun(msgspec.Struct, frozen=True):
+    """An ended run that another waits for."""
+
+    id: int
+    status: str
+    error: str | None = None
+    exceeded: ExceededLimit | None = None
+    result: str | None = None
+
+
+class Needs(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a move needs beyond its run's row, as `queuety.run_needs` reads it."""
+
+    state: bool = False
+    """The state, however large."""
+    signal_key: str | None = None
+    """Whether a signal with this idempotency key is stored."""
+    signals: int | None = None
+    """This many of the oldest unconsumed signals."""
+    branches_since: int | None = None
+    """The branches that have finished since this epoch."""
+    awaited: bool = False
+    """The awaited runs that have ended."""
+    new_ids: int = 0
+    """This many ids, for the children and trees that the move creates."""
+
+    def plus(self, more: "Needs") -> "Needs":
+        return msgspec.structs.replace(self, **msgspec.to_builtins(more))
+
+
+NO_NEEDS = Needs()
+
+
 class Facts(msgspec.Struct, frozen=True):
-    """`None` is not loaded."""
+    """What `queuety.load_runs` found. The fields after `trees` answer `Needs`, and are `None` if unasked."""
 
     is_due: bool = False
     is_overdue: bool = False
     trace: str | None = None
-    inbox: list[tuple[int, str, int | None, int | None, str | None]] | None = None
+    inbox: list[InboxMessage] | None = None
     trees: list[Tree] | None = None
     live_claims: dict[int, int] | None = None
-    has_key: bool | None = None
-    signals: list[tuple[int, str, str]] | None = None
-    branches: list[tuple[int, int, bool, str]] | None = None
-    """Each finished branch's index, epoch, success, and output or error."""
-    awaited: list[tuple[int, str, str | None, str | None]] | None = None
-    """Each ended run's id, status, error and result."""
+    """The claim of each job that was asked about, unless it was cancelled or taken back."""
+    has_signal_key: bool | None = None
+    signals: list[KeptSignal] | None = None
+    branches: list[FinishedBranch] | None = None
+    awaited: list[AwaitedRun] | None = None
 
 
 NO_FACTS = Facts()
@@ -97,13 +191,14 @@ read_facts = msgspec.json.Decoder(Facts).decode
 
 
 class Run(msgspec.Struct):
-    """A snapshot. One that is not stored yet has the id 0."""
+    """A run at one revision. One that is not stored yet has no id."""
 
-    id: int
+    id: int | None
     revision: int
     definition: str
     progress: str
     state: str | None
+    """`None` if it is large, and was not asked for."""
     trees: list[int] | None = None
     state_bytes: int | None = None
     facts: Facts = NO_FACTS
@@ -112,6 +207,6 @@ class Run(msgspec.Struct):
 class Missing(Exception):
     """The move needs something that is not loaded. Its caller loads that and decides again."""
 
-    def __init__(self, **wants: Any) -> None:
-        super().__init__(wants)
-        self.wants = wants
+    def __init__(self, needs: Needs = NO_NEEDS) -> None:
+        super().__init__(needs)
+        self.needs = needs

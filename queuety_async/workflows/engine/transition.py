@@ -4,14 +4,16 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from queuety_async.errors import BudgetExceeded, InvalidTransition
+from queuety_async.jobs.outcome import Outcome
 from queuety_async.values import codec
 from queuety_async.values.text import brief
-from queuety_async.workflows.engine import events, finalizer, guardrails
-from queuety_async.workflows.engine.definition import TREE_LIMITS, Definition, Done, StepFailed
-from queuety_async.workflows.engine.effects import CancelDescendants, LimitTree, ReadInbox, StoreSignal
-from queuety_async.workflows.engine.events import Event
-from queuety_async.workflows.engine.move import CLEAR, Guards, Move
-from queuety_async.workflows.engine.run import NO_FACTS, Run
+from queuety_async.workflows.engine import events, finalizer
+from queuety_async.workflows.engine.definition import TREE_LIMITS, Definition, StepFailed
+from queuety_async.workflows.engine.effects import CancelDescendants, DeleteMessages, LimitTree, StoreSignal
+from queuety_async.workflows.engine.events import RunEvent
+from queuety_async.workflows.engine.move import Guards, Move
+from queuety_async.workflows.engine.run import NO_FACTS, ExceededLimit, InboxMessage, Run
+from queuety_async.workflows.engine.step import Done, Step
 
 INBOX_PAGE = 5000
 MOST_STEPS_AT_ONCE = 100
@@ -19,40 +21,58 @@ CANCELLED_FROM_ABOVE = "A run above it was cancelled or failed."
 
 
 def transition(
-    definition: Definition, run: Run, happened: Iterable[Event], guards: Guards, spare_ids: Sequence[int] = ()
+    definition: Definition,
+    run: Run,
+    happened: Iterable[RunEvent],
+    guards: Guards,
+    spare_ids: Sequence[int] = (),
 ) -> Move:
-    """The run's next revision and its effects, after what it had waiting and then `happened`.
+    """The run's next revision and its effects, after the events that were waiting for it and then `happened`.
 
     Raises `Missing` for what it needs loaded, `InvalidTransition` for what a caller can't do now, and
     `BudgetExceeded` for a signal that would pass a limit. Any other violation fails the run.
     """
     move = Move(definition, run, guards, spare_ids)
-    for event in happened if run.facts is NO_FACTS else (*_overdue_events(move), *happened):
+    for event in happened if run.facts is NO_FACTS else (*_waiting_events(move), *happened):
         try:
             _REACTIONS[type(event)](move, event)
         except (BudgetExceeded, StepFailed) as error:
             if isinstance(event, events.Signal) and isinstance(error, BudgetExceeded):
                 raise
-            finalizer.finish(move, "failed", str(error))
+            _fail(move, error)
     return move
 
 
-def _overdue_events(move: Move) -> list[Event]:
+def _fail(move: Move, error: BudgetExceeded | StepFailed) -> None:
+    exceeded = error.exceeded if isinstance(error, StepFailed) else ExceededLimit.of(error)
+    if exceeded is not None and exceeded.budget in TREE_LIMITS:
+        move.progress.exceeded = exceeded
+    finalizer.finish(move, "failed", str(error))
+
+
+def _current_step(move: Move) -> Step:
+    step: Step = move.definition.steps[move.progress.position]
+    return step
+
+
+def _waiting_events(move: Move) -> list[RunEvent]:
+    """The events that are in the run's inbox, and those of its timer and deadline if they have passed."""
     facts = move.run.facts
-    found: list[Event] = []
-    for _, kind, epoch, other_id, status in facts.inbox or ():
-        if kind == "ended":
-            found.append(events.RunEnded(epoch or 0, other_id or 0, status or ""))
-        elif kind != "nudge":
-            found.append(events.Cancel(CANCELLED_FROM_ABOVE, kind == "cancel_tree", is_direct=False))
+    found: list[RunEvent] = []
+    for message in facts.inbox or ():
+        # A `tell_waiters` message needs no event: every move of an ended run tells its waiters.
+        match message:
+            case InboxMessage(kind="ended", epoch=int(epoch), other_id=int(id), other_status=str(status)):
+                found.append(events.RunEnded(epoch, id, status))
+            case InboxMessage(kind="cancel" | "cancel_tree" as kind):
+                found.append(events.Cancel(CANCELLED_FROM_ABOVE, kind == "cancel_tree", is_direct=False))
     if facts.inbox:
-        move.effects.append(
-            ReadInbox([message[0] for message in facts.inbox], len(facts.inbox) == INBOX_PAGE)
-        )
+        ids = [message.id for message in facts.inbox]
+        move.effects.append(DeleteMessages(ids, has_more=len(ids) == INBOX_PAGE))
     if facts.is_overdue:
         found.append(events.Overdue())
     if facts.is_due:
-        move.wake_in = CLEAR
+        move.wake_in = None
         found.append(events.Start() if move.progress.phase == "new" else events.Timer(move.progress.epoch))
     return found
 
@@ -70,13 +90,14 @@ def _proceed(move: Move, done: Done | None = None) -> None:
             return
         if progress.is_paused:
             return
-        step = move.step
+        step = _current_step(move)
         if step.spends:
-            guardrails.check_transition(move)
+            move.guardrails.check_transition()
         progress.phase = "active"
         progress.epoch += 1
         done = step.enter(move)
     if done is not None:
+        # A loop of steps that never wait must not hold up the worker, so the run goes on in a later move.
         _complete(move, done)
         move.wake_in = 0
 
@@ -84,7 +105,7 @@ def _proceed(move: Move, done: Done | None = None) -> None:
 def _complete(move: Move, done: Done) -> None:
     progress, step = move.progress, move.step
     if not step.spends:
-        guardrails.check_transition(move)
+        move.guardrails.check_transition()
     position = progress.position + 1 if done.jump is None else move.definition.positions.get(done.jump)
     if position is None:
         move.refused_output = done.patch
@@ -100,8 +121,8 @@ def _complete(move: Move, done: Done) -> None:
     progress.phase, progress.position, progress.tally = "ready", position, None
 
 
-def _to_step(move: Move, event: Event) -> None:
-    if (done := move.step.on(move, event)) is not None:
+def _pass_to_step(move: Move, event: RunEvent) -> None:
+    if (done := _current_step(move).on(move, event)) is not None:
         _proceed(move, done)
 
 
@@ -111,15 +132,16 @@ def _start(move: Move, _: events.Start) -> None:
     move.progress.phase = "ready"
     if move.progress.transitions:
         move.record_transition("forked", move.progress.position, None)
-    guardrails.plant_tree(move)
+    if move.guardrails.own_tree_limits():
+        move.guardrails.create_tree(*move.new_ids(1))
     move.deadline_in = move.definition.deadline
-    _set_off(move)
+    _check_state_and_proceed(move)
 
 
-def _set_off(move: Move) -> None:
-    """A child's first state is checked only here, so a retry comes this way too."""
+def _check_state_and_proceed(move: Move) -> None:
+    """Nothing else checks the size of a child's first state, so a retry must check it again."""
     if move.run.state_bytes is not None:
-        guardrails.check_state(move, move.run.state_bytes)
+        move.guardrails.check_state(move.run.state_bytes)
     _proceed(move)
 
 
@@ -127,27 +149,33 @@ def _job_ended(move: Move, event: events.JobEnded) -> None:
     progress, outcome = move.progress, event.outcome
     if event.epoch != progress.epoch or not progress.jobs:
         move.outcomes.append(
-            type(outcome)(outcome.id, outcome.claim, None, "cancelled", error="it was no longer needed")
+            Outcome(
+                id=outcome.id,
+                claim=outcome.claim,
+                move=None,
+                status="cancelled",
+                error="it was no longer needed",
+            )
         )
         return
     move.outcomes.append(outcome)
     move.ended_jobs.append(event)
     progress.jobs -= 1
     if progress.ending is not None:
-        finalizer.undone(move, progress.ending, event)
+        finalizer.cleanup_ended(move, progress.ending, event)
         return
     progress.held_units -= event.cost_units
     if event.output is not None:
         progress.cost_units += event.cost_units
     if event.is_fatal:
-        raise StepFailed(f"The step {move.step_name!r} failed: {outcome.error}")
-    _to_step(move, event)
+        raise StepFailed(f"The step {move.step_name!r} failed: {outcome.error}", event.exceeded)
+    _pass_to_step(move, event)
 
 
-def _in_epoch(move: Move, event: events.Timer | events.RunEnded) -> None:
+def _wait_ended(move: Move, event: events.Timer | events.RunEnded) -> None:
     if event.epoch == move.progress.epoch:
         if move.progress.phase == "active":
-            _to_step(move, event)
+            _pass_to_step(move, event)
         elif move.progress.ending is not None and move.progress.is_awaiting:
             finalizer.child_ended(move, move.progress.ending)
         else:
@@ -155,7 +183,7 @@ def _in_epoch(move: Move, event: events.Timer | events.RunEnded) -> None:
 
 
 def _overdue(move: Move, _: events.Overdue) -> None:
-    move.deadline_in = CLEAR
+    move.deadline_in = None
     if move.progress.phase != "ended":
         raise StepFailed(
             f"must_complete_within is {move.definition.deadline:g} seconds, "
@@ -165,16 +193,16 @@ def _overdue(move: Move, _: events.Overdue) -> None:
 
 def _signal(move: Move, event: events.Signal) -> None:
     progress = move.progress
-    if move.run.facts.has_key:
+    if move.run.facts.has_signal_key:
         return
     _refuse_if_ended(move, f"take {event.name!r}")
     progress.signals += 1
     progress.unconsumed += 1
-    move.new_signal = StoreSignal(progress.signals, event.name, event.payload, event.key)
+    move.new_signal = StoreSignal(progress.signals, event.name, event.payload, event.key, is_consumed=False)
     move.effects.append(move.new_signal)
     move.record("event" if move.definition.is_machine else "signal", detail=event.name)
     if progress.phase == "active":
-        _to_step(move, event)
+        _pass_to_step(move, event)
 
 
 def _cancel(move: Move, event: events.Cancel) -> None:
@@ -209,25 +237,27 @@ def _retry(move: Move, _: events.Retry) -> None:
         raise InvalidTransition(
             f"Run {move.run.id} can't be retried: its steps were compensated. Dispatch a new run."
         )
-    progress.phase, progress.outcome, progress.error = "ready", None, None
+    progress.phase = "ready"
+    progress.outcome = progress.error = progress.exceeded = None
     move.deadline_in = move.definition.deadline
     move.record("retried")
-    _set_off(move)
+    _check_state_and_proceed(move)
 
 
 def _set_limits(move: Move, event: events.SetLimits) -> None:
     if move.status in ("completed", "cancelled"):
         _refuse_if_ended(move, "change its limits")
     if of_tree := {budget: limit for budget, limit in event.limits.items() if budget in TREE_LIMITS}:
-        if not move.trees:
+        trees = move.guardrails.trees
+        if not trees:
             raise InvalidTransition(
                 f"Run {move.run.id} has no tree limit to change. Its definition must declare one."
             )
-        if move.trees[-1] is move.planted:
+        if trees[-1] is move.guardrails.new_tree:
             for budget, limit in of_tree.items():
-                setattr(move.planted, budget, limit)
+                setattr(trees[-1], budget, limit)
         else:
-            move.effects.append(LimitTree([move.trees[-1].id], of_tree))
+            move.effects.append(LimitTree(trees[-1].id, of_tree))
     move.progress.limits = (move.progress.limits or {}) | event.limits
     move.record("limits", detail=", ".join(f"{budget}={limit}" for budget, limit in event.limits.items()))
 
@@ -238,11 +268,11 @@ def _refuse_if_ended(move: Move, action: str) -> None:
         raise InvalidTransition(f"{noun} {move.run.id} can't {action}: it is {move.status}.")
 
 
-_REACTIONS: dict[type[Event], Callable[[Move, Any], None]] = {
+_REACTIONS: dict[type[RunEvent], Callable[[Move, Any], None]] = {
     events.Start: _start,
     events.JobEnded: _job_ended,
-    events.RunEnded: _in_epoch,
-    events.Timer: _in_epoch,
+    events.RunEnded: _wait_ended,
+    events.Timer: _wait_ended,
     events.Overdue: _overdue,
     events.Signal: _signal,
     events.Cancel: _cancel,

@@ -4,13 +4,14 @@ from msgspec import UNSET, Raw
 
 from queuety_async.values import codec
 from queuety_async.values.text import brief, storable
-from queuety_async.workflows.engine import guardrails
-from queuety_async.workflows.engine.definition import TREE_LIMITS, Definition, Done, Step, StepFailed
+from queuety_async.workflows.engine.definition import TREE_LIMITS, Definition, StepFailed
 from queuety_async.workflows.engine.effects import StartChildren
-from queuety_async.workflows.engine.events import Event, RunEnded
+from queuety_async.workflows.engine.events import RunEnded, RunEvent
+from queuety_async.workflows.engine.guardrails import MOST_INHERITED_BYTES, MOST_ITEMS
 from queuety_async.workflows.engine.move import Move
-from queuety_async.workflows.engine.run import Missing, Progress, Tally
+from queuety_async.workflows.engine.run import AwaitedRun, Missing, Needs, Progress, Tally
 from queuety_async.workflows.engine.state import Patch, raw, split
+from queuety_async.workflows.engine.step import Done, Step
 from queuety_async.workflows.status import why_it_ended
 from queuety_async.workflows.steps import modes
 
@@ -26,26 +27,24 @@ def _start_children(
         return
     shared = codec.dump(inherited)[:-1] + ("," if inherited and own[0] else "")
     size = len(shared.encode()) * len(own)
-    if size > guardrails.MOST_INHERITED_BYTES:
-        raise guardrails.exceeded(
-            move, "the bytes that children inherit", guardrails.MOST_INHERITED_BYTES, size
-        )
+    if size > MOST_INHERITED_BYTES:
+        raise move.guardrails.exceeded("the bytes that children inherit", MOST_INHERITED_BYTES, size)
     progress = Progress(own_keys=[codec.dump(key) for key in own[0]])
     if definition is None:
         # The tree that this run counts against has these limits already, so copies share its counters.
         progress.limits = {budget: None for budget in TREE_LIMITS if budget in move.definition.limits} or None
-    guardrails.count_descendants(move, len(own))
+    move.guardrails.count_descendants(len(own))
     texts = [codec.dump(part)[1:] for part in own]
     move.effects.append(
         StartChildren(ids, definition or move.run.definition, codec.dump(progress), shared, texts)
     )
 
 
-def _ended(move: Move) -> dict[int, tuple[str, str | None, str | None]]:
-    """The status, error and result of each awaited run that has ended."""
+def _ended(move: Move) -> dict[int, AwaitedRun]:
+    """The awaited runs that have ended, by id."""
     if move.run.facts.awaited is None:
-        raise Missing(awaited=True, state=True)
-    return {run[0]: run[1:] for run in move.run.facts.awaited}
+        raise Missing(Needs(awaited=True, state=True))
+    return {run.id: run for run in move.run.facts.awaited}
 
 
 def _result(move: Move, id: int, result: str | None) -> Raw:
@@ -57,17 +56,18 @@ def _result(move: Move, id: int, result: str | None) -> Raw:
     return Raw(result)
 
 
-def _why(move: Move, id: int, status: str) -> str:
-    if status == "missing":
-        return f"Run {id} doesn't exist."
-    _, error, _ = _ended(move).get(id, ("", "it has been retried since", None))
-    return why_it_ended(id, status, error)
+def _failure(move: Move, message: str, event: RunEnded) -> StepFailed:
+    """The failure of a step, caused by the end of a run that it waited for."""
+    if event.status == "missing":
+        return StepFailed(f"{message} Run {event.id} doesn't exist.")
+    run = _ended(move).get(event.id) or AwaitedRun(event.id, event.status, "it has been retried since")
+    return StepFailed(f"{message} {why_it_ended(event.id, event.status, run.error)}", run.exceeded)
 
 
 def _failures(move: Move, tally: Tally) -> str:
-    """For the timeline, since the results hold only the runs that completed."""
-    failed = sorted((id, status) for id, (status, *_) in _ended(move).items() if status != "completed")
-    causes = (storable(_why(move, id, status), 300) for id, status in failed[:MOST_CAUSES])
+    """The first causes, for the timeline, since the results hold only the runs that completed."""
+    failed = [run for _, run in sorted(_ended(move).items()) if run.status != "completed"]
+    causes = (storable(why_it_ended(run.id, run.status, run.error), 300) for run in failed[:MOST_CAUSES])
     return " ".join([f"{tally.failed} of {tally.total} did not complete.", *causes])
 
 
@@ -93,17 +93,15 @@ class RunWorkflow(Waiter, frozen=True, tag="run_workflow"):
         [move.progress.child] = ids
         move.await_runs(ids)
 
-    def on(self, move: Move, event: Event) -> Done | None:
+    def on(self, move: Move, event: RunEvent) -> Done | None:
         if not isinstance(event, RunEnded):
             return None
         move.progress.child = None
         if event.status != "completed":
-            raise StepFailed(
-                f"The step {self.name!r} failed with its child. {_why(move, event.id, event.status)}"
-            )
+            raise _failure(move, f"The step {self.name!r} failed with its child.", event)
         if event.id not in _ended(move):
             raise StepFailed(f"The step {self.name!r} lost its child: run {event.id} was deleted.")
-        result = _result(move, event.id, _ended(move)[event.id][2])
+        result = _result(move, event.id, _ended(move)[event.id].result)
         return Done(split(result) if self.result_key is None else {self.result_key: result})
 
 
@@ -116,8 +114,8 @@ class StartWorkflows(Step, frozen=True, tag="start_workflows"):
 
     def enter(self, move: Move) -> Done:
         progress, items = move.progress, move.items(self.items_key)
-        guardrails.check(move, "max_started_workflows", progress.started_workflows + len(items))
-        guardrails.check(move, "the items of one fan-out", len(items), guardrails.MOST_ITEMS)
+        move.guardrails.check("max_started_workflows", progress.started_workflows + len(items))
+        move.guardrails.check("the items of one fan-out", len(items), MOST_ITEMS)
         withheld = (self.items_key, self.result_key, self.payload_key, INDEX_KEY)
         inherited = (
             {key: value for key, value in move.state.items() if key not in withheld}
@@ -158,7 +156,7 @@ class WaitForWorkflows(Waiter, frozen=True, tag="wait_for_workflows"):
         move.await_runs(ids)
         return None
 
-    def on(self, move: Move, event: Event) -> Done | None:
+    def on(self, move: Move, event: RunEvent) -> Done | None:
         tally = move.progress.tally
         if not isinstance(event, RunEnded) or tally is None:
             return None
@@ -168,13 +166,13 @@ class WaitForWorkflows(Waiter, frozen=True, tag="wait_for_workflows"):
             tally.failed += 1
         if modes.is_hopeless(self.mode, self.quorum, tally):
             shortfall = modes.shortfall(self.mode, self.quorum, tally)
-            raise StepFailed(f"The step {self.name!r} {shortfall}. {_why(move, event.id, event.status)}")
+            raise _failure(move, f"The step {self.name!r} {shortfall}.", event)
         if not modes.is_met(self.mode, self.quorum, tally):
             return None
         detail = _failures(move, tally) if tally.failed else None
         if self.result_key is None:
             return Done(detail=detail)
-        completed = {id: result for id, (status, _, result) in _ended(move).items() if status == "completed"}
+        completed = {id: run.result for id, run in _ended(move).items() if run.status == "completed"}
         results = {id: _result(move, id, completed[id]) for id in self._ids(move) if id in completed}
         return Done({self.result_key: raw(results)}, detail=detail)
 
@@ -186,5 +184,5 @@ class WaitForWorkflows(Waiter, frozen=True, tag="wait_for_workflows"):
             raise StepFailed(
                 f"The step {self.name!r} needs the ids of other runs under {self.runs!r}, but {found}."
             )
-        guardrails.check(move, "the items of one fan-out", len(ids), guardrails.MOST_ITEMS)
+        move.guardrails.check("the items of one fan-out", len(ids), MOST_ITEMS)
         return list(dict.fromkeys(ids))

@@ -2,18 +2,20 @@
 
 from collections.abc import Iterator
 from itertools import islice
+from operator import attrgetter
 from typing import Any
 
 from msgspec import Raw
 
 from queuety_async.jobs.options import Spec
 from queuety_async.values import codec
-from queuety_async.workflows.engine import guardrails
-from queuety_async.workflows.engine.definition import Definition, Done, Step, StepFailed, Work
-from queuety_async.workflows.engine.events import Event, JobEnded
+from queuety_async.workflows.engine.definition import Definition, StepFailed, Work
+from queuety_async.workflows.engine.events import JobEnded, RunEvent
+from queuety_async.workflows.engine.guardrails import MOST_ITEMS
 from queuety_async.workflows.engine.move import Move
-from queuety_async.workflows.engine.run import Missing, Tally
+from queuety_async.workflows.engine.run import FinishedBranch, Missing, Needs, Tally
 from queuety_async.workflows.engine.state import Patch, split
+from queuety_async.workflows.engine.step import Done, Step
 from queuety_async.workflows.steps import modes
 from queuety_async.workflows.steps.task import done_with, output_of
 
@@ -42,7 +44,7 @@ class FanOut(Step, frozen=True, kw_only=True, tag="fan_out"):
     def enter(self, move: Move) -> Done | None:
         progress = move.progress
         items = self.items(move)
-        # A tally that is still there is from before a retry(): its successes stand.
+        # A tally is left over only from before a retry(). The branches that succeeded then still count.
         old = progress.tally or Tally(len(items), progress.epoch)
         tally = progress.tally = Tally(
             old.total, old.since, succeeded=old.succeeded, winner=old.winner, bytes=old.bytes
@@ -56,7 +58,7 @@ class FanOut(Step, frozen=True, kw_only=True, tag="fan_out"):
         move.mark_started()
         return None
 
-    def on(self, move: Move, event: Event) -> Done | None:
+    def on(self, move: Move, event: RunEvent) -> Done | None:
         tally = move.progress.tally
         if not isinstance(event, JobEnded) or tally is None:
             return None
@@ -68,8 +70,8 @@ class FanOut(Step, frozen=True, kw_only=True, tag="fan_out"):
             tally.bytes += len(event.output)
             tally.winner = event.index if tally.winner is None else tally.winner
             if self.keeps_outputs and tally.bytes > codec.LARGEST_VALUE:
-                raise guardrails.exceeded(
-                    move, "the size of a fan-out's outputs", codec.LARGEST_VALUE, tally.bytes
+                raise move.guardrails.exceeded(
+                    "the size of a fan-out's outputs", codec.LARGEST_VALUE, tally.bytes
                 )
         if modes.is_met(self.mode, self.quorum, tally):
             return self._settle(move, tally)
@@ -100,10 +102,10 @@ class FanOut(Step, frozen=True, kw_only=True, tag="fan_out"):
         lacking = modes.needed(self.mode, self.quorum, tally.total) - tally.succeeded - tally.running
         starting = list(islice(waiting, max(0, lacking)))
         cost = sum(spec.cost_units for _, spec in starting)
-        guardrails.check_cost(move, cost)
+        move.guardrails.check_cost(cost)
         tally.next = tally.total
         if self.mode in ("first_success", "quorum"):
-            room = guardrails.cost_room(move) - cost
+            room = move.guardrails.affordable_units() - cost
             for index, spec in waiting:
                 room -= spec.cost_units
                 if room < 0 and spec.cost_units:
@@ -117,19 +119,21 @@ class FanOut(Step, frozen=True, kw_only=True, tag="fan_out"):
 
 def outputs(move: Move, tally: Tally) -> tuple[dict[int, str], dict[int, str]]:
     """The outputs and the errors of the finished branches, by index."""
-    ours = [
-        (event.index, event.epoch, event.output is not None, event.output or event.outcome.error or "")
+    in_this_move = [
+        FinishedBranch(event.index, event.epoch, event.output, event.outcome.error)
         for event in move.ended_jobs
         if event.index is not None and event.epoch >= tally.since
     ]
     stored = move.run.facts.branches
-    if len(ours) < tally.succeeded + tally.failed and stored is None:
-        raise Missing(branches_since=tally.since)
-    ended = sorted(branch for branch in (*(stored or ()), *ours) if branch[1] >= tally.since)
-    results = {index: text for index, _, succeeded, text in ended if succeeded}
-    # Only the failures since the last retry() count.
-    newest_first = sorted((-epoch, index, text) for index, epoch, succeeded, text in ended if not succeeded)
-    return results, dict(sorted((index, text) for _, index, text in newest_first[: tally.failed]))
+    if len(in_this_move) < tally.succeeded + tally.failed and stored is None:
+        raise Missing(Needs(branches_since=tally.since))
+    ended = [branch for branch in (*(stored or ()), *in_this_move) if branch.epoch >= tally.since]
+    ended.sort(key=attrgetter("index"))
+    results = {branch.index: branch.output for branch in ended if branch.output is not None}
+    # A retry() begins a new epoch, and the tally counts only the failures since then.
+    failures = [branch for branch in ended if branch.output is None]
+    newest = sorted(failures, key=attrgetter("epoch"), reverse=True)[: tally.failed]
+    return results, dict(sorted((branch.index, branch.error or "") for branch in newest))
 
 
 class Parallel(FanOut, frozen=True, tag="parallel"):
@@ -163,13 +167,13 @@ class ForEach(FanOut, frozen=True, tag="for_each"):
 
     def items(self, move: Move) -> list[Raw]:
         items = move.items(self.items_key)
-        guardrails.check(move, "max_for_each_items", len(items), guardrails.MOST_ITEMS)
+        move.guardrails.check("max_for_each_items", len(items), MOST_ITEMS)
         return items
 
     def branch(self, move: Move, index: int, item: Raw, known: dict[str, Any]) -> Spec:
         return move.spec(self.work, "branch", item, known)
 
-    def on(self, move: Move, event: Event) -> Done | None:
+    def on(self, move: Move, event: RunEvent) -> Done | None:
         if isinstance(event, JobEnded) and event.index is None:
             output = split(output_of(move, event))
             return done_with(self._kept(move) | output)
@@ -179,7 +183,7 @@ class ForEach(FanOut, frozen=True, tag="for_each"):
         if self.reducer is None:
             return Done(self._kept(move))
         aggregate = self._aggregate(move, tally)
-        guardrails.check(move, "the size of an aggregate", len(aggregate), codec.LARGEST_VALUE)
+        move.guardrails.check("the size of an aggregate", len(aggregate), codec.LARGEST_VALUE)
         if self.result_key is not None:
             move.check_merge({self.result_key: Raw(aggregate)}, self.forget)
         move.start(self.reducer, "reducer", aggregate)

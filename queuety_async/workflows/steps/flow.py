@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from queuety_async.values import codec
-from queuety_async.workflows.engine import guardrails
-from queuety_async.workflows.engine.definition import Done, Step, StepFailed, Work
-from queuety_async.workflows.engine.events import Event, JobEnded, Timer
+from queuety_async.workflows.engine.definition import StepFailed, Work
+from queuety_async.workflows.engine.events import JobEnded, RunEvent, Timer
 from queuety_async.workflows.engine.move import Move
 from queuety_async.workflows.engine.state import END
+from queuety_async.workflows.engine.step import Done, Step
 from queuety_async.workflows.steps.task import output_of
 
 
@@ -21,7 +21,7 @@ class Delay(Step, frozen=True, tag="delay"):
     def enter(self, move: Move) -> None:
         move.wake_in = self.seconds
 
-    def on(self, move: Move, event: Event) -> Done | None:
+    def on(self, move: Move, event: RunEvent) -> Done | None:
         return Done() if isinstance(event, Timer) else None
 
 
@@ -50,12 +50,13 @@ class RepeatUntil(Step, frozen=True, tag="repeat_until"):
 
     def enter(self, move: Move) -> Done | None:
         if self.condition is None:
-            guardrails.check_transition(move)  # before the jump is counted, or retry() would count it again
+            # Checked before the jump is counted, or else retry() would count that jump a second time.
+            move.guardrails.check_transition()
             return self._decide(move, move.value(self.state_key or ""))
         move.start(self.condition, "condition")
         return None
 
-    def on(self, move: Move, event: Event) -> Done | None:
+    def on(self, move: Move, event: RunEvent) -> Done | None:
         return (
             self._decide(move, codec.decode(output_of(move, event))) if isinstance(event, JobEnded) else None
         )
@@ -68,7 +69,7 @@ class RepeatUntil(Step, frozen=True, tag="repeat_until"):
         if not is_over and self.max_iterations is not None:
             if jumps > self.max_iterations:
                 # Not a guardrail that set_limits can raise, so a signal that leads here fails the run too.
-                raise StepFailed(str(guardrails.exceeded(move, "max_iterations", self.max_iterations, jumps)))
+                raise StepFailed(str(move.guardrails.exceeded("max_iterations", self.max_iterations, jumps)))
             loops[progress.position] = jumps
         progress.loops = loops or None
         return Done(jump=None if is_over else self.target)

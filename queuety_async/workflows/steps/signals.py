@@ -6,12 +6,12 @@ from typing import Any, Literal
 from msgspec import Raw
 
 from queuety_async.values import codec
-from queuety_async.workflows.engine import guardrails
-from queuety_async.workflows.engine.definition import Done, Step, StepFailed
-from queuety_async.workflows.engine.events import Event, Signal, Timer
+from queuety_async.workflows.engine.definition import StepFailed
+from queuety_async.workflows.engine.events import RunEvent, Signal, Timer
 from queuety_async.workflows.engine.move import Move
-from queuety_async.workflows.engine.run import Progress
+from queuety_async.workflows.engine.run import KeptSignal, Progress
 from queuety_async.workflows.engine.state import Patch, raw, split
+from queuety_async.workflows.engine.step import Done, Step
 
 
 class WaitForSignals(Step, frozen=True, tag="wait_for_signals"):
@@ -43,7 +43,7 @@ class WaitForSignals(Step, frozen=True, tag="wait_for_signals"):
             move.wake_in = self.timeout
         return self._take(move)
 
-    def on(self, move: Move, event: Event) -> Done | None:
+    def on(self, move: Move, event: RunEvent) -> Done | None:
         if isinstance(event, Timer):
             if self.on_timeout is None:
                 raise StepFailed(
@@ -60,22 +60,22 @@ class WaitForSignals(Step, frozen=True, tag="wait_for_signals"):
         return raw(payloads)
 
     def _take(self, move: Move) -> Done | None:
-        found: dict[str, tuple[int, str]] = {}
-        for number, name, payload in move.signals():
-            if name not in found and self._matches(move, name, payload):
-                found[name] = (number, payload)
+        found: dict[str, KeptSignal] = {}
+        for signal in move.signals():
+            if signal.name not in found and self._matches(move, signal.name, signal.payload):
+                found[signal.name] = signal
                 if self.mode == "any" or len(found) == len(self.signals):
                     break
         else:
             return None
-        value = self.outcome({name: Raw(found[name][1]) for name in self.signals if name in found})
+        value = self.outcome({name: Raw(found[name].payload) for name in self.signals if name in found})
         patch = split(value) if self.result_key is None else {self.result_key: value}
         if move.new_signal is None:
             # If a limit fails the run here, its early signals must still be there for retry().
-            guardrails.check_transition(move)
+            move.guardrails.check_transition()
             move.check_merge(patch, self.forget)
-        for number, _ in found.values():
-            move.consume(number)
+        for signal in found.values():
+            move.consume(signal.number)
         return Done(patch)
 
     def _matches(self, move: Move, name: str, payload: str) -> bool:

@@ -1,10 +1,11 @@
 """A step that runs one handler."""
 
 from queuety_async.values import codec
-from queuety_async.workflows.engine.definition import Done, Step, StepFailed, Work
-from queuety_async.workflows.engine.events import Event, JobEnded
+from queuety_async.workflows.engine.definition import StepFailed, Work
+from queuety_async.workflows.engine.events import JobEnded, RunEvent
 from queuety_async.workflows.engine.move import Move
 from queuety_async.workflows.engine.state import Patch, split
+from queuety_async.workflows.engine.step import Done, Step
 
 
 def output_of(move: Move, event: JobEnded) -> str:
@@ -25,5 +26,5 @@ class Task(Step, frozen=True, tag="task"):
     def enter(self, move: Move) -> None:
         move.start(self.work, "step")
 
-    def on(self, move: Move, event: Event) -> Done | None:
+    def on(self, move: Move, event: RunEvent) -> Done | None:
         return done_with(split(output_of(move, event))) if isinstance(event, JobEnded) else None

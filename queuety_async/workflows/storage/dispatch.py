@@ -1,7 +1,7 @@
 """Create runs."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -19,9 +19,11 @@ from queuety_async.workflows.engine.definition import Definition
 from queuety_async.workflows.engine.events import Start
 from queuety_async.workflows.engine.run import Run
 from queuety_async.workflows.storage import descendants
-from queuety_async.workflows.storage.commit import document
-from queuety_async.workflows.storage.planner import Definitions, Errand, plan
+from queuety_async.workflows.storage.commit import MovesDocument, document
+from queuety_async.workflows.storage.descendants import DispatchedRun, Parent
+from queuety_async.workflows.storage.planner import Definitions, MoveRequest, plan
 
+CREATE = "SELECT run_ids, are_new FROM queuety.create_runs($1)"
 PUBLISH = """
 INSERT INTO queuety.definitions
 SELECT * FROM jsonb_populate_recordset(NULL::queuety.definitions, $1::text::jsonb) ORDER BY hash
@@ -62,18 +64,38 @@ class RunCall(msgspec.Struct):
     progress: str = "{}"
     spend: int = 0
     trace: str | None = None
-    parent: tuple[int, int, list[int] | None] | None = None
-    """Its id, its root's, and its trees."""
+    parent: Parent | None = None
 
 
-def _shared_inserts(session: Session) -> Batcher[tuple[Registry, RunCall], int]:
+class NewRun(msgspec.Struct, omit_defaults=True, gc=False):
+    """The columns of a run that no move changes, as `queuety.new_run` reads them."""
+
+    definition: str
+    initial_state: str
+    idempotency_key: str | None = None
+    tags: dict[str, str] | None = None
+    trace: str | None = None
+    parent_id: int | None = None
+    root_id: int | None = None
+    inherited_trees: list[int] | None = None
+    inherited_spend: int | None = None
+    """What a fork's source had spent."""
+
+
+class Creation(msgspec.Struct):
+    """The argument of `queuety.create_runs`: the runs, and their first moves in the same order."""
+
+    runs: list[NewRun]
+    moves: MovesDocument
+
+
+def _shared_inserts(session: Session) -> Batcher[tuple[Registry, RunCall], DispatchedRun]:
     return Batcher(
         session, lambda items: _create(items[0][0], session.dedicated, [call for _, call in items])
     )
 
 
-async def dispatch_run(registry: Registry, call: RunCall) -> int:
-    """The run's id, negated if its idempotency key had one already."""
+async def dispatch_run(registry: Registry, call: RunCall) -> DispatchedRun:
     if call.key is not None or call.connection is not None or _parent_id(registry) is not None:
         # These may wait on a caller's transaction, so they share no insert.
         return (await dispatch_runs(registry, [call]))[0]
@@ -86,14 +108,16 @@ async def dispatch_run(registry: Registry, call: RunCall) -> int:
 
 async def dispatch_runs(
     registry: Registry, calls: Iterable[RunCall], connection: AnyConnection = None
-) -> list[int]:
+) -> list[DispatchedRun]:
     session = registry.db.session
     trace = registry.tracer and registry.tracer()
 
-    async def insert(link: Queries, chunk: list[RunCall]) -> Sequence[int]:
+    async def insert(queries: Queries, chunk: list[RunCall]) -> list[DispatchedRun]:
         await _prepare(session, {call.bundle for call in chunk})
         return await _create(
-            registry, link, [msgspec.structs.replace(call, trace=trace) for call in chunk] if trace else chunk
+            registry,
+            queries,
+            [msgspec.structs.replace(call, trace=trace) for call in chunk] if trace else chunk,
         )
 
     parent_id = _parent_id(registry)
@@ -103,17 +127,17 @@ async def dispatch_runs(
         return await all_or_none(session, calls, RunCall, connection, insert, _has_key)
 
     definitions = {call.bundle.definition.hash for call in calls}
-    root_id, trees, tags = await descendants.read_parent(session, parent_id, definitions)
-    parent = (parent_id, root_id, trees)
+    parent = await descendants.read_parent(session, parent_id, definitions)
     children = [
-        msgspec.structs.replace(call, parent=parent, tags=tags | (call.tags or {}) or None) for call in calls
+        msgspec.structs.replace(call, parent=parent, tags=parent.tags | (call.tags or {}) or None)
+        for call in calls
     ]
-    if not trees:
+    if not parent.trees:
         return await all_or_none(session, children, RunCall, connection, insert, _has_key)
     connection = children[0].connection if connection is None else connection
     create = partial(all_or_none, session, children, RunCall, connection, insert, _has_key)
     return await descendants.create_counted(
-        session, trees, [call.key for call in children], connection, create
+        session, parent.trees, [call.key for call in children], connection, create
     )
 
 
@@ -144,34 +168,29 @@ async def _prepare(session: Session, bundles: Iterable[Bundle]) -> None:
                     known.update(bundle.definitions)
 
 
-async def _create(registry: Registry, link: Queries, calls: list[RunCall]) -> Sequence[int]:
-    # A run under an ancestor's tree makes its first move on a worker, where the tree can refuse it.
-    errands = [
-        Errand(
-            0,
-            [] if call.parent and call.parent[2] else [Start()],
-            Run(0, 0, call.bundle.definition.hash, call.progress, call.payload),
+async def _create(registry: Registry, queries: Queries, calls: list[RunCall]) -> list[DispatchedRun]:
+    requests = [
+        MoveRequest(
+            None,
+            # A run in an ancestor's tree makes its first move on a worker, where the tree can refuse it.
+            [] if call.parent and call.parent.trees else [Start()],
+            Run(None, 0, call.bundle.definition.hash, call.progress, call.payload),
         )
         for call in calls
     ]
-    await plan(link, registry.db.session.part(Definitions), registry.guards, errands)
-    moves = [errand.decided() for errand in errands]
+    await plan(queries, registry.db.session.part(Definitions), registry.guards, requests)
+    moves = [request.decided() for request in requests]
     for move in moves:
         if move.progress.phase == "new":
             move.wake_in = 0
-    created = document(moves)
-    keys: list[dict[str, Any]] = []
-    for number, (call, run) in enumerate(zip(calls, created["runs"], strict=True), 1):
-        run.definition, run.initial_state = call.bundle.definition.hash, call.payload
-        if call.spend:
-            created.setdefault("spent", []).append((number, call.spend))
-        run.idempotency_key, run.tags, run.trace = call.key, call.tags, call.trace
-        if call.parent is not None:
-            run.parent_id, run.root_id, trees = call.parent
-            run.trees = trees or run.trees
-        if call.key is not None:
-            keys.append({"move": number, "key": call.key})
-    [(ids,)] = await link.fetch(
-        "SELECT queuety.create_runs($1)", codec.dump(created | ({"keys": keys} if keys else {}))
-    )
-    return list(ids)
+    creation = Creation([_new_run(call) for call in calls], document(moves))
+    [reply] = await queries.fetch(CREATE, codec.dump(creation))
+    return list(map(DispatchedRun, reply["run_ids"], reply["are_new"]))
+
+
+def _new_run(call: RunCall) -> NewRun:
+    run = NewRun(call.bundle.definition.hash, call.payload, call.key, call.tags, call.trace)
+    run.inherited_spend = call.spend or None
+    if (parent := call.parent) is not None:
+        run.parent_id, run.root_id, run.inherited_trees = parent.id, parent.root_id, parent.trees
+    return run

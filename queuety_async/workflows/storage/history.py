@@ -10,6 +10,7 @@ from queuety_async.store.connections import Queries
 from queuety_async.values import codec
 from queuety_async.values.units import whole
 from queuety_async.workflows.engine.definition import TREE_LIMITS, read_definition
+from queuety_async.workflows.engine.effects import ForkPoint
 from queuety_async.workflows.engine.run import Progress, read_progress
 from queuety_async.workflows.engine.state import split
 from queuety_async.workflows.status import RunStatus, TimelineEntry
@@ -41,26 +42,24 @@ READ_SIGNALS = """
 SELECT name, payload, idempotency_key, is_consumed, at FROM queuety.signals WHERE run_id = $1 ORDER BY number
 """
 
-_read_resume = msgspec.json.Decoder(tuple[int, int, int, dict[int, int] | None]).decode
 
-
-async def timeline(link: Queries, run_id: int) -> list[TimelineEntry]:
-    rows = await link.fetch(READ_TIMELINE, run_id)
+async def timeline(connection: Queries, run_id: int) -> list[TimelineEntry]:
+    rows = await connection.fetch(READ_TIMELINE, run_id)
     return [
         TimelineEntry(number, kind, step, at, detail, output and codec.decode(output))
         for number, kind, step, at, detail, output in rows
     ]
 
 
-async def state_at(link: Queries, run_id: int, number: int) -> str:
-    [run] = await link.fetch(READ_RUN, run_id)
-    return _replayed(run["initial_state"], await _entries_up_to(link, run_id, number))
+async def state_at(connection: Queries, run_id: int, number: int) -> str:
+    [run] = await connection.fetch(READ_RUN, run_id)
+    return _replayed(run["initial_state"], await _entries_up_to(connection, run_id, number))
 
 
-async def fork_at(link: Queries, run_id: int, number: int) -> RunCall:
+async def fork_at(connection: Queries, run_id: int, number: int) -> RunCall:
     """A run that starts where this one was after a transition, under the limits that it has now."""
-    [run] = await link.fetch(READ_RUN, run_id)
-    entries = await _entries_up_to(link, run_id, number)
+    [run] = await connection.fetch(READ_RUN, run_id)
+    entries = await _entries_up_to(connection, run_id, number)
     # A fork is the root of a tree of its own, so it can't lean on an ancestor's limits.
     limits = {
         budget: limit
@@ -70,11 +69,11 @@ async def fork_at(link: Queries, run_id: int, number: int) -> RunCall:
     progress, spend = Progress(limits=limits or None), 0
     if entries:
         last = entries[-1]
-        progress.transitions = last["transition"]
-        progress.position, progress.cost_units, progress.started_workflows, progress.loops = _read_resume(
-            last["resume"]
+        point = msgspec.json.decode(last["resume"], type=ForkPoint)
+        progress = msgspec.structs.replace(
+            progress, transitions=last["transition"], **msgspec.structs.asdict(point)
         )
-        [(spend,)] = await link.fetch(READ_SPEND, run_id, last["at"])
+        [(spend,)] = await connection.fetch(READ_SPEND, run_id, last["at"])
     return RunCall(
         Bundle(read_definition(run["document"])),
         _replayed(run["initial_state"], entries),
@@ -84,9 +83,9 @@ async def fork_at(link: Queries, run_id: int, number: int) -> RunCall:
     )
 
 
-async def _entries_up_to(link: Queries, run_id: int, number: int) -> list[Any]:
+async def _entries_up_to(connection: Queries, run_id: int, number: int) -> list[Any]:
     number = whole(number, "the transition's number", minimum=0, maximum=2**31 - 1)
-    entries = await link.fetch(READ_PATCHES, run_id, number)
+    entries = await connection.fetch(READ_PATCHES, run_id, number)
     if number and not entries:
         raise NotFound(f"Run {run_id} has made no transition {number}. Its timeline numbers them.")
     return entries
@@ -101,15 +100,15 @@ def _replayed(initial_state: str, entries: list[Any]) -> str:
     return codec.dump(state)
 
 
-async def export(link: Queries, status: RunStatus) -> dict[str, Any]:
-    [run] = await link.fetch(READ_RUN, status.id)
-    signals = await link.fetch(READ_SIGNALS, status.id)
-    artifacts = await link.fetch(READ_ARTIFACTS, status.id, "run_artifact")
+async def export(connection: Queries, status: RunStatus) -> dict[str, Any]:
+    [run] = await connection.fetch(READ_RUN, status.id)
+    signals = await connection.fetch(READ_SIGNALS, status.id)
+    artifacts = await connection.fetch(READ_ARTIFACTS, status.id, "run_artifact")
     document = {
         "format": EXPORT_FORMAT,
         **msgspec.structs.asdict(status),
         "definition": msgspec.Raw(run["document"]),
-        "history": await timeline(link, status.id),
+        "history": await timeline(connection, status.id),
         "signals": [dict(signal, payload=msgspec.Raw(signal["payload"])) for signal in signals],
         "artifacts": {name: msgspec.Raw(value) for name, value in artifacts},
     }

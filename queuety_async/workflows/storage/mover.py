@@ -1,104 +1,111 @@
-"""Move one run from outside a worker's exchange: a signal, a cancel, or a handler's transaction."""
+"""Move runs from outside a worker's loop: for a signal, a cancel, or a handler's transaction."""
 
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 import asyncpg
+import msgspec
 
 from queuety_async.errors import NotFound
 from queuety_async.jobs.handler import Registry
-from queuety_async.store.connections import SchemaConnection
+from queuety_async.store.connections import Queries, SchemaConnection
 from queuety_async.store.database import AnyConnection
 from queuety_async.values import codec
-from queuety_async.workflows.engine.events import Event
+from queuety_async.workflows.engine.events import RunEvent
 from queuety_async.workflows.engine.move import Move
 from queuety_async.workflows.engine.run import Run
-from queuety_async.workflows.storage.commit import document, is_idle
+from queuety_async.workflows.storage.commit import MovesDocument, document, is_idle
 from queuety_async.workflows.storage.descendants import note_hold
-from queuety_async.workflows.storage.planner import Definitions, Errand, plan
+from queuety_async.workflows.storage.planner import Definitions, MoveRequest, plan
 
 LOCK = "SELECT queuety.lock_run($1)"
-COMMIT = "SELECT ids, woken FROM queuety.commit_alone($1, $2)"
+COMMIT = "SELECT run_ids, woken FROM queuety.commit_alone($1, $2)"
 BATCH = 500
 
 
+class Committed(msgspec.Struct):
+    """The reply of `queuety.commit_moves`."""
+
+    run_ids: Sequence[int | None]
+    """For each move, its run's id, or `None` if the move was refused."""
+    woken: list[int]
+    """The other runs that now have something to handle."""
+
+
+class Moved(msgspec.Struct):
+    move: Move
+    woken: list[int]
+
+
+async def commit(connection: Queries, moves: MovesDocument, *, may_wait: bool) -> Committed:
+    [row] = await connection.fetch(COMMIT, codec.dump(moves), may_wait)
+    return Committed(row["run_ids"], row["woken"] or [])
+
+
 async def move_run(
-    registry: Registry,
-    run_id: int,
-    event: Event,
-    *,
-    is_machine: bool,
-    connection: AnyConnection = None,
-    **wants: Any,
+    registry: Registry, run_id: int, event: RunEvent, *, is_machine: bool, connection: AnyConnection = None
 ) -> list[int]:
-    """Commit the move that `event` makes, and return the other runs that it gave something to see to."""
-    async with registry.db.session.borrow(connection) as link:
+    """Commit the move that `event` makes, and return the other runs that it gave something to handle."""
+    async with registry.db.session.borrow(connection) as borrowed:
         # In a caller's transaction, a deadlock is theirs to handle.
-        passing = () if link.connection.is_in_transaction() else (asyncpg.DeadlockDetectedError,)
-        with suppress(*passing):
-            # A first try takes no lock, and so no BEGIN. Only a busy run needs its turn.
-            if (
-                moved := await _try(registry, link, Errand(run_id, [event], **wants), is_machine)
-            ) is not None:
-                return moved[1]
+        retried = () if borrowed.connection.is_in_transaction() else (asyncpg.DeadlockDetectedError,)
+        with suppress(*retried):
+            # The first try takes no lock, and so needs no BEGIN. Only a busy run is locked first.
+            if moved := await _try(registry, borrowed, MoveRequest(run_id, [event]), is_machine):
+                return moved.woken
         while True:
-            with suppress(*passing):
-                async with link.transaction():
-                    return (await _take_turn(registry, link, run_id, event, is_machine, wants))[1]
+            with suppress(*retried):
+                async with borrowed.transaction():
+                    return (await _move_under_lock(registry, borrowed, run_id, event, is_machine)).woken
 
 
 async def move_within(
-    registry: Registry, link: SchemaConnection, run_id: int, event: Event, known: Run | None
+    registry: Registry, connection: SchemaConnection, run_id: int, event: RunEvent, known: Run | None
 ) -> Move:
     """Make the move in an open transaction: from the `known` revision, or else under the run's lock."""
-    if known is not None and (moved := await _try(registry, link, Errand(run_id, [event], known), None)):
-        return moved[0]
-    return (await _take_turn(registry, link, run_id, event, None, {}))[0]
+    moved = known and await _try(registry, connection, MoveRequest(run_id, [event], known), None)
+    return (moved or await _move_under_lock(registry, connection, run_id, event, None)).move
 
 
-async def _take_turn(
-    registry: Registry,
-    link: SchemaConnection,
-    run_id: int,
-    event: Event,
-    is_machine: bool | None,
-    wants: dict[str, Any],
-) -> tuple[Move, list[int]]:
-    await link.fetch(LOCK, run_id)
-    while (moved := await _try(registry, link, Errand(run_id, [event], **wants), is_machine)) is None:
+async def _move_under_lock(
+    registry: Registry, connection: SchemaConnection, run_id: int, event: RunEvent, is_machine: bool | None
+) -> Moved:
+    await connection.fetch(LOCK, run_id)
+    while (moved := await _try(registry, connection, MoveRequest(run_id, [event]), is_machine)) is None:
         pass  # a tree filled up, or the deadline passed, since the run was loaded
     return moved
 
 
 async def _try(
-    registry: Registry, link: SchemaConnection, errand: Errand, is_machine: bool | None
-) -> tuple[Move, list[int]] | None:
+    registry: Registry, connection: SchemaConnection, request: MoveRequest, is_machine: bool | None
+) -> Moved | None:
+    """`None` if the database refused the move. `is_machine` is what a caller's handle takes the run for."""
     definitions = registry.db.session.part(Definitions)
-    await plan(link, definitions, registry.guards, [errand])
-    definition = errand.run and definitions.get(errand.run.definition)
+    await plan(connection, definitions, registry.guards, [request])
+    definition = request.run and definitions.get(request.run.definition)
     if definition and is_machine is not None and definition.is_machine != is_machine:
         raise NotFound(
-            f"{errand.run_id} is the id of a {'machine' if definition.is_machine else 'workflow run'}."
+            f"{request.run_id} is the id of a {'machine' if definition.is_machine else 'workflow run'}."
         )
-    move = errand.decided()
+    move = request.decided()
     if is_idle(move):
-        return move, []
-    changes = document([move])
-    [(ids, woken)] = await link.fetch(COMMIT, codec.dump(changes), True)
-    if "tree_uses" in changes and move.run.trees and is_machine is not None:  # nothing follows a completion
-        await note_hold(link, move.run.trees)
-    return (move, woken or []) if ids[0] else None
+        return Moved(move, [])
+    moves = document([move])
+    committed = await commit(connection, moves, may_wait=True)
+    # A job's completion is the last thing in its transaction, so only a handle's move needs this note.
+    if moves.tree_uses and is_machine is not None:
+        await note_hold(connection, moves.tree_uses[0].trees)
+    return Moved(move, committed.woken) if request.run_id in committed.run_ids else None
 
 
-async def follow(registry: Registry, run_ids: list[int]) -> None:
-    """See to runs that a move woke, and to those that they wake. Workers get to any that are busy."""
+async def move_woken_runs(registry: Registry, run_ids: list[int]) -> None:
+    """Move the runs that a move woke, and those that they wake. Any that are busy are left to workers."""
     session = registry.db.session
     waiting = set(run_ids)
     while waiting:
-        errands = [Errand(id, []) for id in sorted(waiting.pop() for _ in range(min(BATCH, len(waiting))))]
-        await plan(session, session.part(Definitions), registry.guards, errands)
-        moves: list[Move] = [errand.move for errand in errands if errand.move and not is_idle(errand.move)]
-        if moves:
+        batch = sorted(waiting.pop() for _ in range(min(BATCH, len(waiting))))
+        requests = [MoveRequest(id, []) for id in batch]
+        await plan(session, session.part(Definitions), registry.guards, requests)
+        if moves := [request.move for request in requests if request.move and not is_idle(request.move)]:
             with suppress(asyncpg.DeadlockDetectedError):
-                [(_, woken)] = await session.fetch(COMMIT, codec.dump(document(moves)), True)
-                waiting.update(woken or ())
+                waiting.update((await commit(session, document(moves), may_wait=True)).woken)

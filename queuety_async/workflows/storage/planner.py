@@ -1,21 +1,25 @@
 """Load what moves need, and decide them."""
 
 from collections.abc import Sequence
-from typing import Any
+
+import msgspec
 
 from queuety_async.errors import NotFound
 from queuety_async.store.connections import Queries
 from queuety_async.store.database import Session
 from queuety_async.values import codec
 from queuety_async.workflows.engine.definition import Definition, read_definition
-from queuety_async.workflows.engine.events import Event, JobEnded
-from queuety_async.workflows.engine.first_moves import give_head_start
+from queuety_async.workflows.engine.events import JobEnded, RunEvent, Signal
+from queuety_async.workflows.engine.first_moves import add_first_moves
 from queuety_async.workflows.engine.move import Guards, Move
-from queuety_async.workflows.engine.run import Missing, Run, read_facts
+from queuety_async.workflows.engine.run import NO_NEEDS, Missing, Needs, Run, read_facts
 from queuety_async.workflows.engine.transition import transition
 
 LOAD = "SELECT * FROM queuety.load_runs($1)"
-DRAW_IDS = "SELECT array_agg(nextval('queuety.run_ids')) FROM generate_series(1, $1::integer)"
+DRAW_IDS = """
+SELECT array_agg(nextval('queuety.run_ids')) FROM generate_series(1, $1::integer)
+WHERE (SELECT queuety.make_ids_safe())
+"""
 READ_DEFINITIONS = "SELECT hash, document FROM queuety.definitions WHERE hash = ANY ($1::text[])"
 MOST_DEFINITIONS = 2000
 
@@ -31,17 +35,40 @@ class Definitions(dict[str, Definition]):
             self.clear()
 
 
-class Errand:
-    """Events for one run. After planning it has a `move`, or else an `error`."""
+class LoadRequest(msgspec.Struct, omit_defaults=True):
+    """One run for `queuety.load_runs`. The claims of `job_ids` come back as `Facts.live_claims`."""
 
-    __slots__ = ("error", "events", "is_stale", "move", "run", "run_id", "spare_ids", "stale_events", "wants")
+    id: int | None
+    job_ids: list[int] = []
+    needs: Needs = NO_NEEDS
 
-    def __init__(self, run_id: int, events: list[Event], run: Run | None = None, **wants: Any) -> None:
+
+class MoveRequest:
+    """Events for one run. After `plan` it has a `move`, or else an `error`.
+
+    Given a `run`, it is first decided from that revision, with no load. A run that is not stored has no id.
+    """
+
+    __slots__ = (
+        "error",
+        "events",
+        "move",
+        "must_load",
+        "needs",
+        "run",
+        "run_id",
+        "spare_ids",
+        "stale_events",
+    )
+
+    def __init__(
+        self, run_id: int | None, events: list[RunEvent], run: Run | None = None, needs: Needs = NO_NEEDS
+    ) -> None:
         self.run_id = run_id
         self.events = events
         self.run = run
-        self.wants = wants
-        self.is_stale = run is None
+        self.needs = needs
+        self.must_load = run is None
         self.spare_ids: list[int] = []
         self.stale_events: list[JobEnded] = []
         """Outcomes of jobs that turned out to be cancelled or taken back."""
@@ -50,17 +77,17 @@ class Errand:
 
     def decide(self, definitions: Definitions, guards: Guards) -> bool:
         """Decide with what is loaded. False if that is too little."""
-        if self.run is None or self.is_stale or self.run.definition not in definitions:
+        if self.run is None or self.must_load or self.run.definition not in definitions:
             return False
         try:
             self.move = transition(
                 definitions[self.run.definition], self.run, self.events, guards, self.spare_ids
             )
             if self.move.effects:
-                give_head_start(self.move, definitions)
+                add_first_moves(self.move, definitions)
         except Missing as missing:
-            self.wants |= missing.wants
-            self.is_stale = "ids" not in missing.wants
+            self.needs = self.needs.plus(missing.needs)
+            self.must_load = not missing.needs.new_ids
             return False
         except Exception as error:
             self.error = error
@@ -72,12 +99,17 @@ class Errand:
             raise self.error
         return self.move
 
-    def request(self) -> dict[str, Any]:
-        jobs = [event.outcome.id for event in self.events if isinstance(event, JobEnded)]
-        return {"id": self.run_id, "jobs": jobs or None, **self.wants}
+    def load_request(self) -> LoadRequest:
+        request = LoadRequest(self.run_id, needs=self.needs)
+        for event in self.events:
+            if isinstance(event, JobEnded):
+                request.job_ids.append(event.outcome.id)
+            elif isinstance(event, Signal) and event.key is not None:
+                request.needs = msgspec.structs.replace(self.needs, signal_key=event.key)
+        return request
 
     def loaded(self, run: Run) -> None:
-        self.run, self.is_stale = run, False
+        self.run, self.must_load = run, False
         if (claims := run.facts.live_claims) is not None:
             live = []
             for event in self.events:
@@ -89,67 +121,71 @@ class Errand:
 
 
 async def plan(
-    link: Queries,
+    connection: Queries,
     definitions: Definitions,
     guards: Guards,
-    errands: Sequence[Errand],
+    requests: Sequence[MoveRequest],
     *,
-    is_light: bool = False,
+    skips_large_states: bool = False,
 ) -> None:
-    """With `is_light`, an errand that needs a large state is left undecided."""
-    undecided = [
-        errand for errand in errands if errand.move is None and not errand.decide(definitions, guards)
-    ]
+    """Decide each request, loading what it lacks. The requests share each round of loading.
+
+    With `skips_large_states`, a request that needs a large state is left undecided.
+    """
+    undecided = [each for each in requests if each.move is None and not each.decide(definitions, guards)]
     while undecided:
-        await _load(link, [errand for errand in undecided if errand.is_stale])
-        await _draw_ids(link, undecided)
-        undecided = [errand for errand in undecided if errand.error is None]
+        await _load(connection, [each for each in undecided if each.must_load])
+        await _draw_ids(connection, undecided)
+        undecided = [each for each in undecided if each.error is None]
         definitions.make_room()
-        await _load_definitions(link, definitions, undecided)
+        await _load_definitions(connection, definitions, undecided)
         undecided = [
-            errand for errand in undecided if errand.error is None and not errand.decide(definitions, guards)
+            each for each in undecided if each.error is None and not each.decide(definitions, guards)
         ]
-        if is_light:
-            undecided = [errand for errand in undecided if "state" not in errand.wants]
+        if skips_large_states:
+            undecided = [each for each in undecided if not each.needs.state]
 
 
-async def _load(link: Queries, errands: list[Errand]) -> None:
-    if errands:
-        rows = {
-            row[0]: row
-            for row in await link.fetch(LOAD, codec.dump([errand.request() for errand in errands]))
-        }
-        for errand in errands:
-            if (row := rows.get(errand.run_id)) is None:
-                errand.error = NotFound(
-                    f"There is no run {errand.run_id}. It may be purged, or its transaction not committed."
-                )
-            else:
-                errand.loaded(Run(row[0], row[1], row[2], row[3], row[4], row[5], row[6], read_facts(row[7])))
+async def _load(connection: Queries, requests: list[MoveRequest]) -> None:
+    if not requests:
+        return
+    rows = await connection.fetch(LOAD, codec.dump([request.load_request() for request in requests]))
+    by_id = {row["id"]: row for row in rows}
+    for request in requests:
+        if (row := by_id.get(request.run_id)) is None:
+            request.error = NotFound(
+                f"There is no run {request.run_id}. It may be purged, or its transaction not committed."
+            )
+        else:
+            run = Run(**row)
+            run.facts = read_facts(row["facts"])
+            request.loaded(run)
 
 
-async def _draw_ids(link: Queries, errands: list[Errand]) -> None:
+async def _draw_ids(connection: Queries, requests: list[MoveRequest]) -> None:
     lacking = [
-        (errand, count)
-        for errand in errands
-        if (count := errand.wants.get("ids", 0) - len(errand.spare_ids)) > 0
+        (request, count)
+        for request in requests
+        if (count := request.needs.new_ids - len(request.spare_ids)) > 0
     ]
     if lacking:
-        [(ids,)] = await link.fetch(DRAW_IDS, sum(count for _, count in lacking))
+        [(ids,)] = await connection.fetch(DRAW_IDS, sum(count for _, count in lacking))
         start = 0
-        for errand, count in lacking:
-            errand.spare_ids += ids[start : start + count]
+        for request, count in lacking:
+            request.spare_ids += ids[start : start + count]
             start += count
 
 
-async def _load_definitions(link: Queries, definitions: Definitions, errands: list[Errand]) -> None:
-    hashes = {errand.run.definition for errand in errands if errand.run is not None}
+async def _load_definitions(
+    connection: Queries, definitions: Definitions, requests: list[MoveRequest]
+) -> None:
+    hashes = {request.run.definition for request in requests if request.run is not None}
     if unknown := hashes - definitions.keys():
-        documents = dict(await link.fetch(READ_DEFINITIONS, list(unknown)))
+        documents = dict(await connection.fetch(READ_DEFINITIONS, list(unknown)))
         for hash in unknown:
             try:
                 definitions[hash] = read_definition(documents[hash])
             except Exception as error:
-                for errand in errands:
-                    if errand.run is not None and errand.run.definition == hash:
-                        errand.error = error
+                for request in requests:
+                    if request.run is not None and request.run.definition == hash:
+                        request.error = error

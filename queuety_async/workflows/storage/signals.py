@@ -8,14 +8,13 @@ import asyncpg
 from queuety_async.jobs.handler import Registry
 from queuety_async.store.batcher import Batcher
 from queuety_async.store.database import Session
-from queuety_async.values import codec
 from queuety_async.workflows.engine.events import Signal
 from queuety_async.workflows.storage.commit import document, is_idle
-from queuety_async.workflows.storage.mover import COMMIT
-from queuety_async.workflows.storage.planner import Definitions, Errand, plan
+from queuety_async.workflows.storage.mover import commit
+from queuety_async.workflows.storage.planner import Definitions, MoveRequest, plan
 
 
-class _Request(NamedTuple):
+class _Sending(NamedTuple):
     registry: Registry
     run_id: int
     signal: Signal
@@ -25,31 +24,36 @@ class _Request(NamedTuple):
 async def try_shared(registry: Registry, run_id: int, signal: Signal, is_machine: bool) -> bool:
     """False if nothing was stored, because the signal is refused, or would hold up the others.
 
-    Its sender then makes the move alone, and gets the error or waits its turn.
+    Its sender then makes the move alone, and gets the error or waits for the run's lock.
     """
-    request = _Request(registry, run_id, signal, is_machine)
-    return await registry.db.session.part(_batcher).submit(request, len(signal.payload))
+    sending = _Sending(registry, run_id, signal, is_machine)
+    return await registry.db.session.part(_batcher).submit(sending, len(signal.payload))
 
 
-def _batcher(session: Session) -> Batcher[_Request, bool]:
-    return Batcher(session, lambda requests: _send(session, requests))
+def _batcher(session: Session) -> Batcher[_Sending, bool]:
+    return Batcher(session, lambda sendings: _send(session, sendings))
 
 
-async def _send(session: Session, requests: list[_Request]) -> list[bool]:
-    definitions = session.part(Definitions)
-    firsts = {request.run_id: request for request in reversed(requests)}
-    errands = [Errand(id, [firsts[id].signal], key=firsts[id].signal.key) for id in sorted(firsts)]
-    await plan(session.dedicated, definitions, requests[0].registry.guards, errands, is_light=True)
+async def _send(session: Session, sendings: list[_Sending]) -> list[bool]:
+    """Only the first signal to each run is tried, since a run makes one move in a commit."""
+    firsts = {sending.run_id: sending for sending in reversed(sendings)}
+    requests = {id: MoveRequest(id, [firsts[id].signal]) for id in sorted(firsts)}
+    await plan(
+        session.dedicated,
+        session.part(Definitions),
+        sendings[0].registry.guards,
+        list(requests.values()),
+        skips_large_states=True,
+    )
     moves = [
         move
-        for errand in errands
-        if (move := errand.move) is not None
-        and move.definition.is_machine == firsts[errand.run_id].is_machine
+        for id, request in requests.items()
+        if (move := request.move) is not None
+        and move.definition.is_machine == firsts[id].is_machine
         and not is_idle(move)
     ]
-    moved: set[int] = set()
+    moved: set[int | None] = set()
     if moves:
         with suppress(asyncpg.DeadlockDetectedError):
-            [(ids, _)] = await session.dedicated.fetch(COMMIT, codec.dump(document(moves)), False)
-            moved.update(ids)
-    return [request.run_id in moved and request is firsts[request.run_id] for request in requests]
+            moved.update((await commit(session.dedicated, document(moves), may_wait=False)).run_ids)
+    return [sending.run_id in moved and sending is firsts[sending.run_id] for sending in sendings]

@@ -52,9 +52,9 @@ BEGIN
     IF NOT queuety.holds_claim(job_id, job_claim) THEN
         RETURN false;
     END IF;
-    -- The handler's older snapshot may hide a dependent, so promote_jobs looks again. Run 0 stands for it.
+    -- The handler's older snapshot may hide a dependent, so promote_jobs looks again after the commit.
     IF current_setting('transaction_isolation') <> 'read committed' THEN
-        INSERT INTO queuety.inbox (run_id, kind, other_id) VALUES (0, 'nudge', job_id);
+        INSERT INTO queuety.jobs_to_recheck VALUES (job_id) ON CONFLICT DO NOTHING;
     END IF;
     RETURN queuety.finish_jobs(ARRAY[job_id], ARRAY[job_claim], NULL, ARRAY[result], NULL, NULL) = 1;
 END $$;

@@ -12,11 +12,12 @@ DECLARE
     v_places bigint[];
     v_first bigint;
 BEGIN
-    WITH nudges AS (
-        DELETE FROM queuety.inbox WHERE ctid = ANY (ARRAY(SELECT ctid FROM queuety.inbox WHERE run_id = 0 FOR UPDATE SKIP LOCKED))
-        RETURNING other_id
+    WITH rechecked AS (
+        DELETE FROM queuety.jobs_to_recheck
+        WHERE job_id = ANY (ARRAY(SELECT job_id FROM queuety.jobs_to_recheck ORDER BY job_id FOR UPDATE SKIP LOCKED))
+        RETURNING job_id
     )
-    SELECT array_agg(other_id) INTO v_completed FROM nudges;
+    SELECT array_agg(job_id) INTO v_completed FROM rechecked;
     IF v_completed IS NOT NULL THEN
         UPDATE queuety.jobs SET status = 'scheduled' WHERE after_id = ANY (v_completed) AND status = 'blocked';
     END IF;

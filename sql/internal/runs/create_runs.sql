@@ -1,45 +1,58 @@
--- Creates runs with their first moves, and returns their ids in order. An id is negated where the run's
--- idempotency key was taken: it is then the first run's, and nothing was created.
-CREATE FUNCTION queuety.create_runs(document text)
-RETURNS bigint[] LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off
+-- The columns of a run that no move changes: NewRun in storage/dispatch.py.
+CREATE TYPE queuety.new_run AS (
+    definition text, initial_state text, idempotency_key text, tags jsonb, trace text,
+    parent_id bigint, root_id bigint, inherited_trees bigint[], inherited_spend bigint
+);
+
+-- Creates runs with their first moves. `creation` is a Creation (storage/dispatch.py). Returns each run's id,
+-- and whether it is new. Where an idempotency key was taken, the id is that of the run which took it.
+-- The plans are pinned as in commit_alone.
+CREATE FUNCTION queuety.create_runs(creation text, OUT run_ids bigint[], OUT are_new boolean[])
+LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off
 SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     v_now timestamptz := queuety.now();
-    v_moves jsonb := document::jsonb;
-    v_ids bigint[] := ARRAY(SELECT nextval('queuety.run_ids') FROM generate_series(1, jsonb_array_length(v_moves -> 'runs')));
-    v_answers bigint[] := v_ids;
-    v_key record;
+    v_creation jsonb := creation::jsonb;
+    v_runs jsonb := v_creation -> 'runs';
+    v_moves jsonb := v_creation -> 'moves';
+    v_is_safe boolean := queuety.make_ids_safe();
+    -- NULL for a run that is not created.
+    v_new_ids bigint[] := ARRAY(SELECT nextval('queuety.run_ids') FROM generate_series(1, jsonb_array_length(v_runs)));
+    v_keyed record;
+    v_stored record;
 BEGIN
-    IF v_moves ? 'keys' THEN
-        -- In order, so that two batches with the same keys can't deadlock.
-        FOR v_key IN SELECT * FROM jsonb_to_recordset(v_moves -> 'keys') AS k (move integer, key text) ORDER BY key, move LOOP
-            INSERT INTO queuety.workflow_dispatch_keys VALUES (v_key.key, v_ids[v_key.move]) ON CONFLICT DO NOTHING;
+    run_ids := v_new_ids;
+    are_new := array_fill(true, ARRAY[cardinality(run_ids)]);
+    IF v_runs @? '$[*].idempotency_key' THEN
+        -- Keys are taken in order, so that two batches with the same keys can't deadlock.
+        FOR v_keyed IN
+            SELECT run ->> 'idempotency_key' AS key, move FROM jsonb_array_elements(v_runs) WITH ORDINALITY AS each (run, move)
+            WHERE run ? 'idempotency_key' ORDER BY key, move
+        LOOP
+            INSERT INTO queuety.workflow_dispatch_keys VALUES (v_keyed.key, run_ids[v_keyed.move]) ON CONFLICT DO NOTHING;
             CONTINUE WHEN FOUND;
-            v_ids[v_key.move] := 0;
-            v_answers[v_key.move] := -(SELECT workflow_id FROM queuety.workflow_dispatch_keys WHERE idempotency_key = v_key.key);
+            v_new_ids[v_keyed.move] := NULL;
+            are_new[v_keyed.move] := false;
+            run_ids[v_keyed.move] := (SELECT workflow_id FROM queuety.workflow_dispatch_keys WHERE idempotency_key = v_keyed.key);
         END LOOP;
     END IF;
 
     INSERT INTO queuety.runs (
         id, created_at, updated_at, definition, status, progress, initial_state, state, step_name, finished_at,
         wake_at, deadline_at, trees, error, idempotency_key, tags, trace, parent_id, root_id)
-    SELECT v_ids[k], v_now, v_now, definition, status, progress, initial_state, state, step_name,
-        CASE WHEN has_ended THEN v_now END, queuety.timer(v_now, wake_in), queuety.timer(v_now, deadline_in),
-        trees, error, idempotency_key, tags, trace, parent_id, root_id
-    FROM ROWS FROM (jsonb_to_recordset(v_moves -> 'runs') AS (
-        definition text, status text, progress text, initial_state text, state text, step_name text,
-        has_ended boolean, wake_in double precision, deadline_in double precision, trees bigint[], error text,
-        idempotency_key text, tags jsonb, trace text, parent_id bigint, root_id bigint
-    )) WITH ORDINALITY AS given (
-        definition, status, progress, initial_state, state, step_name, has_ended, wake_in, deadline_in, trees,
-        error, idempotency_key, tags, trace, parent_id, root_id, k)
-    WHERE v_ids[k] <> 0;
+    SELECT v_new_ids[ordinality], v_now, v_now, definition, status, progress, initial_state, state, step_name,
+        CASE WHEN has_ended THEN v_now END, v_now + wake_in * interval '1 second', v_now + deadline_in * interval '1 second',
+        coalesce(inherited_trees, trees), error, idempotency_key, tags, trace, parent_id, root_id
+    FROM ROWS FROM (
+        jsonb_populate_recordset(NULL::queuety.new_run, v_runs),
+        jsonb_populate_recordset(NULL::queuety.run_change, v_moves -> 'runs')
+    ) WITH ORDINALITY
+    WHERE v_new_ids[ordinality] IS NOT NULL;
 
-    -- A fork starts with what its source had spent.
-    IF v_moves ? 'spent' THEN
-        INSERT INTO queuety.meters SELECT v_ids[(s ->> 0)::integer], (s ->> 1)::bigint
-        FROM jsonb_array_elements(v_moves -> 'spent') AS s;
+    IF v_runs @? '$[*].inherited_spend' THEN
+        INSERT INTO queuety.meters (id, spend)
+        SELECT v_new_ids[ordinality], inherited_spend FROM jsonb_populate_recordset(NULL::queuety.new_run, v_runs) WITH ORDINALITY
+        WHERE inherited_spend IS NOT NULL AND v_new_ids[ordinality] IS NOT NULL;
     END IF;
-    PERFORM queuety.apply_effects(v_moves, v_ids, v_now, false);
-    RETURN v_answers;
+    v_stored := queuety.store_moves(v_moves, v_new_ids, v_now, false);
 END $$;

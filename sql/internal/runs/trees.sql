@@ -1,38 +1,98 @@
--- Counts use against trees, all or none. Returns NULL, or what stopped it: [budget, limit, needed], or
--- [] if a row was locked and `waits` is false. Use that goes down always fits.
+-- A tree is a run with tree limits, together with all its descendants. Its row holds the limits and the counters.
+
+-- `tree` is a Tree (engine/run.py). Its spend begins at the run's own, which a fork has inherited.
+CREATE FUNCTION queuety.create_tree(run bigint, tree jsonb)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO queuety.trees (
+        id, run_id, root_id, max_tree_cost_units, max_tree_spend, max_tree_workflows, cost_units, held_units, workflows)
+    SELECT t.id, run, coalesce(r.root_id, run), t.max_tree_cost_units, t.max_tree_spend, t.max_tree_workflows,
+        t.cost_units, t.held_units, t.workflows
+    FROM jsonb_populate_record(NULL::queuety.trees, tree) AS t, queuety.runs AS r WHERE r.id = run;
+    INSERT INTO queuety.meters (id, spend)
+    VALUES ((tree -> 'id')::bigint, coalesce((SELECT spend FROM queuety.meters WHERE id = run), 0));
+END $$;
+
+-- Changes the limits that `limits` names, and keeps the others.
+CREATE FUNCTION queuety.limit_tree(tree_id bigint, limits jsonb)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE queuety.trees AS t SET (max_tree_cost_units, max_tree_spend, max_tree_workflows) = (
+        SELECT n.max_tree_cost_units, n.max_tree_spend, n.max_tree_workflows FROM jsonb_populate_record(t, limits) AS n)
+    WHERE id = tree_id;
+END $$;
+
+-- If a limit refused the count, the other fields name it. If a tree was only locked, they are NULL.
+CREATE TYPE queuety.tree_count AS (is_counted boolean, budget text, allowed bigint, needed numeric);
+
+-- Adds to the counters of trees, all or none. A counter that goes down always fits.
 CREATE FUNCTION queuety.count_in_trees(
-    ids bigint[], more_cost bigint, more_held bigint, more_workflows bigint,
-    is_checked boolean, waits boolean
-) RETURNS json LANGUAGE plpgsql AS $$
+    tree_ids bigint[], more_cost bigint, more_held bigint, more_workflows bigint, may_wait boolean
+) RETURNS queuety.tree_count LANGUAGE plpgsql AS $$
 DECLARE
     v_id bigint;
-    v queuety.trees;
+    v_tree queuety.trees;
+    v_cost numeric;
 BEGIN
     -- An ancestor's id is lower, so every caller locks in the same order.
-    FOREACH v_id IN ARRAY ids LOOP
-        IF waits THEN
-            SELECT * INTO v FROM queuety.trees WHERE id = v_id FOR NO KEY UPDATE;
+    FOREACH v_id IN ARRAY tree_ids LOOP
+        IF may_wait THEN
+            SELECT * INTO v_tree FROM queuety.trees WHERE id = v_id FOR NO KEY UPDATE;
         ELSE
-            SELECT * INTO v FROM queuety.trees WHERE id = v_id FOR NO KEY UPDATE SKIP LOCKED;
+            SELECT * INTO v_tree FROM queuety.trees WHERE id = v_id FOR NO KEY UPDATE SKIP LOCKED;
             IF NOT FOUND THEN
-                RETURN '[]';
+                RETURN (false, NULL, NULL, NULL)::queuety.tree_count;
             END IF;
         END IF;
-        CONTINUE WHEN NOT is_checked;
-        IF more_cost + more_held > 0 AND v.cost_units::numeric + v.held_units + more_cost + more_held > v.max_tree_cost_units THEN
-            RETURN json_build_array('max_tree_cost_units', v.max_tree_cost_units, v.cost_units::numeric + v.held_units + more_cost + more_held);
-        ELSIF more_workflows > 0 AND v.workflows + more_workflows > v.max_tree_workflows THEN
-            RETURN json_build_array('max_tree_workflows', v.max_tree_workflows, v.workflows + more_workflows);
+        v_cost := v_tree.cost_units::numeric + v_tree.held_units + more_cost + more_held;
+        IF more_cost + more_held > 0 AND v_cost > v_tree.max_tree_cost_units THEN
+            RETURN (false, 'max_tree_cost_units', v_tree.max_tree_cost_units, v_cost)::queuety.tree_count;
+        ELSIF more_workflows > 0 AND v_tree.workflows + more_workflows > v_tree.max_tree_workflows THEN
+            RETURN (false, 'max_tree_workflows', v_tree.max_tree_workflows, v_tree.workflows + more_workflows)::queuety.tree_count;
         END IF;
     END LOOP;
     UPDATE queuety.trees SET cost_units = cost_units + more_cost, held_units = held_units + more_held,
         workflows = workflows + more_workflows
-    WHERE id = ANY (ids);
-    RETURN NULL;
+    WHERE id = ANY (tree_ids);
+    RETURN (true, NULL, NULL, NULL)::queuety.tree_count;
+END $$;
+
+-- `uses` is a list of TreeUse (storage/commit.py). Returns `run_ids` with NULL for the moves that were not counted.
+CREATE FUNCTION queuety.count_moves_in_trees(uses jsonb, run_ids bigint[], may_wait boolean)
+RETURNS bigint[] LANGUAGE plpgsql AS $$
+DECLARE
+    v_use record;
+BEGIN
+    FOR v_use IN
+        SELECT * FROM jsonb_to_recordset(uses) AS use (move integer, trees bigint[], cost_units bigint, held_units bigint, workflows bigint)
+    LOOP
+        CONTINUE WHEN run_ids[v_use.move] IS NULL;
+        IF NOT (queuety.count_in_trees(v_use.trees, v_use.cost_units, v_use.held_units, v_use.workflows, may_wait)).is_counted THEN
+            run_ids[v_use.move] := NULL;
+        END IF;
+    END LOOP;
+    RETURN run_ids;
+END $$;
+
+-- Counts the runs that a step dispatches. Without `may_wait_long`, it raises lock_not_available after 100 ms.
+CREATE FUNCTION queuety.count_descendants(tree_ids bigint[], workflows bigint, may_wait_long boolean)
+RETURNS queuety.tree_count LANGUAGE plpgsql AS $$
+DECLARE
+    v_count queuety.tree_count;
+BEGIN
+    IF NOT may_wait_long THEN
+        PERFORM set_config('lock_timeout', '100ms', true);
+    END IF;
+    v_count := queuety.count_in_trees(tree_ids, 0, 0, workflows, true);
+    IF v_count.is_counted THEN
+        RETURN v_count;
+    END IF;
+    PERFORM queuety.uncount_rolled_back(true, tree_ids[1]);
+    RETURN queuety.count_in_trees(tree_ids, 0, 0, workflows, true);
 END $$;
 
 -- Gives trees back the descendants whose dispatch was rolled back, and forgets those that committed.
-CREATE FUNCTION queuety.uncount_rolled_back(waits boolean, tree bigint DEFAULT NULL)
+CREATE FUNCTION queuety.uncount_rolled_back(may_wait boolean, outermost_tree bigint DEFAULT NULL)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     v record;
@@ -42,12 +102,12 @@ BEGIN
         SELECT ctid AS tid, trees, workflows,
             CASE WHEN transaction < pg_snapshot_xmax(pg_current_snapshot()) THEN pg_xact_status(transaction)
                 ELSE 'in progress' END AS status
-        FROM queuety.uncommitted_descendants WHERE tree IS NULL OR trees[1] = tree
+        FROM queuety.uncommitted_descendants WHERE outermost_tree IS NULL OR trees[1] = outermost_tree
         ORDER BY trees FOR UPDATE SKIP LOCKED
     LOOP
         CONTINUE WHEN v.status = 'in progress';
         IF v.status = 'aborted' AND EXISTS (SELECT FROM queuety.trees WHERE id = v.trees[1]) THEN
-            CONTINUE WHEN queuety.count_in_trees(v.trees, 0, 0, -v.workflows, false, waits) IS NOT NULL;
+            CONTINUE WHEN NOT (queuety.count_in_trees(v.trees, 0, 0, -v.workflows, may_wait)).is_counted;
         END IF;
         DELETE FROM queuety.uncommitted_descendants WHERE ctid = v.tid;
     END LOOP;

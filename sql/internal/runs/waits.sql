@@ -1,3 +1,12 @@
+-- Makes `waiter` wait for runs. A wait is 'new' until arm_waits has checked it, 'armed' until its run ends, and then
+-- 'told'. Runs that are made in this transaction can't have ended unseen, so waits for them need no check.
+CREATE FUNCTION queuety.await_runs(waiter bigint, awaited bigint[], waiter_epoch integer, are_new boolean)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO queuety.waits (waiter_id, run_id, epoch, status)
+    SELECT waiter, unnest(awaited), waiter_epoch, CASE WHEN are_new THEN 'armed' ELSE 'new' END;
+END $$;
+
 -- Tells the waiters of runs that have ended, once each, and returns them.
 CREATE FUNCTION queuety.tell_waiters(ended bigint[])
 RETURNS bigint[] LANGUAGE plpgsql AS $$
@@ -19,13 +28,15 @@ END $$;
 
 -- A new wait and the end of its run can commit without seeing each other. So each wait is checked once
 -- more under a lock on that run: either the run has ended, or its end will see the wait.
--- False if it could check none.
+-- Returns false if it could check none.
 CREATE FUNCTION queuety.arm_waits()
 RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     v_live tid[];
     v_ended bigint[];
 BEGIN
+    -- has_ended is NULL for a run that is locked or doesn't exist, and only the second counts as ended.
+    -- OFFSET 0 keeps that test an index lookup, where the planner might hash all of `runs`.
     SELECT array_agg(w.tid) FILTER (WHERE NOT r.has_ended), array_agg(w.run_id) FILTER (
         WHERE r.has_ended OR r.has_ended IS NULL AND NOT EXISTS (SELECT FROM queuety.runs WHERE id = w.run_id OFFSET 0))
     INTO v_live, v_ended

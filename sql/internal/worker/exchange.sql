@@ -35,7 +35,7 @@ BEGIN
     IF moves IS NOT NULL THEN
         v_commit := queuety.commit_moves(moves::jsonb, false, true);
         v_added := v_commit.added;
-        RETURN NEXT queuety.report_row(json_build_object('moved', v_commit.ids, 'woken', v_commit.woken));
+        RETURN NEXT queuety.report_row(json_build_object('moved', v_commit.run_ids, 'woken', v_commit.woken));
     END IF;
     IF done_ids IS NOT NULL THEN
         v_done := queuety.finish_jobs(done_ids, done_claims, NULL, done_results, NULL, NULL, true);

@@ -1,0 +1,71 @@
+-- Creates the children of a StartChildren effect. If it brings their first move, their first jobs are added too.
+-- Otherwise they are due at once, and the first 500 are returned, so that the caller moves them with no delay.
+CREATE FUNCTION queuety.start_children(parent bigint, children jsonb, at timestamptz)
+RETURNS bigint[] LANGUAGE plpgsql AS $$
+DECLARE
+    v_ids bigint[] := queuety.id_array(children -> 'ids');
+    -- These are read into variables so that they are not looked up in the document again for each child.
+    v_definition text := children ->> 'definition';
+    v_progress text := children ->> 'progress';
+    v_inherited text := children ->> 'inherited';
+    v_first_move jsonb := children -> 'first_move';
+    v_status text := coalesce(v_first_move ->> 'status', 'running');
+    v_step_name text := v_first_move ->> 'step_name';
+    v_parent record;
+    v_jobs bigint[];
+BEGIN
+    SELECT root_id, trees, tags, trace INTO v_parent FROM queuety.runs WHERE id = parent;
+    INSERT INTO queuety.runs (
+        id, created_at, updated_at, definition, status, step_name, progress, initial_state,
+        wake_at, parent_id, root_id, trees, tags, trace)
+    SELECT child_id, at, at, v_definition, v_status, v_step_name, v_progress, v_inherited || own,
+        CASE WHEN v_first_move IS NULL THEN at END, parent, coalesce(v_parent.root_id, parent),
+        v_parent.trees, v_parent.tags, v_parent.trace
+    FROM ROWS FROM (unnest(v_ids), jsonb_array_elements_text(children -> 'own')) AS child (child_id, own);
+
+    IF v_first_move IS NULL THEN
+        RETURN v_ids[:500];
+    ELSIF v_first_move -> 'jobs' <> '[]' THEN
+        v_jobs := queuety.add_jobs(jsonb_path_query_array(v_first_move, '$.jobs[*].spec'), (
+            SELECT jsonb_agg(jsonb_build_array(spec, job -> 'payload', move, job -> 'epoch', job -> 'index') ORDER BY move, spec)
+            FROM jsonb_array_elements(v_first_move -> 'jobs') WITH ORDINALITY AS first_job (job, spec),
+                generate_series(1, cardinality(v_ids)) AS move
+        ), v_ids);
+        PERFORM queuety.notify_workers('j', v_jobs[1]::text);
+    END IF;
+    RETURN NULL;
+END $$;
+
+-- Asks a child to cancel itself in its own next move, and returns it.
+CREATE FUNCTION queuety.cancel_child(child bigint)
+RETURNS bigint[] LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO queuety.inbox (run_id, kind) SELECT id, 'cancel' FROM queuety.runs WHERE id = child;
+    RETURN ARRAY[child];
+END $$;
+
+-- Asks the nearest unfinished runs below `run` to cancel themselves and their descendants, and returns them.
+-- Each passes the request on in its own move, so it also reaches children that are being started just now.
+CREATE FUNCTION queuety.cancel_descendants(run bigint)
+RETURNS bigint[] LANGUAGE plpgsql AS $$
+DECLARE
+    v_asked bigint[];
+BEGIN
+    -- A handler can dispatch runs until it has stopped, so the run asks itself to do this again until then.
+    -- Appending '' hides `status` from the planner, which might otherwise read all processing jobs by their index.
+    INSERT INTO queuety.inbox (run_id, kind) SELECT run, 'cancel_tree' WHERE EXISTS (
+        SELECT FROM queuety.jobs WHERE run_id = run AND status || '' = 'processing' AND role <> 'undo');
+
+    -- OFFSET 0 keeps the subquery from becoming a join, so each level is an index lookup by parent.
+    WITH RECURSIVE below AS (
+        SELECT run AS id, true AS has_ended
+        UNION ALL
+        SELECT child.* FROM below, LATERAL (
+            SELECT id, finished_at IS NOT NULL FROM queuety.runs WHERE parent_id = below.id OFFSET 0
+        ) AS child WHERE below.has_ended
+    ), asked AS (
+        INSERT INTO queuety.inbox (run_id, kind) SELECT id, 'cancel_tree' FROM below WHERE NOT has_ended RETURNING run_id
+    )
+    SELECT array_agg(run_id) INTO v_asked FROM asked;
+    RETURN v_asked;
+END $$;
