@@ -54,6 +54,10 @@ class SchemaMismatch(QueuetyError):
     """The schema in the database is missing, or is one that this code can't use."""
 
 
+class NeedsOtherCode(SchemaMismatch):
+    """A job or run was stored by code that this process doesn't have. A worker leaves it to one that does."""
+
+
 class Abort(QueuetyError):
     """Raise it in a handler to fail now, with no retry."""
 

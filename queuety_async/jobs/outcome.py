@@ -7,13 +7,16 @@ import msgspec
 from queuety_async.jobs.options import Spec
 
 
-class Outcome(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
-    """As `queuety.settle_jobs` reads it. A `release` spends no attempt, and a `retry` does."""
+class Outcome(msgspec.Struct, omit_defaults=True, gc=False):
+    """`queuety.outcome`.
+
+    Three statuses put the job back in line. A `retry` spends an attempt, and a `release` doesn't.
+    A `decline` is a release that leaves the job to other workers, since this one can't understand it.
+    """
 
     id: int
     claim: int
-    move: int | None
-    status: Literal["completed", "buried", "cancelled", "retry", "release"]
+    status: Literal["completed", "buried", "cancelled", "retry", "release", "decline"]
     result: str | None = None
     error: str | None = None
     traceback: str | None = None

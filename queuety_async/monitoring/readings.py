@@ -122,6 +122,17 @@ class WorkerStatus(msgspec.Struct, frozen=True):
     started_at: datetime
     seen_at: datetime
     lease_until: datetime
+    problems: dict[str, str]
+    limitations: dict[str, str]
+
+    def describe_problems(self) -> list[str]:
+        return [f"{activity} fails on worker {self.id}: {cause}" for activity, cause in self.problems.items()]
+
+    def describe_limitations(self) -> list[str]:
+        return [
+            f"{activity} is not possible on worker {self.id}: {cause}"
+            for activity, cause in self.limitations.items()
+        ]
 
 
 class HandlerStats(msgspec.Struct, frozen=True):

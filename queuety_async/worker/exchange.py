@@ -1,345 +1,225 @@
-"""A worker's one loop: send the outcomes that it has, and get as many jobs as it has room for."""
+"""A worker's round trip to the database, which its settling, maintenance and claiming share.
 
-import asyncio
-import logging
+Sharing a statement saves commits, but when it fails, nothing says whose fault that was. So the parts are
+then sent one by one. Each gets only its own errors, and one that keeps failing doesn't stop the others.
+"""
+
 import math
-import os
-import socket
 import time
-from datetime import timedelta
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import asyncpg
 
-from queuety_async.errors import DatabaseUnavailable
-from queuety_async.memory.headroom import Headroom, Offer
-from queuety_async.memory.profile import Profile
-from queuety_async.schedules.schedule import Schedules
+from queuety_async.errors import DatabaseUnavailable, QueuetyError
 from queuety_async.store.connections import DedicatedConnection
 from queuety_async.store.listener import POLL
-from queuety_async.values import codec
 from queuety_async.values.text import described
-from queuety_async.worker.execution import Execution
-from queuety_async.worker.lease import Lease
-from queuety_async.worker.maintenance import Maintenance
-from queuety_async.worker.outbox import MOST_JOBS, Outbox, Parcel
-from queuety_async.worker.reports import Report, read_report
-from queuety_async.worker.runner import Runner
-from queuety_async.worker.services import Services
-from queuety_async.worker.settings import WorkerSettings
-from queuety_async.worker.sharing import Sharing
-from queuety_async.worker.walk import Walk
+from queuety_async.worker.alarm import Alarm
+from queuety_async.worker.claiming.claimer import Claimer
+from queuety_async.worker.health import Health
+from queuety_async.worker.known_handlers import KnownHandlers
+from queuety_async.worker.maintenance.maintainer import Maintainer
+from queuety_async.worker.registration import Registration
+from queuety_async.worker.settling.settler import Settler
 
-log = logging.getLogger("queuety")
-
-REGISTER = """
-INSERT INTO queuety.workers (
-    host, pid, queues, handlers, concurrency, lease, lease_until, backend_pid, claim_floor)
-VALUES ($1, $2, $3, $4, $5, $6, queuety.now() + $6, pg_backend_pid(), nextval('queuety.claims')) RETURNING id
+EXCHANGE = """
+SELECT * FROM queuety.exchange(
+    worker => $1, connection_number => $2, to_settle => $3, to_maintain => $4, to_claim => $5)
 """
-RESUME = "SELECT queuety.resume_worker($1, $2)"
-EXCHANGE = f"SELECT * FROM queuety.exchange({', '.join(f'${n}' for n in range(1, 21))})"
-PASSING_ERRORS = (asyncpg.TransactionRollbackError, asyncpg.LockNotAvailableError, asyncpg.QueryCanceledError)
-BAD_VALUE_ERRORS = (
-    asyncpg.DataError,
-    asyncpg.IntegrityConstraintViolationError,
-    asyncpg.ProgramLimitExceededError,
-)
-WORTH_OVERLAPPING = 32
-FLOOR_EVERY = 1000
-PROFILES_EVERY = 5.0
+CONNECTING = "Connecting to the database"
+CONFLICTS = (asyncpg.TransactionRollbackError, asyncpg.LockNotAvailableError)
+"""Another transaction was in the way. That is a problem only if it keeps happening."""
+USUAL_CONFLICTS = 5
+SHORTEST_TIMEOUT = 20.0
+SLOWEST_BYTES_A_SECOND = 200_000
+
+
+class Part(Protocol):
+    activity: str
+    """What it does, as the log and `worker_status` name it when it fails."""
+    reply_column: str
+
+    def due_at(self, now: float) -> float:
+        """When it next needs an exchange, by `time.monotonic()`."""
+
+    async def prepare(self, now: float) -> object | None:
+        """Its request, or `None` if it has nothing to send. `receive` or `undo` follows each request."""
+
+    def receive(self, reply: Any, now: float) -> None:
+        """Its request has committed."""
+
+    def undo(self, own_error: Exception | None) -> None:
+        """Its request failed, or may have. There is an `own_error` if the request itself was the cause."""
+
+
+@dataclass
+class _Backoff:
+    failures: int = 0
+    retry_at: float = 0.0
+
+    def fail(self, longest: float) -> None:
+        self.failures += 1
+        self.retry_at = time.monotonic() + min(longest, 0.01 * 2 ** min(self.failures, 10))
 
 
 class Exchange:
     def __init__(
-        self, services: Services, schedules: Schedules, settings: WorkerSettings, retention: float | None
+        self,
+        connection: DedicatedConnection,
+        registration: Registration,
+        handlers: KnownHandlers,
+        settler: Settler,
+        maintainer: Maintainer,
+        claimer: Claimer,
+        alarm: Alarm,
+        health: Health,
+        lease_seconds: float,
     ) -> None:
-        self.settings = settings
-        self.dedicated = DedicatedConnection(services.session.address)
-        self.headroom = Headroom(
-            settings.concurrency,
-            settings.max_memory_mb and settings.max_memory_mb << 20,
-            settings.memory_headroom_mb << 20,
-            settings.system_memory_headroom_mb << 20 if settings.system_memory_awareness else None,
-        )
-        self.outbox = Outbox(services)
-        self.runner = Runner(services, self.headroom, settings.concurrency, self._ended)
-        self.lease = Lease(services.session.address, settings.lease, self.runner.last_deadline)
-        self.maintenance = Maintenance(services, schedules, retention, self.hurry_chores)
-        self.is_claiming = True
-        self.is_replaceable = False
-        self.last_start: float | None = None
-        """In `once()`: the time by which jobs must be expected to have ended."""
-        self.starting = 0
-        """Jobs that are claimed, and start as soon as the loop turns."""
-        self._services = services
-        self._schedules = schedules
-        self._walk = Walk()
-        self._sharing = Sharing(services.session)
-        self._names: list[str] = []
-        self._connection: int | None = None
-        self._steady_since: float | None = None
-        self._claim_at = self._chores_at = self._report_at = self._profiles_at = 0.0
-        self._is_sending = self._has_more_due = False
-        self._floor_at = 0
-        self._last_claim = 0
-        self._failures = 0
-        self._sleep: asyncio.Future[None] | None = None
-        self._in_vain_after: int | None = None
-
-    @property
-    def found_nothing(self) -> bool:
-        """Whether the last exchange did the chores and found nothing anywhere, with no maintenance since."""
-        return self._in_vain_after == self.maintenance.finished
-
-    def hear(self, hint: str | None) -> None:
-        kind, detail, sender = (hint or "j 0 0").split()
-        if kind == "t":
-            self.hurry_chores(float(detail))
-        elif int(sender) != self.lease.worker_id and (
-            kind == "j" or self._sharing.is_blocked or self._is_sending
-        ):
-            self._walk.news(int(detail) if kind == "j" else None)
-            self.hurry_claim()
-        if hint is None:
-            self.hurry_chores()
-
-    def hurry_claim(self, within: float = 0) -> None:
-        self._claim_at = min(self._claim_at, time.monotonic() + within if within else 0)
-        self.wake()
-
-    def hurry_chores(self, within: float = 0) -> None:
-        self._chores_at = min(self._chores_at, time.monotonic() + within if within else 0)
-        self.wake()
-
-    def wake(self) -> None:
-        if self._sleep is not None and not self._sleep.done():
-            self._sleep.set_result(None)
+        self.found_nothing = False
+        """Whether the last exchange did the maintenance and a claim, and neither found anything to do."""
+        self._connection = connection
+        self._registration = registration
+        self._handlers = handlers
+        self._settler, self._maintainer, self._claimer = settler, maintainer, claimer
+        self._parts: tuple[Part, ...] = (settler, maintainer, claimer)
+        self._alarm = alarm
+        self._health = health
+        self._lease_seconds = lease_seconds
+        self._outage = _Backoff()
+        self._backoffs: dict[Part, _Backoff] = {}
+        """The parts that have failed, or shared a failure, since they last worked."""
 
     async def connect(self) -> None:
-        """Register, or go on as the same worker after a lost connection."""
-        await self._publish()
-        if self.lease.worker_id:
-            [(self._connection,)] = await self.dedicated.fetch(
-                RESUME, self.lease.worker_id, list(self.outbox.claims)
-            )
-            self._steady_since = time.monotonic()
-            if self._connection is not None:
-                return
-            log.warning(
-                "Worker %d lost its lease, so its jobs were taken back. It starts afresh.",
-                self.lease.worker_id,
-            )
-            self.runner.stop("release")
-        asked_at, settings = time.monotonic(), self.settings
-        [(worker_id,)] = await self.dedicated.fetch(
-            REGISTER,
-            socket.gethostname(),
-            os.getpid(),
-            settings.queues,
-            self._names,
-            settings.concurrency,
-            timedelta(seconds=settings.lease),
-        )
-        self.lease.granted(worker_id, asked_at)
-        self._connection = 0
+        await self._handlers.publish()
+        self._maintainer.ask_for_profiles()
+        if self._registration.connection_number is None:
+            await self._registration.connect(self._handlers.names)
 
-    async def turn(self) -> None:
-        """Make an exchange, or wait until one may be due. No timer waits for a batch to fill."""
+    async def run_once(self) -> None:
+        """Make an exchange, or sleep until one may be due. Nothing ever waits for a batch to fill."""
         now = time.monotonic()
-        due = min(self.outbox.ready_at(), self._chores_at, self._claim_at if self._room(0, now) else math.inf)
-        if due > now:
-            loop = asyncio.get_running_loop()
-            self._sleep = loop.create_future()
-            timer = loop.call_later(due - now, self.wake)
-            try:
-                await self._sleep
-            finally:
-                timer.cancel()
+        if (due_at := self._due_at(now)) > now:
+            await self._alarm.sleep(due_at - now)
             return
-        parcel = Parcel()
-        self._in_vain_after = None
+        self.found_nothing = False
         try:
-            if self._connection is None:
+            if self._registration.connection_number is None or self._handlers.has_new:
                 await self.connect()
-            elif len(self._names) != len(self._services.registry.handlers):
-                await self._publish()
-            await self.outbox.pack(parcel, self.dedicated, now)
-            await self._send(parcel, time.monotonic())
-        except (DatabaseUnavailable, asyncpg.PostgresError) as error:
-            await self._recover(parcel, error)
-
-    async def _publish(self) -> None:
-        registry, session = self._services.registry, self._services.session
-        handlers = list(registry.handlers.values())
-        await registry.publish(session)
-        await self._schedules.publish(session)
-        for handler in handlers[len(self._names) :]:
-            self.headroom.profiles[handler.name] = Profile(handler.name, handler.memory_bytes)
-            self._names.append(handler.name)
-        self._chores_at = self._report_at = self._profiles_at = 0
-
-    def _room(self, leaving: int, now: float) -> int:
-        """`leaving` ended jobs are about to be settled."""
-        settings, outbox = self.settings, self.outbox
-        if not self.is_claiming or not self.lease.holds(now):
-            return 0
-        # Outcomes that wait for a run which someone else has locked take no slot, up to a point.
-        unsettled = outbox.size - leaving - min(outbox.resting_jobs, max(1000, settings.concurrency))
-        room = settings.concurrency - len(self.runner.running) - self.starting - unsettled
-        if settings.max_jobs is not None:
-            room = min(room, settings.max_jobs - self.runner.started - self.starting)
-        # With half at a time, handlers run while the database works on the other half.
-        return max(0, min(room, max(32, (settings.concurrency + 1) // 2), 1000))
-
-    async def _send(self, parcel: Parcel, now: float) -> None:
-        is_first = not self._profiles_at
-        chores = self._chores(now) if now >= self._chores_at or (self._has_more_due and parcel.mail) else None
-        seconds_left = None if self.last_start is None else self.last_start - now
-        # The first exchange only fetches the profiles that the claims go by.
-        room = 0 if is_first else self._room(len(parcel.jobs), now)
-        is_idle = not self.runner.running and not self.starting
-        offer = self.headroom.offer(room, is_idle, seconds_left, now) if room else Offer(0)
-        if self.is_replaceable and self.runner.started and self.headroom.is_exhausted(is_idle):
-            if self.is_claiming:
-                log.info("The worker has reached max_memory_mb, so it drains.")
-            self.is_claiming, offer = False, Offer(0)
-        floor = None
-        if self.runner.started >= self._floor_at + FLOOR_EVERY:
-            self._floor_at, floor = self.runner.started, min(self.outbox.claims, default=self._last_claim)
-        arguments = parcel.arguments()
-        self._claim_at = now + POLL if room else 0
-        self.dedicated.timeout = (
-            max(20, self.settings.lease)
-            + sum(len(text) for text in arguments[3:5] if isinstance(text, str)) / 200_000
-        )
-        self._is_sending, maintained = True, self.maintenance.finished
-        try:
-            rows = await self.dedicated.fetch(
-                EXCHANGE, self.lease.worker_id, self._connection, floor, *arguments, chores,
-                offer.room, self.settings.queues, self._names, offer.caps, offer.needs, offer.memory,
-                not self.runner.suspects and not self.starting, self._sharing.is_patient,
-                *self._walk.arguments(now),
-            )  # fmt: skip
-        finally:
-            self._is_sending = False
-        claimed = [row for row in rows if row[0] is not None]
-        report = read_report([row[2] for row in rows if row[0] is None])
-        if report.is_gone:
-            self.outbox.put_back(parcel)
-            self._connection, self._claim_at = None, 0
-            return
-        began, now = now, time.monotonic()
-        self._failures = 0
-        if self.outbox.is_empty:
-            self.outbox.most_at_once = MOST_JOBS
-        self._sharing.freed([job.footprint for job in parcel.jobs])
-        self.outbox.delivered(parcel, report.moved, now)
-        self.outbox.wake(report.woken or ())
-        if report.chores_at is not None:
-            self._after_chores(report, now)
-        has_more = report.claim is not None and self._after_claim(report, claimed, offer, began, now)
-        is_settled = (
-            report.chores_at is not None and (report.due_in is None or report.due_in > 0) and not report.due
-        )
-        if report.gave_way:
-            self.hurry_claim(self._sharing.give_way())
-            return
-        self._sharing.pass_on([row[7] for row in claimed], self.lease.worker_id)
-        if is_settled and report.claim is not None and not claimed and not has_more:
-            self._in_vain_after = maintained
-
-    def _after_claim(
-        self, report: Report, claimed: list[Any], offer: Offer, began: float, now: float
-    ) -> bool:
-        assert report.claim is not None
-        self._last_claim, self._sharing.is_blocked = report.claim, report.blocked
-        if claimed:
-            self.outbox.claims[report.claim] = len(claimed)
-            self._walk.news()
-            if len(claimed) >= WORTH_OVERLAPPING and self.is_claiming and self._are_light(claimed, offer):
-                # The next exchange is sent first, so that the database works while these are started.
-                self.starting += len(claimed)
-                asyncio.get_running_loop().call_soon(self._start, claimed, report, len(claimed))
+            if self._backoffs:
+                answered = await self._send_one_by_one(now)
             else:
-                self._start(claimed, report, 0)
-        has_more = not report.gave_way and (self._walk.learn(report, now) or report.again)
-        if len(claimed) == offer.room or (claimed and report.deferred):
-            self.hurry_claim()
-        elif has_more:
-            self.hurry_claim(0 if claimed else now - began)
-        if report.frees_in is not None:
-            self.hurry_claim(max(report.frees_in, 0.001))
-        return has_more
+                answered = await self._send(self._parts)
+        except (QueuetyError, asyncpg.PostgresError) as error:
+            self._registration.connection_number = None
+            self._outage.fail(self._longest_pause)
+            self._health.failed(CONNECTING, described(error))
+            return
+        if self._outage.failures:
+            self._outage = _Backoff()
+            self._health.worked(CONNECTING)
+        self._claimer.announce_freed_units()
+        self.found_nothing = (
+            self._maintainer in answered and self._claimer in answered and self._claimer.found_nothing
+        )
 
-    def _are_light(self, claimed: list[Any], offer: Offer) -> bool:
-        """Whether the next offer can do without counting these jobs."""
-        profiles = self.headroom.profiles
-        return offer.needs is None and all(profiles[name].is_known for name in {row[1] for row in claimed})
+    @property
+    def _longest_pause(self) -> float:
+        return min(POLL, self._lease_seconds / 8)
 
-    def _start(self, claimed: list[Any], report: Report, counted: int) -> None:
-        assert report.claim is not None
-        self.starting -= counted
-        self.runner.start(claimed, report.claim, self.lease.worker_id, report.now)
-        if not self.lease.holds(time.monotonic()) or not self.is_claiming:
-            self.runner.stop("release", {row[0] for row in claimed})
+    def _due_at(self, now: float) -> float:
+        due_at = math.inf
+        for part in self._parts:
+            backoff = self._backoffs.get(part)
+            due_at = min(due_at, max(part.due_at(now), backoff.retry_at if backoff else 0.0))
+        return max(due_at, self._outage.retry_at)
 
-    def _chores(self, now: float) -> str:
-        self._chores_at = now + POLL
-        steady_for = None if self._steady_since is None else now - self._steady_since
-        chores: dict[str, Any] = {"steady_for": steady_for, "schedules": list(self._schedules.declared)}
-        if now >= self._report_at:
-            self._report_at = now + POLL * 0.9
-            self._walk.news()
-            status = "working" if self.is_claiming else "draining"
-            chores["report"] = {
-                "status": status,
-                "memory_bytes": self.headroom.rss,
-                "deferrals": self.headroom.deferrals,
-            }
-            reports = [profile.take_report() for profile in self.headroom.profiles.values()]
-            if any(reports):
-                chores["stats"] = [report for report in reports if report]
-            if now >= self._profiles_at:
-                chores["wants_profiles"] = True
-        return codec.dump(chores)
+    async def _send_one_by_one(self, now: float) -> list[Part]:
+        answered = []
+        for part in self._parts:
+            if self._backoffs.get(part, _Backoff()).retry_at <= now:
+                answered += await self._send([part])
+        return answered
 
-    def report_now(self) -> None:
-        self._report_at = 0
-        self.hurry_chores()
+    async def _send(self, parts: Sequence[Part]) -> list[Part]:
+        """Send these parts' requests in one statement, and return the parts that were answered."""
+        requests: dict[Part, object] = {}
+        try:
+            for part in parts:
+                if (request := await self._prepare(part)) is not None:
+                    requests[part] = request
+            if not requests:
+                return []
+            reply = await self._call(requests)
+        except DatabaseUnavailable:
+            _undo(requests)
+            raise
+        except Exception as error:
+            self._blame(list(requests), error)
+            return []
+        if not reply["is_registered"]:
+            _undo(requests)
+            self._registration.connection_number = None
+            return []
+        now = time.monotonic()
+        return [part for part in requests if self._deliver(part, reply[part.reply_column], now)]
 
-    def _after_chores(self, report: Report, now: float) -> None:
-        assert report.chores_at is not None
-        if report.profiles is not None:
-            self._profiles_at = now + PROFILES_EVERY
-            for name, profile in self.headroom.profiles.items():
-                profile.adopt(*report.profiles.get(name, (None, None)))
-        self._has_more_due = len(report.due) >= 500
-        self.outbox.wake(report.due)
-        if report.stopped:
-            self.runner.stop("cancelled", set(report.stopped))
-        self.runner.stop_overdue(report.chores_at)
-        if report.due_in is not None:
-            self.hurry_chores(max(report.due_in, 0.002))
-        if self.is_claiming:
-            self.maintenance.see_to(report)
+    async def _prepare(self, part: Part) -> object | None:
+        try:
+            request = await part.prepare(time.monotonic())
+        except DatabaseUnavailable:
+            part.undo(None)
+            raise
+        except Exception as error:
+            self._blame([part], error)
+            return None
+        if request is None and part in self._backoffs and part.due_at(time.monotonic()) == math.inf:
+            self._recover(part)  # What it failed on has been dealt with in another way.
+        return request
 
-    def _ended(self, job: Execution) -> None:
-        self.outbox.add(job)
-        if self._sleep is not None and not self._sleep.done():
-            self._sleep.set_result(None)
+    async def _call(self, requests: dict[Part, object]) -> Any:
+        registration = self._registration
+        self._connection.timeout = (
+            max(SHORTEST_TIMEOUT, self._lease_seconds)
+            + self._settler.bytes_in_flight / SLOWEST_BYTES_A_SECOND
+        )
+        [reply] = await self._connection.fetch(
+            EXCHANGE, registration.worker_id, registration.connection_number, *map(requests.get, self._parts)
+        )
+        return reply
 
-    async def _recover(self, parcel: Parcel, error: Exception) -> None:
-        self._failures += 1
-        self._claim_at = self._chores_at = 0
-        if isinstance(error, BAD_VALUE_ERRORS):
-            # One outcome must not hold up the rest, so they go singly until it is found.
-            if self.outbox.most_at_once == 1:
-                self.outbox.fail(parcel, error)
-            self.outbox.most_at_once = 1
-        self.outbox.put_back(parcel)
-        if isinstance(error, DatabaseUnavailable):
-            self._connection = None
-        if self._failures % 30 == 0 or (self._failures == 1 and not isinstance(error, PASSING_ERRORS)):
-            log.warning("An exchange failed, and will be tried again: %s", described(error))
-        await asyncio.sleep(min(POLL, 0.01 * 2 ** min(self._failures, 10), self.settings.lease / 8))
+    def _deliver(self, part: Part, reply: Any, now: float) -> bool:
+        try:
+            part.receive(reply, now)
+        except Exception as error:
+            self._fail(part, error)
+            return False
+        if self._backoffs:
+            self._recover(part)
+        return True
+
+    def _blame(self, parts: list[Part], error: Exception) -> None:
+        if len(parts) == 1:
+            parts[0].undo(None if isinstance(error, CONFLICTS) else error)
+            self._fail(parts[0], error)
+            return
+        for part in parts:
+            part.undo(None)
+            self._backoffs.setdefault(part, _Backoff())
+
+    def _fail(self, part: Part, error: Exception) -> None:
+        backoff = self._backoffs.setdefault(part, _Backoff())
+        backoff.fail(self._longest_pause)
+        if not isinstance(error, CONFLICTS) or backoff.failures > USUAL_CONFLICTS:
+            is_expected = isinstance(error, asyncpg.PostgresError | QueuetyError)
+            self._health.failed(part.activity, described(error), None if is_expected else error)
+
+    def _recover(self, part: Part) -> None:
+        self._backoffs.pop(part, None)
+        self._health.worked(part.activity)
+
+
+def _undo(requests: dict[Part, object]) -> None:
+    for part in requests:
+        part.undo(None)

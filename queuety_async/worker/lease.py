@@ -1,38 +1,46 @@
 """Renew a worker's lease from a thread of its own, so that a handler that blocks the loop loses nothing."""
 
 import asyncio
-import logging
-import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
+import anyio
 import asyncpg
 
 from queuety_async.errors import DatabaseUnavailable
 from queuety_async.store.address import Address
 from queuety_async.store.connections import DedicatedConnection
+from queuety_async.values import codec
+from queuety_async.values.text import described
+from queuety_async.worker.health import Health
 
-log = logging.getLogger("queuety")
-
-RENEW = "UPDATE queuety.workers SET lease_until = queuety.now() + lease WHERE id = $1 RETURNING id"
+# The worker's problems are stored here, because an exchange may be the very thing that fails.
+RENEW = """
+UPDATE queuety.workers
+SET lease_until = queuety.now() + lease, problems = $2::text::jsonb, limitations = $3::text::jsonb
+WHERE id = $1 RETURNING id
+"""
 END_STALLED = "SELECT queuety.end_stalled_exchanges($1)"
+RENEWING = "Renewing the lease"
+RUNNING_THE_LOOP = "Running the event loop"
 BLOCK_WORTH_A_WARNING = 5.0
 
 
 class Lease:
-    def __init__(self, address: Address, seconds: float, last_deadline: Callable[[], float]) -> None:
+    def __init__(
+        self, address: Address, seconds: float, health: Health, last_deadline: Callable[[], float]
+    ) -> None:
         self.seconds = seconds
-        self.worker_id = 0
+        self.worker_id: int | None = None
         self.loop_seen_at = time.monotonic()
-        """The worker's loop sets this as it turns."""
+        """The watchdog sets this each time that it runs, which it can't while the event loop is blocked."""
         self._good_until = 0.0
         self._address = address
+        self._health = health
         self._last_deadline = last_deadline
         self._worker_loop = asyncio.get_running_loop()
         self._is_over = False
-        self._interrupt: Callable[[], object] = lambda: None
-        self._thread = threading.Thread(target=self._keep, name="queuety-lease", daemon=True)
+        self._interrupt: Callable[[], object] | None = None
 
     def holds(self, now: float) -> bool:
         return now < self._good_until
@@ -41,59 +49,69 @@ class Lease:
         # A tenth is kept back, so that handlers have stopped before another worker can take their jobs.
         self.worker_id, self._good_until = worker_id, asked_at + self.seconds * 0.9
 
-    def start(self) -> None:
-        self._thread.start()
-
-    async def stop(self) -> None:
-        self._is_over = True
-        while self._thread.is_alive():
-            with suppress(RuntimeError):  # its loop has just closed
-                self._interrupt()
-            await asyncio.sleep(0.001)
-
-    def _keep(self) -> None:
-        with suppress(asyncio.CancelledError):
-            asyncio.run(self._renew_until_over())
-
-    async def _renew_until_over(self) -> None:
-        task, loop = asyncio.current_task(), asyncio.get_running_loop()
-        assert task is not None
-        self._interrupt = lambda: loop.call_soon_threadsafe(task.cancel)
-        line = DedicatedConnection(self._address, timeout=self.seconds / 4)
-        renew_at, warned_at = time.monotonic() + self.seconds / 4, 0.0
+    async def run(self) -> None:
+        """Renew it until `stop()`. An error that ends the thread is raised here, and so ends the worker."""
         try:
-            while not self._is_over:
-                await asyncio.sleep(min(0.5, self.seconds / 10))
-                now, seen_at = time.monotonic(), self.loop_seen_at
-                if now - seen_at > min(self.seconds, BLOCK_WORTH_A_WARNING) and warned_at != seen_at:
-                    warned_at = seen_at
-                    self._warn(now - seen_at)
-                # A loop that is blocked past all its jobs' timeouts will not come back to stop them.
-                is_hung = now - seen_at > self.seconds / 2 + 1 and now > self._last_deadline()
-                if now >= renew_at and not is_hung and await self._renew(line):
-                    renew_at = now + self.seconds / 4
+            # With a limiter of its own, it never waits for a thread that handlers have taken.
+            await anyio.to_thread.run_sync(anyio.run, self._keep, limiter=anyio.CapacityLimiter(1))
         finally:
-            line.cut()
-            await asyncio.sleep(0)
+            self.stop()
 
-    async def _renew(self, line: DedicatedConnection) -> bool:
+    def stop(self) -> None:
+        self._is_over = True
+        interrupt, self._interrupt = self._interrupt, None
+        if interrupt is not None:
+            interrupt()
+
+    async def _keep(self) -> None:
+        loop = asyncio.get_running_loop()
+        connection = DedicatedConnection(self._address, timeout=self.seconds / 4)
+        with anyio.CancelScope() as scope:
+            self._interrupt = lambda: loop.is_closed() or loop.call_soon_threadsafe(scope.cancel)
+            try:
+                await self._renew_until_over(connection)
+            finally:
+                self._interrupt = None
+                connection.cut()
+
+    async def _renew_until_over(self, connection: DedicatedConnection) -> None:
+        renew_at, stored = time.monotonic() + self.seconds / 4, ("{}", "{}")
+        while not self._is_over:
+            await anyio.sleep(min(0.5, self.seconds / 10))
+            now = time.monotonic()
+            blocked_for = now - self.loop_seen_at
+            self._watch_loop(blocked_for)
+            # A loop that is blocked past all its jobs' timeouts will not come back to stop them.
+            if blocked_for > self.seconds / 2 + 1 and now > self._last_deadline():
+                continue
+            health = (codec.dump(self._health.problems), codec.dump(self._health.limitations.copy()))
+            if (now >= renew_at or health != stored) and await self._renew(connection, *health):
+                renew_at, stored = now + self.seconds / 4, health
+
+    async def _renew(self, connection: DedicatedConnection, problems: str, limitations: str) -> bool:
         worker_id, asked_at = self.worker_id, time.monotonic()
         try:
-            async with asyncio.timeout(self.seconds / 4):
+            with anyio.fail_after(self.seconds / 4):
                 # First, since this worker's row may be locked by an exchange that waits for a stalled one.
-                await line.fetch(END_STALLED, self.seconds / 4)
-                rows = await line.fetch(RENEW, worker_id)
-        except (DatabaseUnavailable, TimeoutError, asyncpg.PostgresError):
+                await connection.fetch(END_STALLED, self.seconds / 4)
+                is_registered = await connection.fetch(RENEW, worker_id, problems, limitations)
+        except (DatabaseUnavailable, TimeoutError, asyncpg.PostgresError) as error:
+            self._health.failed(RENEWING, described(error))
             return False
-        if worker_id == self.worker_id:
-            self.granted(worker_id, asked_at if rows else -self.seconds)
+        self._health.worked(RENEWING)
+        if worker_id is None or worker_id != self.worker_id:
+            return False  # The worker has registered afresh meanwhile, and this renewal was for its old row.
+        if is_registered:
+            self.granted(worker_id, asked_at)
+        else:
+            self._good_until = 0.0
         return True
 
-    def _warn(self, blocked: float) -> None:
-        task = asyncio.current_task(self._worker_loop)
-        if task is not None:
-            log.warning(
-                "%r has blocked the event loop for %.1f seconds. Use a plain def for blocking code.",
-                task.get_name(),
-                blocked,
+    def _watch_loop(self, blocked_for: float) -> None:
+        if blocked_for <= min(self.seconds, BLOCK_WORTH_A_WARNING):
+            self._health.worked(RUNNING_THE_LOOP)
+        elif (task := asyncio.current_task(self._worker_loop)) is not None:
+            self._health.failed(
+                RUNNING_THE_LOOP,
+                f"{task.get_name()!r} has blocked the event loop. Use a plain def for blocking code.",
             )

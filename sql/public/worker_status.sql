@@ -1,6 +1,7 @@
 CREATE OR REPLACE VIEW queuety.worker_status AS
 SELECT w.id, w.host, w.pid, w.status, w.queues, w.handlers, w.concurrency, a.running, a.active_units, a.job_ids,
-    w.memory_bytes, w.deferrals, w.started_at, w.lease_until - w.lease AS seen_at, w.lease_until
+    w.memory_bytes, w.deferrals, w.started_at, w.lease_until - w.lease AS seen_at, w.lease_until,
+    w.problems, w.limitations
 FROM queuety.workers AS w, LATERAL (
     SELECT count(*) AS running, coalesce(sum(cost_units), 0) AS active_units, coalesce(array_agg(id ORDER BY id), '{}') AS job_ids
     FROM queuety.active_jobs WHERE worker_id = w.id
@@ -23,3 +24,5 @@ COMMENT ON COLUMN queuety.worker_status.deferrals IS 'The handlers that it can''
 COMMENT ON COLUMN queuety.worker_status.started_at IS 'When it started.';
 COMMENT ON COLUMN queuety.worker_status.seen_at IS 'When it last renewed its lease.';
 COMMENT ON COLUMN queuety.worker_status.lease_until IS 'When it counts as dead unless it renews.';
+COMMENT ON COLUMN queuety.worker_status.problems IS 'What it keeps failing at, such as claiming jobs, each with the cause. Empty while it is healthy.';
+COMMENT ON COLUMN queuety.worker_status.limitations IS 'What it can''t do here and works without, each with the cause.';

@@ -22,7 +22,7 @@ async def test_branches_spend_no_attempt_on_conflicts_over_their_run(app, env, c
     await conn.execute("CREATE TABLE written (item integer)")
     begun, all_have_begun = set(), asyncio.Event()
 
-    @app.step(max_attempts=1, memory_mb=1)
+    @app.step(max_attempts=2, memory_mb=1)
     async def write(state, item):
         await (await begin()).execute(text(f"INSERT INTO {env.schema}.written VALUES ({item})"))
         begun.add(item)
@@ -34,6 +34,7 @@ async def test_branches_spend_no_attempt_on_conflicts_over_their_run(app, env, c
     async with app.worker():
         await run.result(30)
     assert await conn.fetchval("SELECT array_agg(item ORDER BY item) FROM written") == list(range(5))
+    assert [job.attempts for job in await app.jobs.list(workflow_id=run.id)] == [1] * 5
 
 
 async def test_a_dispatch_under_a_tree_limit_does_not_conflict_with_its_own_step(app, begin):
@@ -49,9 +50,15 @@ async def test_a_dispatch_under_a_tree_limit_does_not_conflict_with_its_own_step
     assert (len(calls), (await run.status()).budget.tree_workflows) == (1, 1)
 
 
-async def test_a_step_that_always_conflicts_with_itself_fails_in_the_end(app, env, begin):
-    @app.step(max_attempts=1)
+@pytest.mark.parametrize(("max_attempts", "starts"), [(1, 1), (2, 12)])
+async def test_a_step_that_always_conflicts_with_itself_fails_in_the_end(
+    app, env, begin, max_attempts, starts
+):
+    attempts = []
+
+    @app.step(max_attempts=max_attempts)
     async def meddle(state):
+        attempts.append(current().attempt)
         await begin()
         await app.signal(current().workflow_id, "hello")
 
@@ -62,3 +69,4 @@ async def test_a_step_that_always_conflicts_with_itself_fails_in_the_end(app, en
 
     run = await app.workflow("w").then(meddle).dispatch()
     assert "could not serialize" in await eventually(error)
+    assert len(attempts) == starts

@@ -148,7 +148,7 @@ async def test_a_loop_blocked_past_the_timeout_and_the_lease_gives_its_jobs_up(w
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("attempts", [1, 3])
+@pytest.mark.parametrize("attempts", [2, 3])
 async def test_a_job_that_kills_its_workers_is_buried_and_those_beside_it_are_not(
     app, env, conn, workers, attempts
 ):
@@ -163,18 +163,35 @@ async def test_a_job_that_kills_its_workers_is_buried_and_those_beside_it_are_no
 
     assert "its worker died" in (await ended)[1].error
     # A last attempt that was lost beside other jobs proves nothing, so it is made again.
-    assert attempts <= len(workers.ledger.entries("poisoned")) <= max(attempts, 2)
+    assert attempts <= len(workers.ledger.entries("poisoned")) <= 3
 
 
-async def test_a_last_attempt_is_not_spent_by_a_neighbour_that_is_lost_again(app, env, conn, workers):
-    innocent = await remote.obstinate.options(max_attempts=1).dispatch(False)
-    await remote.held.dispatch()
-    for _ in range(2):
-        worker = await workers.start()
-        await workers.ledger.wait_for("started", 2, pid=worker.pid)
-        await worker.kill()
-        await end_leases(env, conn, worker.pid)
+async def lose_a_worker_beside_a_new_job(env, conn, workers):
+    neighbour = await remote.obstinate.dispatch(False)
+    worker = await workers.start()
+    await workers.ledger.wait_for("started", 2, pid=worker.pid)
+    await worker.kill()
+    await neighbour.cancel()
+    await end_leases(env, conn, worker.pid)
 
+
+async def test_a_job_with_one_attempt_is_not_started_again_after_its_worker_died(env, conn, workers):
+    job = await remote.held.options(max_attempts=1).dispatch()
+    await lose_a_worker_beside_a_new_job(env, conn, workers)
+    await workers.start()
+    assert "its worker died" in (await reaches(job, "buried")).error
+    assert len(workers.ledger.entries("started", job=job.id)) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("losses", "status"), [(3, "completed"), (4, "completed"), (5, "buried")])
+async def test_a_job_that_loses_workers_beside_others_is_blamed_only_at_its_fifth(
+    env, conn, workers, losses, status
+):
+    job = await remote.held.dispatch()
+    for _ in range(losses):
+        await lose_a_worker_beside_a_new_job(env, conn, workers)
     heir = await workers.start()
     workers.ledger.note("open", to=heir.pid)
-    assert await innocent.result(timeout=20) == heir.pid
+    await reaches(job, status)
+    assert len(workers.ledger.entries("started", job=job.id)) == losses + (status == "completed")

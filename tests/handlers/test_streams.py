@@ -6,6 +6,7 @@ from contextlib import aclosing
 import pytest
 
 from queuety_async import Abort, NotFound, current
+from queuety_async.store.sql_source import in_schema
 from tests.support.waiting import eventually, holds_someone_up
 
 
@@ -172,7 +173,7 @@ async def test_a_reader_that_keeps_resuming_gets_no_gap_or_repeat(app, open_app,
     assert found == await chunks(run, descendants=True)
 
 
-async def test_a_chunk_never_overtakes_an_earlier_one_that_has_not_committed(app, conn):
+async def test_a_chunk_never_overtakes_an_earlier_one_that_has_not_committed(app, env, conn):
     may_emit = asyncio.Event()
 
     @app.step
@@ -182,11 +183,12 @@ async def test_a_chunk_never_overtakes_an_earlier_one_that_has_not_committed(app
 
     run = await app.workflow("flow").then(talk).dispatch()
     slow_emit = """
-        SELECT emit_chunks(ARRAY[id], ARRAY[claim], ARRAY['"earlier"']) FROM jobs WHERE status = 'processing'
+        SELECT queuety.emit_chunks(ARRAY[id], ARRAY[claim], ARRAY['"earlier"'])
+        FROM jobs WHERE status = 'processing'
     """
     async with app.worker():
         async with conn.transaction():
-            await eventually(lambda: conn.fetch(slow_emit))
+            await eventually(lambda: conn.fetch(in_schema(slow_emit, env.schema)))
             may_emit.set()
             await holds_someone_up(conn)
         assert await data(run) == ["earlier", "later"]

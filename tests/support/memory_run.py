@@ -39,9 +39,9 @@ class StoredJob:
         """Completed with `output`, or else buried."""
         text = None if output is None else json.dumps(output)
         outcome = (
-            Outcome(self.id, 1, None, "buried", error="it broke")
+            Outcome(self.id, 1, "buried", error="it broke")
             if text is None
-            else Outcome(self.id, 1, None, "completed", text)
+            else Outcome(self.id, 1, "completed", text)
         )
         return events.JobEnded(outcome, self.epoch, self.index, self.spec.cost_units, text, is_fatal)
 

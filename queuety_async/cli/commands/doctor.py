@@ -65,7 +65,7 @@ def doctor(
     dsn: Dsn = None,
     schema: Schema = None,
 ) -> int:
-    """Check the connection, the schema, wake-ups, old transactions, and jobs that no live worker can run.
+    """Check the connection, the schema, wake-ups, old transactions, the workers, and jobs that can't run.
 
     It exits 1 if it finds a problem. A warning alone leaves it at 0.
     """
@@ -95,6 +95,7 @@ async def _examine(app: Queuety, age: float) -> list[Finding]:
         findings += await _findings("wake-ups", _wake_ups(session))
         findings += await _findings("transactions", _transactions(session, age))
         if schema[0].status == "ok":
+            findings += await _findings("workers", _workers(Monitor(app)))
             findings += await _findings("jobs", _jobs(Monitor(app)))
         return findings
     finally:
@@ -171,6 +172,18 @@ async def _transactions(session: Session, age: float) -> Check:
             "ok",
             f"None is older than {duration(age)}{'' if sees_all else ', of those that this role may see'}.",
         )
+
+
+async def _workers(monitor: Monitor) -> Check:
+    workers = await monitor.workers()
+    for worker in workers:
+        for problem in worker.describe_problems():
+            yield "problem", problem
+    for worker in workers:
+        for limitation in worker.describe_limitations():
+            yield "warning", limitation
+    if not any(worker.problems or worker.limitations for worker in workers):
+        yield "ok", "No live worker reports a problem."
 
 
 async def _jobs(monitor: Monitor) -> Check:

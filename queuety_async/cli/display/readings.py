@@ -86,7 +86,7 @@ def worker_table(workers: Sequence[WorkerStatus], now: datetime) -> RenderableTy
         (
             each.id,
             f"{each.host}:{each.pid}",
-            status(each.status),
+            status("problem" if each.problems else each.status),
             ", ".join(each.queues or ["all"]),
             f"{each.running}/{each.concurrency}",
             each.memory_bytes and f"{each.memory_bytes >> 20} MB",

@@ -152,7 +152,6 @@ def _job_ended(move: Move, event: events.JobEnded) -> None:
             Outcome(
                 id=outcome.id,
                 claim=outcome.claim,
-                move=None,
                 status="cancelled",
                 error="it was no longer needed",
             )

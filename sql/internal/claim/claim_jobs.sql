@@ -1,5 +1,4 @@
--- Claims up to `room` jobs from the lanes that find_lanes saw. The last row has no id: its payload is a
--- JSON report for the worker.
+-- Claims up to `room` jobs from the lanes that find_lanes saw. It adds them to `reply`.
 --
 -- Lanes are chosen first, then their limited scopes are locked, and only then is their use summed, in a
 -- statement of its own whose snapshot is fresh. Lanes with no limit take no lock.
@@ -7,9 +6,9 @@
 -- `caps`, `needs` and `memory` are the worker's own limits: the most jobs of each handler, the bytes
 -- that each takes, and the bytes to share out. Each is NULL where it can't bind.
 CREATE FUNCTION queuety.claim_jobs(
-    worker bigint, new_claim bigint, room integer, is_in_order boolean, handlers text[], caps integer[], needs bigint[],
+    reply queuety.claim_reply, worker bigint, new_claim bigint, room integer, is_in_order boolean, handlers text[], caps integer[], needs bigint[],
     memory bigint, takes_suspect boolean, is_patient boolean, seen queuety.lane[], cut text[]
-) RETURNS SETOF queuety.claimed_job LANGUAGE plpgsql AS $$
+) RETURNS queuety.claim_reply LANGUAGE plpgsql AS $$
 DECLARE
     v_now timestamptz := queuety.now();
     v_plan record := queuety.plan_turns(seen, handlers, caps, needs);
@@ -46,7 +45,7 @@ DECLARE
     v_refusal queuety.refusal;
 
     -- What the claim leaves behind
-    v_taken integer;
+    v_taken queuety.claimed_job[];
     v_refusals queuety.refusal[];
     v_later_refusals queuety.refusal[];     -- of groups that were served, which yield to those that were not
     v_full_queues text[] := '{}';
@@ -66,8 +65,9 @@ BEGIN
     END IF;
     IF v_locks IS NOT NULL THEN
         IF NOT queuety.lock_scopes(v_locks, is_patient) THEN
-            RETURN NEXT queuety.report_row('{"gave_way": true, "blocked": true}');
-            RETURN;
+            reply.gave_way := true;
+            reply.is_blocked := true;
+            RETURN reply;
         END IF;
         v_now := queuety.now();
         v_scopes := CASE WHEN v_has_units THEN queuety.find_usage(v_scopes, v_keys, v_now)
@@ -187,10 +187,10 @@ BEGIN
         END LOOP;
 
         CONTINUE WHEN cardinality(v_picked) = 0;
-        RETURN QUERY SELECT * FROM queuety.take_jobs(v_picked, NULL, NULL, worker, new_claim, v_now, v_locks IS NOT NULL);
-        GET DIAGNOSTICS v_taken = ROW_COUNT;
-        room := room - v_taken;
-        v_again := v_again OR v_taken < cardinality(v_picked) AND (v_locks IS NOT NULL OR v_deferred);
+        v_taken := queuety.take_jobs(v_picked, NULL, NULL, worker, new_claim, v_now, v_locks IS NOT NULL);
+        reply.jobs := reply.jobs || v_taken;
+        room := room - cardinality(v_taken);
+        v_again := v_again OR cardinality(v_taken) < cardinality(v_picked) AND (v_locks IS NOT NULL OR v_deferred);
     END LOOP;
 
     v_refusals := v_refusals || v_later_refusals;
@@ -204,10 +204,14 @@ BEGIN
     IF cut IS NOT NULL AND v_refusals IS NOT NULL THEN
         v_next.cursors := v_next.cursors || queuety.reserved_cursors(worker, v_keys, v_now);
     END IF;
-    RETURN NEXT queuety.report_row(json_build_object(
-        'again', v_again, 'blocked', v_refusals IS NOT NULL, 'deferred', v_deferred,
-        'frees_in', date_part('epoch', v_frees_at - v_now),
-        'cursors', v_next.cursors, 'served', v_next.served, 'cut', v_next.unseen));
+    reply.has_more := v_again;
+    reply.is_blocked := v_refusals IS NOT NULL;
+    reply.is_deferred := v_deferred;
+    reply.frees_in := date_part('epoch', v_frees_at - v_now);
+    reply.cursors := v_next.cursors;
+    reply.served := v_next.served;
+    reply.cut := v_next.unseen;
+    RETURN reply;
 END $$;
 
 -- Takes jobs that need more than a whole budget or rate out of their lane, a batch at a time.

@@ -1,13 +1,17 @@
-CREATE TYPE queuety.claimed_job AS (
-    id bigint, handler text, payload text, attempt integer, max_attempts integer,
-    timeout double precision, waited double precision, footprint integer,
-    rare text,  -- JSON of what most jobs lack
+-- What a job of a run has beyond a plain job. A branch has nothing from `revision` on.
+CREATE TYPE queuety.claimed_step AS (
     run_id bigint, role text, step_name text, epoch integer, index integer, cost_units bigint,
     revision bigint, definition text, progress text, state text, trees bigint[]
 );
 
+CREATE TYPE queuety.claimed_job AS (
+    id bigint, handler text, payload text, attempt integer, max_attempts integer, timeout double precision,
+    waited double precision, units_key integer, backoff text, has_group boolean, is_suspect boolean, trace text,
+    step queuety.claimed_step
+);
+
 -- The same for jobs that use the same units, so that a worker can tell whether it reused what it freed.
-CREATE FUNCTION queuety.footprint(queue text, concurrency_group text, cost_units bigint)
+CREATE FUNCTION queuety.units_key(queue text, concurrency_group text, cost_units bigint)
 RETURNS integer LANGUAGE sql IMMUTABLE AS $$
     SELECT hashtext(queue || coalesce(concurrency_group, '') || cost_units::text)
 $$;
@@ -16,7 +20,9 @@ $$;
 -- A large payload or state is left for the job to fetch, and a fan-out's state is fetched once for all its branches.
 CREATE FUNCTION queuety.take_jobs(
     tids tid[], from_lane queuety.lane, room integer, worker bigint, new_claim bigint, at timestamptz, is_limited boolean
-) RETURNS SETOF queuety.claimed_job LANGUAGE plpgsql AS $$
+) RETURNS queuety.claimed_job[] LANGUAGE plpgsql AS $$
+DECLARE
+    v_jobs queuety.claimed_job[];
 BEGIN
     IF tids IS NULL THEN
         tids := ARRAY(
@@ -25,7 +31,7 @@ BEGIN
     ELSE
         tids := ARRAY(SELECT ctid FROM queuety.jobs WHERE ctid = ANY (tids) AND status || '' = 'pending' FOR UPDATE SKIP LOCKED);
     END IF;
-    RETURN QUERY WITH taken AS (
+    WITH taken AS (
         UPDATE queuety.jobs SET
             status = 'processing', worker_id = worker, claim = new_claim, started_at = at, attempts = attempts + 1
         WHERE ctid = ANY (tids)
@@ -33,19 +39,24 @@ BEGIN
             concurrency_group, cost_units, backoff, trace, is_suspect, run_id, role, step_name, epoch, index,
             coalesce(place, id) AS place
     )
-    SELECT j.id, j.handler COLLATE "default", CASE WHEN octet_length(j.payload) <= 65536 THEN j.payload END, j.attempts,
-        j.max_attempts, j.timeout, date_part('epoch', at - j.due_at),
-        CASE WHEN is_limited OR j.concurrency_group IS NOT NULL
-            THEN queuety.footprint(j.queue, j.concurrency_group, j.cost_units) END,
-        CASE WHEN coalesce(j.backoff, j.concurrency_group, j.trace, r.trace) IS NOT NULL OR j.is_suspect THEN
-            json_build_array(j.backoff, j.concurrency_group IS NOT NULL, j.is_suspect, coalesce(j.trace, r.trace))::text END,
-        j.run_id, j.role, j.step_name, j.epoch, j.index, j.cost_units,
-        r.revision, r.definition, r.progress, r.state, r.trees
-    FROM taken AS j
-    LEFT JOIN LATERAL (
-        SELECT revision, definition, progress, trees, trace,
-            CASE WHEN octet_length(coalesce(state, initial_state)) <= 65536 THEN coalesce(state, initial_state) END AS state
-        FROM queuety.runs WHERE id = j.run_id AND j.run_id IS NOT NULL AND j.index IS NULL OFFSET 0
-    ) AS r ON true
-    ORDER BY j.place;
+    SELECT ARRAY(
+        SELECT ROW(
+            j.id, j.handler, CASE WHEN octet_length(j.payload) <= 65536 THEN j.payload END, j.attempts,
+            j.max_attempts, j.timeout, date_part('epoch', at - j.due_at),
+            CASE WHEN is_limited OR j.concurrency_group IS NOT NULL
+                THEN queuety.units_key(j.queue, j.concurrency_group, j.cost_units) END,
+            j.backoff, j.concurrency_group IS NOT NULL, j.is_suspect, coalesce(j.trace, r.trace),
+            CASE WHEN j.run_id IS NOT NULL THEN ROW(
+                j.run_id, j.role, j.step_name, j.epoch, j.index, j.cost_units,
+                r.revision, r.definition, r.progress, r.state, r.trees)::queuety.claimed_step END
+        )::queuety.claimed_job
+        FROM (SELECT * FROM taken ORDER BY place) AS j
+        LEFT JOIN LATERAL (
+            SELECT revision, definition, progress, trees, trace,
+                CASE WHEN octet_length(coalesce(state, initial_state)) <= 65536 THEN coalesce(state, initial_state) END AS state
+            FROM queuety.runs WHERE id = j.run_id AND j.run_id IS NOT NULL AND j.index IS NULL OFFSET 0
+        ) AS r ON true
+        ORDER BY j.place
+    ) INTO v_jobs;
+    RETURN v_jobs;
 END $$;

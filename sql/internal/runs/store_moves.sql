@@ -57,7 +57,7 @@ BEGIN
         CONTINUE WHEN NOT moves ? v_list;
         IF v_list = 'outcomes' THEN
             SELECT jsonb_agg(outcome) INTO v_kept FROM jsonb_array_elements(moves -> v_list) AS outcome
-            WHERE outcome -> 0 NOT IN (
+            WHERE outcome -> 'id' NOT IN (
                 SELECT jsonb_array_elements(change -> 'job_ids')
                 FROM jsonb_array_elements(moves -> 'runs') WITH ORDINALITY AS each (change, move)
                 WHERE run_ids[move] IS NULL);

@@ -1,96 +1,49 @@
--- A worker's one call: settle what it has finished, do the chores if asked, and claim more. Rows with
--- no id are JSON reports. It waits for rows first and takes the scopes' locks last.
+-- A worker's one call: settle what it has finished, do the maintenance, and claim more jobs. Each request may be
+-- NULL, and its reply then is too. The parts run in this order because the first two wait for rows, and nothing
+-- may wait for a row while it holds the locks that the claim takes.
 --
--- The plans are pinned, because a queue's statistics are always stale.
+-- A queue's statistics are always stale, and a plan made for an empty table would later read a whole backlog.
+-- So the settings below leave the planner only index scans and nested loops, in every function called from here.
 CREATE FUNCTION queuety.exchange(
-    worker bigint, worker_connection integer, new_floor bigint,
-    done_ids bigint[], done_claims bigint[], done_results text[], outcomes text, moves text,
-    chores text,
-    room integer, queues text[], handlers text[], caps integer[], needs bigint[], memory bigint,
-    takes_suspect boolean, is_patient boolean, cursors text, hint_keys text[], hint_heads bigint[]
-) RETURNS SETOF queuety.claimed_job LANGUAGE plpgsql
+    worker bigint, connection_number integer,
+    to_settle queuety.settle_request, to_maintain queuety.maintenance_request, to_claim queuety.claim_request,
+    OUT is_registered boolean,
+    OUT settled queuety.settle_reply, OUT maintained queuety.maintenance_reply, OUT claimed queuety.claim_reply
+) LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off SET enable_mergejoin = off
 SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-    v_commit record;
-    v_added bigint[];
-    v_done integer;
-    v_room integer;
-    v_claim bigint;
-    v_began timestamptz;
-    v_walked double precision;
-    v_walk record;
-    v_lanes queuety.lane[];
+    v_holds_lease boolean;
 BEGIN
-    -- The row's lock keeps this worker from being reaped meanwhile. The shared lock lets a change of
-    -- limits wait for the claims that are under way.
-    SELECT CASE WHEN lease_until > queuety.now() THEN room ELSE 0 END INTO room
+    -- The row's lock keeps this worker's jobs from being taken back meanwhile. The shared lock lets a change
+    -- of limits wait for the claims that are under way.
+    SELECT lease_until > queuety.now() INTO v_holds_lease
     FROM queuety.workers, pg_advisory_xact_lock_shared(hashtext('queuety.limits'), 0)
-    WHERE id = worker AND connection = worker_connection FOR KEY SHARE OF workers;
-    IF NOT FOUND THEN
-        RETURN NEXT queuety.report_row('{"is_gone": true}');
+    WHERE id = worker AND connection = connection_number FOR KEY SHARE OF workers;
+    is_registered := FOUND;
+    IF NOT is_registered THEN
         RETURN;
     END IF;
 
-    IF moves IS NOT NULL THEN
-        v_commit := queuety.commit_moves(moves::jsonb, false, true);
-        v_added := v_commit.added;
-        RETURN NEXT queuety.report_row(json_build_object('moved', v_commit.run_ids, 'woken', v_commit.woken));
+    -- For a row, IS NOT NULL would mean that none of its fields is NULL.
+    IF to_settle IS DISTINCT FROM NULL THEN
+        settled := queuety.settle(worker, to_settle);
     END IF;
-    IF done_ids IS NOT NULL THEN
-        v_done := queuety.finish_jobs(done_ids, done_claims, NULL, done_results, NULL, NULL, true);
+    IF to_maintain IS DISTINCT FROM NULL THEN
+        maintained := queuety.maintain(worker, to_maintain);
     END IF;
-    IF outcomes IS NOT NULL THEN
-        PERFORM queuety.settle_jobs(outcomes::jsonb);
-    END IF;
-    -- Only after the outcomes, which can take long: the lease's renewal waits for this row.
-    IF new_floor IS NOT NULL THEN
-        UPDATE queuety.workers SET claim_floor = new_floor WHERE id = worker;
-    END IF;
-    IF chores IS NOT NULL THEN
-        RETURN NEXT queuety.report_row(queuety.do_chores(worker, handlers, chores::jsonb));
+    IF to_claim IS DISTINCT FROM NULL AND v_holds_lease THEN
+        claimed := queuety.claim(worker, to_claim);
     END IF;
 
-    IF room > 0 THEN
-        v_claim := nextval('queuety.claims');
-        v_began := clock_timestamp();
-        v_walk := queuety.find_lanes(queues, cursors::jsonb, hint_keys, hint_heads);
-        v_walked := date_part('epoch', clock_timestamp() - v_began);
-        v_lanes := v_walk.lanes;
-        IF cardinality(v_lanes) = 1 THEN
-            v_room := queuety.room_in_lane(v_lanes[1], room, array_position(handlers, (v_lanes[1]).handler), caps, needs, is_patient);
+    -- A worker usually claims the next steps of its own runs at once. The others are woken only for any that
+    -- it left. Appending '' hides the status from the planner, which would use the index of pending jobs.
+    IF settled.added_jobs IS NOT NULL THEN
+        IF cardinality(settled.added_jobs) > coalesce(cardinality(claimed.jobs), 0) OR EXISTS (
+            SELECT FROM queuety.jobs WHERE id = ANY (settled.added_jobs) AND status || '' = 'pending'
+        ) THEN
+            PERFORM queuety.notify_workers('j', settled.added_jobs[1]::text, worker);
         END IF;
-        IF v_room IS NOT NULL THEN
-            RETURN QUERY SELECT * FROM queuety.take_jobs(NULL, v_lanes[1], v_room, worker, v_claim, queuety.now(), false);
-            GET DIAGNOSTICS v_done = ROW_COUNT;
-            IF v_room < room AND v_done = v_room THEN
-                RETURN NEXT queuety.report_row('{"blocked": true}');
-            END IF;
-        ELSIF cardinality(v_lanes) > 0 THEN
-            RETURN QUERY SELECT * FROM queuety.claim_jobs(
-                worker, v_claim, room, queues IS NOT NULL, handlers, caps, needs, memory, takes_suspect, is_patient, v_lanes, v_walk.cut);
-        END IF;
-        RETURN NEXT queuety.report_row(json_build_object(
-            'claim', v_claim, 'now', date_part('epoch', queuety.now()), 'walked', v_walked, 'lanes', cardinality(v_lanes)));
-        IF hint_keys IS NOT NULL OR v_walked > 0.0004 THEN
-            RETURN NEXT queuety.report_row(json_build_object('heads', (
-                SELECT json_object_agg(key, head) FROM unnest(v_lanes[:64]))));
-        END IF;
+        settled.added_jobs := NULL;  -- The worker has no use for them.
     END IF;
-
-    -- Wake the others only for the jobs that this worker added and left.
-    IF v_added IS NOT NULL AND (cardinality(v_added) > room OR EXISTS (
-        SELECT FROM queuety.jobs WHERE id = ANY (v_added) AND status || '' = 'pending'
-    )) THEN
-        PERFORM queuety.notify_workers('j', v_added[1]::text, worker);
-    END IF;
-END $$;
-
-CREATE FUNCTION queuety.report_row(report json)
-RETURNS queuety.claimed_job LANGUAGE plpgsql IMMUTABLE AS $$
-DECLARE
-    v_row queuety.claimed_job;
-BEGIN
-    v_row.payload := report::text;
-    RETURN v_row;
 END $$;

@@ -1,73 +1,100 @@
--- What each worker does about once a second, and whenever something is due. Returns what it must see to.
-CREATE FUNCTION queuety.do_chores(worker bigint, own_handlers text[], chores jsonb)
-RETURNS json LANGUAGE plpgsql AS $$
+-- How a worker is doing. `handler_stats` has rows of handler_minutes, without the minute.
+CREATE TYPE queuety.worker_report AS (status text, memory_bytes bigint, deferrals jsonb, handler_stats jsonb);
+
+CREATE TYPE queuety.maintenance_request AS (
+    handlers text[],
+    schedules text[],                               -- those that the worker's app declares
+    seconds_since_reconnection double precision,    -- NULL if it has never lost its connection
+    most_due_runs integer,
+    report queuety.worker_report,
+    held_jobs queuety.held_jobs,                    -- given every few seconds
+    wants_profiles boolean
+);
+
+CREATE TYPE queuety.handler_profile AS (handler text, seconds double precision, peak_bytes bigint);
+
+CREATE TYPE queuety.task_failure AS (task text, cause text);
+
+CREATE TYPE queuety.maintenance_reply AS (
+    database_time double precision,
+    due_runs bigint[],
+    cancelled_jobs bigint[],            -- those of the worker's own that it must stop
+    due_schedules text[],
+    has_unfilled_jobs boolean,
+    next_due_in double precision,       -- seconds until the next job, timer or schedule is due
+    profiles queuety.handler_profile[],
+    failures queuety.task_failure[]
+);
+
+-- What each worker does about once a second, and whenever something is due. First it does the tasks that SQL
+-- can do alone, and then it tells the worker what is left for it.
+CREATE FUNCTION queuety.maintain(worker bigint, request queuety.maintenance_request)
+RETURNS queuety.maintenance_reply LANGUAGE plpgsql AS $$
 DECLARE
     v_now timestamptz := queuety.now();
-    v_recovered_at timestamptz := (SELECT max(ended_at) FROM queuety.recovery);
-    -- After an outage, nobody is reaped until all have had a whole lease in which to renew.
-    v_steady interval := least(
-        v_now - greatest(pg_postmaster_start_time(), coalesce(v_recovered_at, v_now)),
-        (chores ->> 'steady_for')::double precision * interval '1 second');
-    v_woken bigint[];
-    v_arm_at timestamptz;
+    v_reply queuety.maintenance_reply;
+    v_task text;
+    v_has_armed boolean;
 BEGIN
-    IF v_recovered_at IS NULL THEN
-        INSERT INTO queuety.recovery VALUES (v_now);
-    END IF;
-    PERFORM queuety.reap_worker(id) FROM (
-        SELECT id FROM queuety.workers
-        WHERE lease_until < v_now AND id <> worker AND (lease < v_steady OR status = 'stopped')
-        FOR UPDATE SKIP LOCKED
-    ) AS dead;
-    PERFORM queuety.promote_jobs(v_now);
-    v_arm_at := CASE WHEN queuety.arm_waits() THEN v_now ELSE v_now + interval '0.1 seconds' END;
-    PERFORM queuety.uncount_rolled_back(false);
+    -- Each task has a subtransaction, so that one which fails doesn't stop the others.
+    FOREACH v_task IN ARRAY ARRAY['Taking back jobs', 'Starting due jobs', 'Watching awaited runs', 'Reporting'] LOOP
+        BEGIN
+            CASE v_task
+            WHEN 'Taking back jobs' THEN
+                PERFORM queuety.reap_dead_workers(worker, v_now, request.seconds_since_reconnection);
+                IF request.held_jobs IS DISTINCT FROM NULL THEN
+                    PERFORM queuety.release_unheld_jobs(worker, request.held_jobs, true);
+                END IF;
+            WHEN 'Starting due jobs' THEN
+                PERFORM queuety.promote_jobs(v_now);
+            WHEN 'Watching awaited runs' THEN
+                v_has_armed := queuety.arm_waits();
+                PERFORM queuety.uncount_rolled_back(false);
+            WHEN 'Reporting' THEN
+                IF request.report IS DISTINCT FROM NULL THEN
+                    PERFORM queuety.store_report(worker, request.handlers, request.report, v_now);
+                END IF;
+            END CASE;
+        EXCEPTION
+            WHEN transaction_rollback OR lock_not_available THEN
+                NULL;  -- Another transaction was in the way, and the next try will get through.
+            WHEN OTHERS THEN
+                v_reply.failures := v_reply.failures || ROW(v_task, SQLERRM)::queuety.task_failure;
+        END;
+    END LOOP;
 
-    IF chores ? 'report' THEN
-        UPDATE queuety.workers SET handlers = own_handlers, status = chores -> 'report' ->> 'status',
-            memory_bytes = (chores -> 'report' ->> 'memory_bytes')::bigint, deferrals = chores -> 'report' -> 'deferrals'
-        WHERE id = worker;
+    v_reply.database_time := date_part('epoch', v_now);
+    v_reply.due_runs := queuety.find_due_runs(v_now, request.most_due_runs);
+    v_reply.cancelled_jobs := ARRAY(
+        SELECT id FROM queuety.jobs WHERE status = 'processing' AND worker_id = worker AND stop_reason IS NOT NULL
+            AND claim >= (SELECT oldest_claim FROM queuety.workers WHERE id = worker));
+    v_reply.has_unfilled_jobs := EXISTS (
+        SELECT FROM queuety.jobs WHERE status = 'unfilled' AND handler = ANY (request.handlers));
+    v_reply.due_schedules := ARRAY(
+        SELECT name FROM queuety.schedules WHERE name = ANY (request.schedules)
+            AND (next_at <= v_now OR is_buffered AND NOT queuety.is_unfinished(last_job_id, last_run_id)));
+    v_reply.next_due_in := date_part('epoch', least(
+        (SELECT min(run_at) FROM queuety.jobs WHERE status = 'scheduled'),
+        (SELECT min(least(wake_at, deadline_at)) FROM queuety.runs WHERE least(wake_at, deadline_at) > v_now),
+        (SELECT min(next_at) FROM queuety.schedules WHERE name = ANY (request.schedules) AND next_at > v_now),
+        -- New waits that are left are tried again at once, unless all of them were locked.
+        (SELECT CASE WHEN v_has_armed THEN v_now ELSE v_now + interval '0.1 seconds' END
+        FROM queuety.waits WHERE status = 'new' LIMIT 1)) - v_now);
+    IF request.wants_profiles THEN
+        v_reply.profiles := queuety.read_profiles(request.handlers, v_now);
     END IF;
-    IF chores ? 'stats' THEN
-        INSERT INTO queuety.handler_minutes AS m
-        SELECT date_trunc('minute', v_now), s.* FROM jsonb_to_recordset(chores -> 'stats') AS s (
-            handler text, completed bigint, failed bigint, total_seconds double precision,
-            longest_seconds double precision, waited_seconds double precision, peak_bytes bigint)
-        ORDER BY handler
-        ON CONFLICT (minute, handler) DO UPDATE SET
-            completed = m.completed + excluded.completed, failed = m.failed + excluded.failed,
-            total_seconds = m.total_seconds + excluded.total_seconds,
-            longest_seconds = greatest(m.longest_seconds, excluded.longest_seconds),
-            waited_seconds = m.waited_seconds + excluded.waited_seconds,
-            peak_bytes = greatest(m.peak_bytes, excluded.peak_bytes);
-    END IF;
+    RETURN v_reply;
+END $$;
 
+-- The runs whose timer or deadline has passed, and those with a message in their inbox.
+CREATE FUNCTION queuety.find_due_runs(at timestamptz, most integer)
+RETURNS bigint[] LANGUAGE plpgsql AS $$
+BEGIN
     -- Runs that another transaction holds are left for later, so that they can't crowd out the rest.
-    v_woken := ARRAY(
-        SELECT id FROM queuety.runs WHERE least(wake_at, deadline_at) <= v_now
-        ORDER BY least(wake_at, deadline_at) LIMIT 500 FOR NO KEY UPDATE SKIP LOCKED
-    ) || ARRAY(SELECT DISTINCT run_id FROM queuety.inbox WHERE run_id > 0 ORDER BY run_id LIMIT 500);
-
-    RETURN json_build_object(
-        'chores_at', date_part('epoch', v_now),
-        'due', v_woken,
-        'stopped', ARRAY(
-            SELECT id FROM queuety.jobs WHERE status = 'processing' AND worker_id = worker AND stop_reason IS NOT NULL
-                AND claim >= (SELECT claim_floor FROM queuety.workers WHERE id = worker)),
-        'has_unfilled', EXISTS (SELECT FROM queuety.jobs WHERE status = 'unfilled' AND handler = ANY (own_handlers)),
-        'schedules', ARRAY(
-            SELECT name FROM queuety.schedules WHERE chores -> 'schedules' ? name AND (
-                next_at <= v_now OR is_buffered AND NOT queuety.is_unfinished(last_job_id, last_run_id))),
-        'due_in', date_part('epoch', least(
-            (SELECT min(run_at) FROM queuety.jobs WHERE status = 'scheduled'),
-            (SELECT min(least(wake_at, deadline_at)) FROM queuety.runs WHERE least(wake_at, deadline_at) > v_now),
-            (SELECT min(next_at) FROM queuety.schedules WHERE chores -> 'schedules' ? name AND next_at > v_now),
-            (SELECT v_arm_at FROM queuety.waits WHERE status = 'new' LIMIT 1)) - v_now),
-        'profiles', CASE WHEN chores ? 'wants_profiles' THEN (
-            SELECT coalesce(json_object_agg(handler, json_build_array(seconds, bytes)), '{}') FROM (
-                SELECT handler, max(longest_seconds) AS seconds, max(peak_bytes) AS bytes FROM queuety.handler_minutes
-                WHERE minute > v_now - interval '1 hour' AND handler = ANY (own_handlers) GROUP BY handler
-            ) AS recent) END);
+    RETURN ARRAY(
+        SELECT id FROM queuety.runs WHERE least(wake_at, deadline_at) <= at
+        ORDER BY least(wake_at, deadline_at) LIMIT most FOR NO KEY UPDATE SKIP LOCKED
+    ) || ARRAY(SELECT DISTINCT run_id FROM queuety.inbox ORDER BY run_id LIMIT most);
 END $$;
 
 CREATE FUNCTION queuety.is_unfinished(job_id bigint, run_id bigint)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from queuety_async.values import codec
-from queuety_async.worker.reports import Report
+from queuety_async.worker.claiming.messages import ClaimReply
 
 MOST_CURSORS = 512
 MOST_HEADS = 64
@@ -37,7 +37,7 @@ class Walk:
             self._lowest = min(self._lowest, place)
 
     def arguments(self, now: float) -> tuple[str, list[str] | None, list[int] | None]:
-        """`cursors`, `hint_keys` and `hint_heads` of `queuety.exchange`.
+        """`cursors`, `hint_keys` and `hint_heads` of `queuety.claim_request`.
 
         Heads are hinted only while a walk without them is slow, as it is when dead index entries pile
         up. Such a walk still comes regularly, and finds what a late commit put behind a head.
@@ -56,14 +56,18 @@ class Walk:
         keys = sorted(self._heads)
         return cursors, keys, [self._heads[key].place for key in keys]
 
-    def learn(self, report: Report, now: float) -> bool:
+    def learn(self, report: ClaimReply, now: float) -> bool:
         """True if the claim left lanes that have not been seen since the last news."""
+        cursors = codec.decode(report.cursors or "{}")
         if not self._is_hinted:
             # One slow walk proves nothing: a connection's first has its statements to plan.
-            was_slow, self._was_slow = self._was_slow, report.walked > QUICK_WALK + QUICK_LANE * report.lanes
+            was_slow, self._was_slow = (
+                self._was_slow,
+                report.walk_seconds > QUICK_WALK + QUICK_LANE * report.lanes,
+            )
             if was_slow and self._was_slow:
-                self._hint_until = now + max(1.0, report.walked * 10)
-        for key, place in (report.heads or {}).items():
+                self._hint_until = now + max(1.0, report.walk_seconds * 10)
+        for key, place in codec.decode(report.heads or "{}").items():
             head = self._heads.get(key)
             if head is None:
                 self._heads[key] = _Head(place, place)
@@ -75,7 +79,7 @@ class Walk:
 
         has_more = False
         for band in report.cut or ():
-            before, after = self._cursors.get(band, band), report.cursors.get(band, band)
+            before, after = self._cursors.get(band, band), cursors.get(band, band)
             start = self._laps.setdefault(band, before if band in self._cursors else after)
             if (
                 start is not None
@@ -88,8 +92,8 @@ class Walk:
         if report.lanes <= 1 or len(self._cursors) > MOST_CURSORS:
             self._cursors.clear()
             self._served.clear()
-        self._cursors.update(report.cursors)
-        self._served.update(report.served or {})
+        self._cursors.update(cursors)
+        self._served.update(codec.decode(report.served or "{}"))
         for band in report.cut or ():
             if self._laps[band] is None and band in self._served:
                 self._cursors[band] = self._served[band]

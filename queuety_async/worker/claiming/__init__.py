@@ -1,0 +1,1 @@
+"""Ask for jobs: the part of an exchange that claims."""

@@ -1,0 +1,1 @@
+"""What every worker does for the whole schema, such as taking back the jobs of dead workers."""

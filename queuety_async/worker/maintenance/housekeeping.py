@@ -1,0 +1,120 @@
+"""The maintenance that is too slow for an exchange, or needs Python: schedules, templates and retention."""
+
+from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime, timedelta
+from functools import partial
+
+import anyio
+from anyio.abc import TaskGroup
+
+from queuety_async.errors import DatabaseUnavailable, QueuetyError
+from queuety_async.schedules.schedule import Schedules
+from queuety_async.store.connections import SchemaConnection
+from queuety_async.values.text import described
+from queuety_async.worker.health import Health
+from queuety_async.worker.maintenance.templates import fill_templates
+from queuety_async.worker.running.services import Services
+from queuety_async.worker.running.transaction import LIMIT_IDLING
+
+PURGE_EVERY = 60.0
+RETRY_AFTER = 1.0
+PURGE = "SELECT at, id FROM queuety.purge_expired($1, $2, $3)"
+RELEASE_OWNERLESS = "SELECT queuety.release_ownerless_jobs()"
+
+Work = Callable[[], Awaitable[None]]
+
+
+class Housekeeping:
+    """Each kind of work has at most one task, and so one connection, however much of it is due."""
+
+    def __init__(
+        self,
+        services: Services,
+        schedules: Schedules,
+        retention: float | None,
+        health: Health,
+        on_task_end: Callable[[], None],
+    ) -> None:
+        self.tasks_finished = 0
+        """How many tasks have succeeded. Each may have added jobs."""
+        self._services = services
+        self._schedules = schedules
+        self._retention = None if retention is None else timedelta(seconds=retention)
+        self._health = health
+        self._on_task_end = on_task_end
+        self._purged_at = 0.0
+        self._tasks: TaskGroup | None = None
+        self._under_way: set[str] = set()
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._under_way)
+
+    @property
+    def schedule_names(self) -> list[str]:
+        return list(self._schedules.declared)
+
+    async def run(self) -> None:
+        """Own the tasks, until it is cancelled."""
+        async with anyio.create_task_group() as self._tasks:
+            await anyio.sleep_forever()
+
+    def start_due(self, database_time: float, due_schedules: list[str], has_unfilled_jobs: bool) -> None:
+        if due_schedules:
+            self._start("Firing schedules", partial(self._fire, due_schedules))
+        if has_unfilled_jobs:
+            fill = partial(fill_templates, self._services.registry)
+            self._start("Filling in templates", partial(self._in_transaction, fill))
+        if abs(database_time - self._purged_at) >= PURGE_EVERY:
+            self._purged_at = database_time
+            self._start("Retention", self._purge)
+
+    def _start(self, activity: str, work: Work) -> None:
+        if self._tasks is not None and activity not in self._under_way:
+            self._under_way.add(activity)
+            self._tasks.start_soon(self._do, activity, work, name=activity)
+
+    async def _do(self, activity: str, work: Work) -> None:
+        try:
+            has_succeeded = await self._try(activity, work)
+            self.tasks_finished += has_succeeded
+            # Even after a success it pauses, since what is due may be locked by another worker.
+            await anyio.sleep(0.001 if has_succeeded else RETRY_AFTER)
+        finally:
+            self._under_way.discard(activity)
+            self._on_task_end()
+
+    async def _try(self, activity: str, work: Work) -> bool:
+        try:
+            await work()
+        except DatabaseUnavailable:
+            return False  # The exchange reports an outage.
+        except Exception as error:
+            self._health.failed(activity, described(error))
+            return False
+        self._health.worked(activity)
+        return True
+
+    async def _fire(self, names: list[str]) -> None:
+        """Each has a transaction of its own, so that one which fails doesn't keep the others from firing."""
+        errors = []
+        for name in names:
+            try:
+                await self._in_transaction(partial(self._schedules.fire, name=name))
+            except DatabaseUnavailable:
+                raise
+            except Exception as error:
+                errors.append(f"the schedule {name!r}: {described(error)}")
+        if errors:
+            raise QueuetyError(errors[0])
+
+    async def _in_transaction(self, work: Callable[[SchemaConnection], Awaitable[None]]) -> None:
+        async with self._services.borrow() as connection, connection.transaction():
+            await connection.fetch(LIMIT_IDLING, "10s")
+            await work(connection)
+
+    async def _purge(self) -> None:
+        await self._services.fetch(RELEASE_OWNERLESS)
+        after, after_id = datetime.min.replace(tzinfo=UTC), 0
+        while after_id is not None:
+            [(after, after_id)] = await self._services.fetch(PURGE, self._retention, after, after_id)

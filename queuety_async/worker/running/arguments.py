@@ -1,0 +1,72 @@
+"""Work out what a handler is called with."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from queuety_async.errors import Abort, DatabaseUnavailable, InvalidDefinition, InvalidPayload, RetryLater
+from queuety_async.machines.state import Event
+from queuety_async.values import codec
+from queuety_async.worker.running.attempt import Attempt, ClaimedStep
+from queuety_async.worker.running.context import JobContext, job_was_lost
+from queuety_async.worker.running.services import Services
+from queuety_async.workflows.building.step_handler import SECOND_PARAMETER, AnyStep, StepHandler
+
+READ_PAYLOAD = "SELECT queuety.read_payload($1)"
+READ_STATE = "SELECT queuety.read_state($1)"
+
+
+async def bind_arguments(attempt: Attempt, context: JobContext, services: Services) -> Callable[[], Any]:
+    """The handler's function with its arguments. What doesn't fit raises `Abort`: no retry would help."""
+    job, handler = attempt.job, attempt.handler
+    try:
+        payload = job.payload or await _load(services, READ_PAYLOAD, job.id, attempt)
+        if attempt.step is not None:
+            return partial(
+                handler.function, *await _of_step(attempt, attempt.step, payload, context, services)
+            )
+        if handler.loads_arguments:
+            return partial(handler.function, **await handler.job_arguments(payload))
+        return partial(handler.function, **handler.signature.decode_arguments(payload))
+    except (InvalidPayload, InvalidDefinition) as error:
+        raise Abort(str(error)) from None
+    except DatabaseUnavailable:
+        raise RetryLater(1) from None
+
+
+async def _of_step(
+    attempt: Attempt, step: ClaimedStep, payload: str, context: JobContext, services: Services
+) -> list[Any]:
+    handler = attempt.handler
+    if not isinstance(handler, StepHandler):
+        raise InvalidDefinition(f"The handler {handler.name!r} is a job here, but a step in its run.")
+    if (run := attempt.run) is not None:
+        run.state = run.state or await _load(services, READ_STATE, step.run_id, attempt)
+        state = handler.read_state(run.state)
+    else:
+        state = await _state_of_branch(attempt, handler, step.role, context, services)
+    if step.role == "action":
+        return [state, msgspec.json.decode(payload, type=Event)]
+    if step.role == "undo":
+        context.error = codec.decode(payload)
+    return [state, handler.read_second(payload)] if step.role in SECOND_PARAMETER else [state]
+
+
+async def _state_of_branch(
+    attempt: Attempt, handler: AnyStep, role: str, context: JobContext, services: Services
+) -> Any:
+    fan_out = attempt.fan_out
+    assert fan_out is not None
+    if fan_out.state is None and not await services.fan_outs.load(fan_out):
+        raise RetryLater(0.1)  # The run has moved on, and so has cancelled this job.
+    assert fan_out.state is not None and fan_out.text is not None
+    context.trace = fan_out.trace
+    return fan_out.state.for_branch(handler) if role == "branch" else handler.read_state(fan_out.text)
+
+
+async def _load(services: Services, sql: str, id: int, attempt: Attempt) -> str:
+    for (text,) in await services.fetch(sql, id):
+        return str(text)
+    raise job_was_lost(attempt.job.id)

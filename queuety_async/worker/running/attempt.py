@@ -1,0 +1,126 @@
+"""A claimed job, and what has become of this attempt at it."""
+
+import asyncio
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from queuety_async.jobs.handler import Handler
+from queuety_async.jobs.outcome import Outcome
+from queuety_async.memory.profile import Profile
+from queuety_async.worker.running.fan_outs import LocalFanOut
+from queuety_async.worker.running.transaction import HandlerTransaction
+from queuety_async.workflows.engine.events import JobEnded
+from queuety_async.workflows.engine.run import ExceededLimit, Run
+
+StopReason = Literal["timeout", "cancelled", "release"]
+
+
+class ClaimedStep(msgspec.Struct, gc=False):
+    """`queuety.claimed_step`: what a job of a run has beyond a plain job."""
+
+    run_id: int
+    role: str
+    step_name: str | None
+    epoch: int
+    index: int | None
+    cost_units: int
+    # A branch has none of the following: its run is loaded once for all the branches on a worker.
+    revision: int
+    definition: str
+    progress: str
+    state: str | None
+    trees: list[int] | None
+
+
+class ClaimedJob(msgspec.Struct, gc=False):
+    """`queuety.claimed_job`. A large payload is left out, for the job to fetch when it starts."""
+
+    id: int
+    handler: str
+    payload: str | None
+    attempt: int
+    max_attempts: int
+    timeout: float
+    waited: float
+    units_key: int | None
+    backoff: str | None
+    has_group: bool
+    is_suspect: bool
+    trace: str | None
+    step: Any
+    """A row that `ClaimedStep` reads, or `None` in a plain job."""
+
+
+class Claim(msgspec.Struct, gc=False):
+    """What the jobs that were claimed together share."""
+
+    token: int
+    """It never repeats. A job that was taken back has another, so whatever this attempt writes misses."""
+    worker_id: int
+    started_at: float
+    """By `time.monotonic()`."""
+    database_time: float
+
+
+class HeldJobs(NamedTuple):
+    """`queuety.held_jobs`: all that a worker is running or has yet to settle, each with its claim's token."""
+
+    ids: list[int]
+    claims: list[int]
+
+
+class Attempt:
+    """Once it has ended, it has a `result` (a plain job completed) or an `outcome`, or it `is_settled`."""
+
+    # Most attempts leave these as they are, so they cost them nothing.
+    step: ClaimedStep | None = None
+    run: Run | None = None
+    fan_out: LocalFanOut | None = None
+    task: asyncio.Task[None] | None = None
+    transaction: HandlerTransaction | None = None
+    has_begun = False
+    """Whether the handler has been called."""
+    is_interruptible = False
+    stop_reason: StopReason | None = None
+    stopped_at = 0.0
+    result: str | None = None
+    outcome: Outcome | None = None
+    event: JobEnded | None = None
+    """The outcome as its run gets it, if the run must move with it."""
+    is_settled = False
+    """Whether the handler's own transaction has stored the completion."""
+
+    def __init__(self, job: ClaimedJob, claim: Claim, handler: Handler, profile: Profile) -> None:
+        self.job = job
+        self.claim = claim
+        self.handler = handler
+        self.profile = profile
+
+    @property
+    def deadline(self) -> float:
+        return self.claim.started_at + self.job.timeout
+
+    @property
+    def log_fields(self) -> dict[str, object]:
+        return {
+            "job_id": self.job.id,
+            "workflow_id": self.step and self.step.run_id,
+            "handler": self.job.handler,
+            "attempt": self.job.attempt,
+        }
+
+    def stop(self, reason: StopReason, now: float) -> None:
+        """Ask it to stop. A thread can't be made to, and keeps its slot until it returns."""
+        if self.stop_reason is None:
+            self.stop_reason, self.stopped_at = reason, now
+            if self.is_interruptible and self.task is not None:
+                self.task.cancel()
+
+    def end_with(
+        self, outcome: Outcome, *, fails_run: bool = False, exceeded: ExceededLimit | None = None
+    ) -> None:
+        """Give it an outcome other than success. Its run hears only of a burial."""
+        self.result, self.outcome, self.event = None, outcome, None
+        if outcome.status == "buried" and (step := self.step) is not None:
+            self.event = JobEnded(outcome, step.epoch, step.index, step.cost_units, None, fails_run, exceeded)

@@ -1,0 +1,117 @@
+"""Carry out one attempt: bind the arguments, call the handler, and record how it ended."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+import anyio
+
+from queuety_async.context import running
+from queuety_async.errors import Abort, InvalidPayload
+from queuety_async.jobs.outcome import Outcome
+from queuety_async.worker.running import failures
+from queuety_async.worker.running.arguments import bind_arguments
+from queuety_async.worker.running.attempt import Attempt
+from queuety_async.worker.running.context import JobContext, job_was_lost
+from queuety_async.worker.running.services import Services
+from queuety_async.worker.running.transaction import HandlerTransaction
+from queuety_async.workflows.building.step_handler import StepHandler
+from queuety_async.workflows.engine.events import JobEnded
+from queuety_async.workflows.storage.mover import move_within
+
+# An older snapshot sees no renewal. There the lock alone tells, since it fails if the worker was reaped.
+HOLD_WORKER = """
+SELECT FROM queuety.workers WHERE id = $1
+    AND (lease_until > queuety.now() OR current_setting('transaction_isolation') <> 'read committed')
+FOR KEY SHARE
+"""
+COMPLETE = "SELECT queuety.complete_job($1, $2, $3)"
+
+
+class Executor:
+    def __init__(self, services: Services, most_threads: int, on_end: Callable[[Attempt], None]) -> None:
+        self._services = services
+        self._middleware = services.registry.middleware
+        self._threads = anyio.CapacityLimiter(most_threads)
+        self._on_end = on_end
+
+    async def execute(self, attempt: Attempt) -> None:
+        """Whatever happens, the attempt ends with something for the settler to store."""
+        context = JobContext(attempt, self._services)
+        running.set(context)
+        try:
+            if attempt.job.attempt > attempt.job.max_attempts:
+                raise Abort("its worker died, or lost its lease, on its last attempt")
+            call = await bind_arguments(attempt, context, self._services)
+            if attempt.stop_reason is not None:
+                raise asyncio.CancelledError
+            attempt.has_begun = attempt.is_interruptible = True
+            try:
+                is_direct = attempt.handler.is_async and not self._middleware
+                value = await (call() if is_direct else self._call_through(attempt, context, call, 0))
+            finally:
+                attempt.is_interruptible = False
+            if attempt.stop_reason == "timeout":
+                raise TimeoutError
+            _record_success(attempt, value)
+            if attempt.transaction is not None:
+                await self._complete_in(attempt.transaction, attempt)
+        except BaseException as error:
+            failures.record_failure(attempt, error, self._services.session.address.schema)
+            if attempt.transaction is not None:
+                await attempt.transaction.roll_back()
+        finally:
+            self._on_end(attempt)
+
+    async def _call_through(
+        self, attempt: Attempt, context: JobContext, call: Callable[[], Any], depth: int
+    ) -> object:
+        """Call the handler inside the middleware from `depth` on, and in a thread if it is a plain def."""
+        if depth < len(self._middleware):
+            call_next = partial(self._call_through, attempt, context, call, depth + 1)
+            return await self._middleware[depth](context, call_next)
+        if attempt.handler.is_async:
+            return await call()
+        attempt.is_interruptible = False
+        try:
+            value = await anyio.to_thread.run_sync(call, limiter=self._threads)
+        finally:
+            attempt.is_interruptible = True
+        # A plain def that wraps an async one hands back its coroutine.
+        return await value if isinstance(value, Awaitable) else value
+
+    async def _complete_in(self, transaction: HandlerTransaction, attempt: Attempt) -> None:
+        """Store the completion in the handler's own transaction, and commit the two together."""
+        job, claim, event = attempt.job, attempt.claim, attempt.event
+        await transaction.prepare(self._services.lease_seconds)
+        connection = transaction.link
+        if not await connection.fetch(HOLD_WORKER, claim.worker_id):
+            raise failures.LeaseEnded
+        if event is not None and attempt.step is not None:
+            move = await move_within(
+                self._services.registry, connection, attempt.step.run_id, event, attempt.run
+            )
+            is_stored = any(ended is event for ended in move.ended_jobs)
+        else:
+            [(is_stored,)] = await connection.fetch(COMPLETE, job.id, claim.token, attempt.result)
+        if not is_stored:
+            raise job_was_lost(job.id)
+        await transaction.commit()
+        attempt.is_settled = True
+
+
+def _record_success(attempt: Attempt, value: object) -> None:
+    handler, step = attempt.handler, attempt.step
+    try:
+        if step is None or not isinstance(handler, StepHandler):
+            attempt.result = "null" if value is None else handler.signature.encode_result(value)
+            return
+        output = handler.encode_output(step.role, value)
+    except InvalidPayload as error:
+        raise Abort(str(error)) from None
+    # Only a branch's output is read from its job. Any other is in the run's history.
+    outcome = Outcome(
+        attempt.job.id, attempt.claim.token, "completed", None if step.index is None else output
+    )
+    attempt.event = JobEnded(outcome, step.epoch, step.index, step.cost_units, output)

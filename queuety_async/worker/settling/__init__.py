@@ -1,0 +1,1 @@
+"""Store how attempts ended: the part of an exchange that settles."""

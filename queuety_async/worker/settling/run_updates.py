@@ -1,0 +1,171 @@
+"""The runs that a worker must move, because jobs of theirs have ended or something of theirs is due."""
+
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
+
+from queuety_async.errors import NeedsOtherCode, NotFound
+from queuety_async.jobs.outcome import Outcome
+from queuety_async.store.connections import Queries
+from queuety_async.values.text import described
+from queuety_async.worker.running import failures
+from queuety_async.worker.running.attempt import Attempt
+from queuety_async.worker.running.services import Services
+from queuety_async.workflows.engine.events import RunEvent
+from queuety_async.workflows.storage.commit import is_idle
+from queuety_async.workflows.storage.planner import MoveRequest, plan
+
+log = logging.getLogger("queuety")
+
+QUICK_RETRIES = 2
+"""A move is usually refused because the run had just moved on, and then the next try succeeds."""
+MOST_RETRIES_WITHOUT_JOBS = 6
+
+
+class RunUpdate:
+    """One run's ended attempts, and the move that they make. With no attempts, the run has something due."""
+
+    __slots__ = ("attempts", "refusals", "request", "run_id", "timeouts")
+
+    def __init__(self, run_id: int) -> None:
+        self.run_id = run_id
+        self.attempts: list[Attempt] = []
+        self.request: MoveRequest | None = None
+        self.refusals = 0
+        self.timeouts = 0
+
+    @property
+    def size(self) -> int:
+        """About how many bytes its move will take."""
+        size = 0
+        for attempt in self.attempts:
+            size += len((attempt.event and attempt.event.output) or "")
+            size += len((attempt.run and attempt.run.state) or "")
+        return size
+
+
+class RunUpdates:
+    def __init__(self, services: Services, settle_alone: Callable[[Attempt], None]) -> None:
+        """`settle_alone` takes an attempt whose outcome turns out to be of no use to its run."""
+        self._services = services
+        self._settle_alone = settle_alone
+        self._waiting: dict[int, RunUpdate] = {}
+        self._retry_at: dict[int, float] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._waiting)
+
+    def attempts(self) -> Iterator[Attempt]:
+        for update in self._waiting.values():
+            yield from update.attempts
+
+    def count_postponed_attempts(self) -> int:
+        return sum([len(self._waiting[run_id].attempts) for run_id in self._retry_at])
+
+    def due_at(self) -> float:
+        if len(self._waiting) > len(self._retry_at):
+            return 0.0
+        return min(self._retry_at.values(), default=math.inf)
+
+    def add(self, run_id: int, attempt: Attempt, event: RunEvent) -> None:
+        update = self._update_of(run_id)
+        update.attempts.append(attempt)
+        update.request = None
+        if attempt.run is not None and len(update.attempts) == 1:
+            # It is decided now, while the database is still working on the exchange before.
+            update.request = MoveRequest(run_id, [event], attempt.run)
+            update.request.decide(self._services.definitions, self._services.registry.guards)
+
+    def add_due(self, run_ids: Iterable[int]) -> None:
+        for run_id in run_ids:
+            update = self._update_of(run_id)
+            # What is due is only in the database, so no revision that this worker knows will do.
+            update.request, update.refusals = None, max(update.refusals, 1)
+
+    def take(self, most_runs: int, most_bytes: int, now: float) -> list[RunUpdate]:
+        taken, size = [], 0
+        for run_id, update in self._waiting.items():
+            if self._retry_at.get(run_id, 0) <= now:
+                taken.append(update)
+                size += update.size
+                if size > most_bytes or len(taken) >= most_runs:
+                    break
+        for update in taken:
+            del self._waiting[update.run_id]
+            self._retry_at.pop(update.run_id, None)
+        return taken
+
+    async def decide(self, updates: list[RunUpdate], connection: Queries, now: float) -> list[RunUpdate]:
+        """Those that have a move to commit, in the order of their runs' ids. The rest are dealt with here."""
+        services = self._services
+        requests = [self._request_of(update) for update in updates]
+        await plan(connection, services.definitions, services.registry.guards, requests)
+        ready = []
+        for update, request in zip(updates, requests, strict=True):
+            if request.stale_events or isinstance(request.error, NotFound):
+                self._drop_stale_attempts(update, request)
+            if request.move is not None and not is_idle(request.move):
+                ready.append(update)
+            elif request.error is not None and not isinstance(request.error, NotFound):
+                self._cannot_move(update, request.error, now)
+        return sorted(ready, key=attrgetter("run_id"))
+
+    def committed(self, update: RunUpdate) -> None:
+        fan_out = self._services.fan_outs.by_run.get(update.run_id)
+        if fan_out is not None and update.request is not None and update.request.move is not None:
+            fan_out.run = update.request.move.snapshot()
+
+    def refused(self, update: RunUpdate, now: float) -> None:
+        """The run had moved on, or somebody's transaction holds it. It is loaded and decided again."""
+        is_quick = update.refusals <= QUICK_RETRIES
+        self.put_back(update, None if is_quick else now + 0.001 * 2 ** min(update.refusals, 8))
+
+    def put_back(self, update: RunUpdate, retry_at: float | None = None) -> None:
+        if not update.attempts and update.refusals > MOST_RETRIES_WITHOUT_JOBS:
+            return  # Maintenance finds the run again, if it is still due.
+        waiting = self._update_of(update.run_id)
+        waiting.attempts[:0] = update.attempts
+        waiting.request, waiting.refusals, waiting.timeouts = None, update.refusals + 1, update.timeouts
+        if retry_at is not None:
+            self._retry_at[update.run_id] = retry_at
+
+    def _update_of(self, run_id: int) -> RunUpdate:
+        update = self._waiting.get(run_id)
+        if update is None:
+            update = self._waiting[run_id] = RunUpdate(run_id)
+        return update
+
+    def _request_of(self, update: RunUpdate) -> MoveRequest:
+        if update.request is None:
+            fan_out = None if update.refusals else self._services.fan_outs.by_run.get(update.run_id)
+            events: list[RunEvent] = [each.event for each in update.attempts if each.event is not None]
+            update.request = MoveRequest(update.run_id, events, fan_out.run if fan_out else None)
+        return update.request
+
+    def _drop_stale_attempts(self, update: RunUpdate, request: MoveRequest) -> None:
+        """Their jobs were cancelled or taken back, or their run is gone."""
+        stale = {id(event) for event in request.stale_events}
+        attempts, update.attempts = update.attempts, []
+        for attempt in attempts:
+            if id(attempt.event) in stale or isinstance(request.error, NotFound):
+                attempt.end_with(Outcome(attempt.job.id, attempt.claim.token, "cancelled"))
+                self._settle_alone(attempt)
+            else:
+                update.attempts.append(attempt)
+
+    def _cannot_move(self, update: RunUpdate, error: Exception, now: float) -> None:
+        run_id = update.run_id
+        log.error("Run %d can't be moved: %r", run_id, described(error), extra={"workflow_id": run_id})
+        attempts, update.attempts = update.attempts, []
+        for attempt in attempts:
+            if isinstance(error, NeedsOtherCode):
+                failures.decline(attempt, error)
+            else:
+                failures.bury(attempt, f"Its run can't take its output: {described(error)}")
+            if attempt.event is None:
+                self._settle_alone(attempt)
+            else:
+                update.attempts.append(attempt)
+        if update.attempts:
+            self.put_back(update, now + 1)

@@ -1,0 +1,32 @@
+-- Stores how a worker is doing, and adds what its handlers have done to this minute's figures.
+CREATE FUNCTION queuety.store_report(worker bigint, own_handlers text[], report queuety.worker_report, at timestamptz)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE queuety.workers SET
+        handlers = own_handlers, status = report.status, memory_bytes = report.memory_bytes, deferrals = report.deferrals
+    WHERE id = worker;
+    IF report.handler_stats IS NULL THEN
+        RETURN;
+    END IF;
+    -- The rows are written in one order, so that two workers can't deadlock.
+    INSERT INTO queuety.handler_minutes AS m
+    SELECT date_trunc('minute', at), s.* FROM jsonb_to_recordset(report.handler_stats) AS s (
+        handler text, completed bigint, failed bigint, total_seconds double precision,
+        longest_seconds double precision, waited_seconds double precision, peak_bytes bigint)
+    ORDER BY handler
+    ON CONFLICT (minute, handler) DO UPDATE SET
+        completed = m.completed + excluded.completed, failed = m.failed + excluded.failed,
+        total_seconds = m.total_seconds + excluded.total_seconds,
+        longest_seconds = greatest(m.longest_seconds, excluded.longest_seconds),
+        waited_seconds = m.waited_seconds + excluded.waited_seconds,
+        peak_bytes = greatest(m.peak_bytes, excluded.peak_bytes);
+END $$;
+
+-- The longest time and the most memory that each of these handlers has lately taken, on any worker.
+CREATE FUNCTION queuety.read_profiles(handlers text[], at timestamptz)
+RETURNS queuety.handler_profile[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT ROW(handler, max(longest_seconds), max(peak_bytes))::queuety.handler_profile FROM queuety.handler_minutes
+        WHERE minute > at - interval '1 hour' AND handler = ANY (handlers) GROUP BY handler);
+END $$;

@@ -1,0 +1,132 @@
+CREATE TYPE queuety.settle_request AS (
+    -- The plain jobs that completed, sorted by id.
+    completed_ids bigint[], completed_claims bigint[], completed_results text[],
+    outcomes jsonb,         -- a list of `outcome`, for the other jobs that move no run
+    moves jsonb,            -- for commit_moves, with the outcomes that cause them
+    oldest_claim bigint     -- the worker's new one, if it has changed
+);
+
+CREATE TYPE queuety.settle_reply AS (
+    moved_runs bigint[],    -- with NULL in place of each move that was refused
+    woken_runs bigint[],    -- other runs, which the moves have given something to do
+    added_jobs bigint[]
+);
+
+-- How an attempt ended: Outcome in jobs/outcome.py.
+CREATE TYPE queuety.outcome AS (
+    id bigint, claim bigint, status text, result text, error text, traceback text, delay double precision, pause text,
+    hook jsonb
+);
+
+-- Stores what a worker has finished. Each outcome names its claim, so one that comes late or twice changes nothing.
+CREATE FUNCTION queuety.settle(worker bigint, request queuety.settle_request)
+RETURNS queuety.settle_reply LANGUAGE plpgsql AS $$
+DECLARE
+    v_reply queuety.settle_reply;
+    v_moves record;
+    v_count integer;
+BEGIN
+    -- plpgsql calls a function faster in an assignment than with PERFORM, which needs a query plan.
+    IF request.moves IS NOT NULL THEN
+        v_moves := queuety.commit_moves(request.moves, false, true);
+        v_reply := ROW(v_moves.run_ids, v_moves.woken, v_moves.added);
+    END IF;
+    IF request.completed_ids IS NOT NULL THEN
+        v_count := queuety.finish_jobs(
+            request.completed_ids, request.completed_claims, NULL, request.completed_results, NULL, NULL, true);
+    END IF;
+    IF request.outcomes IS NOT NULL THEN
+        PERFORM queuety.settle_jobs(request.outcomes);
+    END IF;
+    -- This comes after the outcomes, which can take long, because the renewal of the lease waits for this row.
+    IF request.oldest_claim IS NOT NULL THEN
+        UPDATE queuety.workers SET oldest_claim = request.oldest_claim WHERE id = worker;
+    END IF;
+    RETURN coalesce(v_reply, ROW(NULL, NULL, NULL)::queuety.settle_reply);
+END $$;
+
+-- Stores a list of `outcome`, sorted by job. Those that end their jobs are stored together, and the rest singly.
+CREATE FUNCTION queuety.settle_jobs(outcomes jsonb)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    v record;
+    v_outcome queuety.outcome;
+    v_count integer;
+BEGIN
+    SELECT array_agg(id) FILTER (WHERE ends) AS ids, array_agg(claim) FILTER (WHERE ends) AS claims,
+        array_agg(status) FILTER (WHERE ends) AS statuses, array_agg(result) FILTER (WHERE ends) AS results,
+        array_agg(error) FILTER (WHERE ends) AS errors, array_agg(traceback) FILTER (WHERE ends) AS tracebacks,
+        array_agg(o) FILTER (WHERE NOT ends OR hook IS NOT NULL) AS singles
+    INTO v
+    FROM jsonb_populate_recordset(NULL::queuety.outcome, outcomes) AS o,
+        LATERAL (SELECT status IN ('completed', 'buried', 'cancelled') AS ends) AS kind;
+
+    IF v.singles IS NOT NULL THEN
+        FOREACH v_outcome IN ARRAY v.singles LOOP
+            PERFORM queuety.settle_singly(v_outcome);
+        END LOOP;
+    END IF;
+    IF v.ids IS NOT NULL THEN
+        v_count := queuety.finish_jobs(v.ids, v.claims, v.statuses, v.results, v.errors, v.tracebacks);
+    END IF;
+END $$;
+
+-- Puts a job back in line, with the pause that it asked for, or adds the hook of one that is being buried.
+CREATE FUNCTION queuety.settle_singly(outcome queuety.outcome)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    v_job record;
+BEGIN
+    SELECT claim, worker_id, queue, concurrency_group, stop_reason, trace INTO v_job FROM queuety.jobs
+    WHERE id = outcome.id FOR UPDATE;
+    IF v_job.claim IS DISTINCT FROM outcome.claim THEN
+        RETURN;
+    END IF;
+    IF outcome.status = 'buried' THEN
+        IF v_job.stop_reason IS NULL THEN
+            PERFORM queuety.notify_workers('j', (queuety.add_jobs(
+                jsonb_build_array(outcome.hook || jsonb_build_object('queue', v_job.queue, 'trace', v_job.trace)),
+                jsonb_build_array(jsonb_build_array(1, format('{"job_id":%s}', outcome.id)))))[1]::text);
+        END IF;
+        RETURN;
+    END IF;
+
+    IF outcome.status = 'decline' THEN
+        -- Workers that are gone are left out, so that the list can't grow for ever.
+        UPDATE queuety.jobs SET declined_by = ARRAY(
+            SELECT w.id FROM queuety.workers AS w WHERE w.id = ANY (declined_by || v_job.worker_id) ORDER BY w.id)
+        WHERE id = outcome.id;
+    END IF;
+    PERFORM queuety.requeue_job(
+        outcome.id, outcome.claim, outcome.status = 'retry', outcome.delay, outcome.error, outcome.traceback);
+    IF outcome.pause IS NOT NULL THEN
+        INSERT INTO queuety.limits AS l (scope, is_pattern, paused_until)
+        VALUES (CASE outcome.pause WHEN 'group' THEN 'group:' || v_job.concurrency_group ELSE 'queue:' || v_job.queue END,
+            false, queuety.now() + outcome.delay * interval '1 second')
+        ON CONFLICT (is_pattern, scope) DO UPDATE SET paused_until = greatest(l.paused_until, excluded.paused_until);
+    END IF;
+END $$;
+
+-- Puts a processing job back in line, after `delay` seconds if given. With no delay it was only interrupted,
+-- and keeps its place. A job that was cancelled meanwhile finishes instead.
+CREATE FUNCTION queuety.requeue_job(
+    job_id bigint, job_claim bigint, spends_attempt boolean, delay double precision DEFAULT NULL,
+    new_error text DEFAULT NULL, new_traceback text DEFAULT NULL
+) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE queuety.jobs SET
+        status = CASE WHEN delay IS NULL THEN 'pending' ELSE 'scheduled' END,
+        run_at = coalesce(queuety.now() + delay * interval '1 second', run_at),
+        attempts = attempts - (NOT spends_attempt)::integer, worker_id = NULL, claim = NULL,
+        error = coalesce(new_error, error),
+        traceback = CASE WHEN new_error IS NULL THEN traceback ELSE new_traceback END
+    WHERE id = job_id AND claim = job_claim AND stop_reason IS NULL;
+    IF NOT FOUND THEN
+        PERFORM queuety.finish_jobs(ARRAY[job_id], ARRAY[job_claim], '{cancelled}', NULL, NULL, NULL);
+    ELSIF delay IS NULL THEN
+        PERFORM queuety.notify_workers('j', '0');
+    ELSE
+        -- Rounded to 50 ms, since PostgreSQL sends equal notifications of one transaction only once.
+        PERFORM queuety.notify_due(floor(delay * 20) / 20);
+    END IF;
+END $$;
