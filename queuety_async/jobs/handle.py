@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar
 
 from queuety_async.errors import InvalidTransition, JobFailed, NotFound
 from queuety_async.jobs.status import READ_STATUS, Explanation, JobState, JobStatus, job_status
-from queuety_async.jobs.streams import READ_JOB, Chunk, read_artifacts, read_stream
+from queuety_async.jobs.streams import Chunk, read_artifacts, read_stream
 from queuety_async.store.database import Database, Session
 from queuety_async.store.waiters import Endings
 from queuety_async.values import codec
@@ -13,7 +13,6 @@ from queuety_async.values.units import Duration
 
 R_co = TypeVar("R_co", covariant=True)
 
-FIND_ENDED = "SELECT * FROM queuety.find_ended_jobs($1)"
 EXPLAIN = """
 SELECT j.status, w.reason, w.detail, w.scope, w.used, w.reserved, w.allowed, w.needed, w.until
 FROM queuety.job_status AS j LEFT JOIN queuety.waiting_jobs AS w ON w.id = $1 WHERE j.id = $1
@@ -22,7 +21,7 @@ CANCEL = "SELECT queuety.cancel_lone_job($1, 'cancel() was called')"
 
 
 def _endings(session: Session) -> Endings:
-    return Endings(session, "jobs", FIND_ENDED)
+    return Endings(session, "jobs")
 
 
 class JobHandle(Generic[R_co]):
@@ -86,7 +85,7 @@ class JobHandle(Generic[R_co]):
 
     def stream(self, *, after: int | None = None) -> AsyncIterator[Chunk]:
         """What it emits, in order, until it ends."""
-        return read_stream(self._db, READ_JOB, self.id, after, jobs=self.id, streams=-self.id)
+        return read_stream(self._db, "job", self.id, self.id, after)
 
     async def artifacts(self) -> dict[str, Any]:
         await self._read("SELECT id FROM queuety.job_status WHERE id = $1")

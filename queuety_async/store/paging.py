@@ -7,6 +7,8 @@ from queuety_async.store.database import Database
 from queuety_async.values.units import whole
 
 LARGEST_PAGE = 10_000
+PAGE_BYTES = 4 * 1024 * 1024
+"""A page of chunks, results or artifacts ends with the value that brings it to this size."""
 
 
 async def fetch_page(

@@ -1,44 +1,136 @@
-"""Wait for jobs and runs to end. However many wait, one query at a time looks for them."""
+"""Wait for something to happen in the database. However many callers wait, they share one query."""
 
 import asyncio
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from collections.abc import Collection, Hashable, Iterable
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from queuety_async.errors import DatabaseUnavailable
 from queuety_async.store.database import Session
 from queuety_async.store.listener import POLL, Listener
+from queuety_async.store.paging import PAGE_BYTES
 from queuety_async.values.units import Duration, seconds
 
+Key = TypeVar("Key", bound=Hashable)
 
-def _within(ids: Collection[int], lowest: int, highest: int) -> list[int]:
+
+def ids_within(ids: Collection[int], lowest: int, highest: int) -> list[int]:
+    """Those of `ids` in a range, found in a time that grows only with the smaller of the two."""
     if highest - lowest < len(ids):
         return [id for id in range(lowest, highest + 1) if id in ids]
     return [id for id in ids if lowest <= id <= highest]
 
 
-class Endings:
-    """`sql` takes ids, and returns a row, id first, for each that has ended or doesn't exist."""
+class Waiters(Generic[Key]):
+    """Callers that each wait for a key's answer.
 
-    def __init__(self, session: Session, kind: str, sql: str) -> None:
+    A key is looked up when a notification points at it. Notifications can be lost, so all keys are also
+    looked up once in each `POLL`. Callers wait through an outage.
+    """
+
+    def __init__(self, session: Session) -> None:
         self._session = session
-        self._kind = kind
-        self._sql = sql
-        self._waiting: dict[int, set[asyncio.Future[Any]]] = {}
-        self._to_check: set[int] = set()
-        self._stirred = asyncio.Event()
+        self._waiting: dict[Key, set[asyncio.Future[Any]]] = {}
+        self._to_check: set[Key] = set()
+        self._has_work = asyncio.Event()
         self._poll: asyncio.TimerHandle | None = None
-        session.part(Listener).subscribe("done", self._hear)
+        session.part(Listener).subscribe("done", self._on_notification)
         session.spawn(self._run)
+        session.on_close(self._close)
 
-    async def wait(self, id: int, timeout: Duration | None) -> Any:
+    async def _look_up(self, keys: list[Key]) -> None:
+        """Call `_answer` for each of the keys that has its answer."""
+        raise NotImplementedError
+
+    def _notice(self, kind: str, lowest: int, highest: int) -> None:
+        """Something has happened to the jobs, runs or streams in this range of ids."""
+        raise NotImplementedError
+
+    def _add(self, key: Key) -> asyncio.Future[Any]:
+        answer: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        self._waiting.setdefault(key, set()).add(answer)
+        self._schedule_poll()
+        return answer
+
+    def _remove(self, key: Key, answer: asyncio.Future[Any]) -> None:
+        self._waiting[key].discard(answer)
+        if not self._waiting[key]:
+            del self._waiting[key]
+
+    def _answer(self, key: Key, value: object) -> None:
+        for answer in self._waiting.get(key, ()):
+            if not answer.done():
+                answer.set_result(value)
+
+    def _fail(self, keys: Iterable[Key], error: Exception) -> None:
+        for key in keys:
+            for answer in self._waiting.get(key, ()):
+                if not answer.done():
+                    answer.set_exception(error)
+
+    def _check(self, keys: Collection[Key]) -> None:
+        if keys:
+            self._to_check.update(keys)
+            self._has_work.set()
+
+    def _on_notification(self, payload: str | None) -> None:
+        if payload is None:
+            self._check(self._waiting)
+        elif self._waiting:
+            kind, lowest, highest = payload.split()
+            self._notice(kind, int(lowest), int(highest))
+
+    def _schedule_poll(self) -> None:
+        if self._poll is None:
+            self._poll = asyncio.get_running_loop().call_later(POLL, self._check_all)
+
+    def _check_all(self) -> None:
+        self._poll = None
+        self._check(self._waiting)
+
+    async def _run(self) -> None:
+        while True:
+            await self._has_work.wait()
+            self._has_work.clear()
+            keys, self._to_check = list(self._to_check), set()
+            try:
+                await self._look_up(keys)
+            except DatabaseUnavailable:
+                await asyncio.sleep(POLL / 4)
+            except Exception as error:
+                self._fail(keys, error)
+            finally:
+                self._schedule_poll()
+
+    def _close(self) -> None:
+        if self._poll is not None:
+            self._poll.cancel()
+        self._fail(self._waiting, DatabaseUnavailable("The app was closed while this call was waiting."))
+
+
+class Ending(NamedTuple):
+    id: int
+    status: str | None
+    """`None` if there is no such job or run."""
+    error: str | None
+    value: Any
+    """The JSON text of a job's result or of a run's final state, if there is one."""
+
+
+class Endings(Waiters[int]):
+    """Callers that wait for jobs, or for runs, to end."""
+
+    def __init__(self, session: Session, kind: Literal["jobs", "runs"]) -> None:
+        super().__init__(session)
+        self._kind = kind
+        self._sql = f"SELECT * FROM queuety.find_ended_{kind}($1, {PAGE_BYTES})"
+
+    async def wait(self, id: int, timeout: Duration | None) -> Ending:
         limit = None if timeout is None else seconds(timeout, "timeout", allow_zero=True)
-        ending: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-        self._waiting.setdefault(id, set()).add(ending)
+        ending: asyncio.Future[Ending] = self._add(id)
         self._check([id])
         try:
             if limit == 0 and (rows := await self._session.fetch(self._sql, [id])):
-                return rows[0]
+                return _ending(rows[0])
             async with asyncio.timeout(limit):
                 return await ending
         except TimeoutError:
@@ -46,83 +138,34 @@ class Endings:
                 f"{self._kind[:-1].capitalize()} {id} did not end within {limit:g} seconds."
             ) from None
         finally:
-            self._waiting[id].discard(ending)
-            if not self._waiting[id]:
-                del self._waiting[id]
+            self._remove(id, ending)
 
-    def _hear(self, hint: str | None) -> None:
-        if hint is None:
-            self._check(self._waiting)
-        elif self._waiting and hint.startswith(self._kind):
-            _, lowest, highest = hint.split()
-            self._check(_within(self._waiting, int(lowest), int(highest)))
+    def _notice(self, kind: str, lowest: int, highest: int) -> None:
+        if kind == self._kind:
+            self._check(ids_within(self._waiting, lowest, highest))
 
-    def _check(self, ids: Collection[int]) -> None:
-        if ids:
-            self._to_check.update(ids)
-            self._stirred.set()
+    async def _look_up(self, keys: list[int]) -> None:
+        page: list[int] = []
+        size = 0
+        for id, value_size in (await self._answer_page(keys)).items():
+            page.append(id)
+            size += value_size
+            if size >= PAGE_BYTES:
+                await self._answer_page(page)
+                page, size = [], 0
+        if page:
+            await self._answer_page(page)
 
-    def _look_at_all(self) -> None:
-        self._poll = None
-        self._check(self._waiting)
-
-    async def _run(self) -> None:
-        try:
-            while True:
-                await self._stirred.wait()
-                self._stirred.clear()
-                ids, self._to_check = list(self._to_check), set()
-                try:
-                    for row in await self._session.dedicated.fetch(self._sql, ids):
-                        for ending in self._unanswered([row[0]]):
-                            ending.set_result(row)
-                except DatabaseUnavailable:
-                    await asyncio.sleep(POLL / 4)  # a waiter outlasts an outage
-                except Exception as error:
-                    for ending in self._unanswered(ids):
-                        ending.set_exception(error)
-                if self._poll is None:
-                    self._poll = asyncio.get_running_loop().call_later(POLL, self._look_at_all)
-        finally:
-            if self._poll is not None:
-                self._poll.cancel()
-            for ending in self._unanswered(self._waiting):
-                ending.set_exception(DatabaseUnavailable("The app was closed while waiting for a result."))
-
-    def _unanswered(self, ids: Collection[int]) -> list[asyncio.Future[Any]]:
-        return [ending for id in ids for ending in self._waiting.get(id, ()) if not ending.done()]
+    async def _answer_page(self, ids: list[int]) -> dict[int, int]:
+        """Returns the sizes, by id, of the values that didn't fit in the page."""
+        withheld = {}
+        for row in await self._session.dedicated.fetch(self._sql, ids):
+            if row["withheld_bytes"] is None:
+                self._answer(row["id"], _ending(row))
+            else:
+                withheld[row["id"]] = row["withheld_bytes"]
+        return withheld
 
 
-class Stirrings:
-    """Tells readers of streams when there may be something new."""
-
-    def __init__(self, session: Session) -> None:
-        self._events: dict[str, dict[int, set[asyncio.Event]]] = {"jobs": {}, "runs": {}, "streams": {}}
-        session.part(Listener).subscribe("done", self._hear)
-
-    @contextmanager
-    def watch(self, **ids: int) -> Iterator[asyncio.Event]:
-        event = asyncio.Event()
-        for kind, id in ids.items():
-            self._events[kind].setdefault(id, set()).add(event)
-        try:
-            yield event
-        finally:
-            for kind, id in ids.items():
-                self._events[kind][id].discard(event)
-                if not self._events[kind][id]:
-                    del self._events[kind][id]
-
-    def _hear(self, hint: str | None) -> None:
-        kind, lowest, highest = (hint or f"streams {-(2**63)} {2**63}").split()
-        watched = self._events.get(kind, {})
-        for id in _within(watched, int(lowest), int(highest)):
-            for event in watched[id]:
-                event.set()
-
-
-async def stirred(event: asyncio.Event, longest: float = POLL) -> None:
-    """Wait until `event` is set, or at most `longest` seconds."""
-    with suppress(TimeoutError):
-        async with asyncio.timeout(longest):
-            await event.wait()
+def _ending(row: Any) -> Ending:
+    return Ending(row["id"], row["status"], row["error"], row["value"])

@@ -31,7 +31,6 @@ from queuety_async.workflows.storage.signals import try_shared
 
 S = TypeVar("S", bound=RunStatus)
 
-FIND_ENDED = "SELECT * FROM queuety.find_ended_runs($1)"
 DELETE = """
 SELECT CASE WHEN finished_at IS NULL THEN 'it has not ended; cancel it first'
     WHEN EXISTS (SELECT FROM queuety.waits WHERE run_id = $1) THEN 'another run is waiting for it'
@@ -63,7 +62,7 @@ class Limits(TypedDict, total=False):
 
 
 def _endings(session: Session) -> Endings:
-    return Endings(session, "runs", FIND_ENDED)
+    return Endings(session, "runs")
 
 
 class RunHandle(Generic[S]):
@@ -149,11 +148,8 @@ class RunHandle(Generic[S]):
     ) -> AsyncIterator[streams.Chunk]:
         """What its handlers emit, in order, until it ends. `after=` resumes with no gap or repeat."""
         root_id = await self._root_id()
-        of_tree = streams.READ_ROOT if root_id == self.id else streams.READ_SUBTREE
-        sql = of_tree if descendants else streams.READ_RUN
-        async for chunk in streams.read_stream(
-            self._registry.db, sql, self.id, after, runs=self.id, streams=root_id
-        ):
+        scope: streams.Scope = "run" if not descendants else "tree" if root_id == self.id else "subtree"
+        async for chunk in streams.read_stream(self._registry.db, scope, self.id, root_id, after):
             yield chunk
 
     async def delete(self) -> None:

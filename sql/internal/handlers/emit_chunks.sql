@@ -6,7 +6,7 @@ DECLARE
     v_chunks queuety.chunks[];
 BEGIN
     v_chunks := ARRAY(
-        SELECT ROW(coalesce((SELECT coalesce(root_id, id) FROM queuety.runs WHERE id = j.run_id), -j.id),
+        SELECT ROW(coalesce((SELECT coalesce(root_id, id) FROM queuety.runs WHERE id = j.run_id), j.id),
             0, j.id, j.run_id, j.step_name, j.index, j.attempts, given.data)::queuety.chunks
         FROM unnest(job_ids, claims, data) WITH ORDINALITY AS given (job_id, claim, data, k),
             LATERAL (SELECT * FROM queuety.jobs WHERE id = given.job_id OFFSET 0) AS j
