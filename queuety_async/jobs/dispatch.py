@@ -21,46 +21,9 @@ from queuety_async.values import codec
 R_co = TypeVar("R_co", covariant=True)
 R = TypeVar("R")
 
-# Jobs that are alike and due now skip add_jobs, whose JSON takes as long as the insert itself.
-ADD_ALIKE = """
-WITH added AS (
-    INSERT INTO queuety.jobs (
-        status, handler, queue, priority, max_attempts, timeout, cost_units, rate_units, backoff,
-        concurrency_group, concurrency_limit, trace, payload, id)
-    SELECT 'pending', $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, unnest($12::text[]),
-        nextval('queuety.job_ids')
-    WHERE (SELECT queuety.make_ids_safe())  -- as a subquery, it runs once and not for each job
-    RETURNING id
-)
-SELECT array_agg(id), queuety.notify_workers('j', min(id)::text) FROM added
-"""
-ADD_ONE = """
-INSERT INTO queuety.jobs (
-    status, handler, queue, priority, max_attempts, timeout, cost_units, rate_units, backoff,
-    concurrency_group, concurrency_limit, trace, payload)
-VALUES ('pending', $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)
-RETURNING id, queuety.notify_workers('j', id::text)
-"""
-ADD_MIXED = """
-SELECT ids, CASE WHEN $3 THEN queuety.notify_workers('j', ids[1]::text) END
-FROM queuety.add_jobs($1::text::jsonb, $2::text::jsonb) AS ids
-"""
-# Ids are drawn in the order given, and keys are taken in one order, so that two statements can't
-# deadlock. A volatile output is evaluated after the sort.
-ADD_UNIQUE = """
-SELECT array_agg(id ORDER BY k), queuety.notify_workers('j', min(id)::text) FROM (
-    SELECT k, queuety.add_unique_job(
-        jsonb_build_array(job -> 0),
-        jsonb_build_array(jsonb_build_array(1, job -> 1, NULL, NULL, NULL, new_id))) AS id
-    FROM (
-        SELECT job, k, nextval('queuety.job_ids') AS new_id
-        FROM jsonb_array_elements($1::text::jsonb) WITH ORDINALITY AS given (job, k)
-        WHERE (SELECT queuety.make_ids_safe()) OFFSET 0
-    ) AS numbered
-    ORDER BY job -> 0 ->> 'handler', job -> 0 ->> 'unique_key', k
-) AS added
-"""
-TAKE_TURN = "SELECT pg_advisory_xact_lock(hashtext('queuety.keyed_batches'), 0)"
+ADD_JOBS = "SELECT queuety.add_jobs($1::text::jsonb, $2::text[], $3::integer[])"
+ADD_KEYED_JOBS = "SELECT queuety.add_keyed_jobs($1::text::jsonb, $2::text[], $3::integer[])"
+LOCK_KEYED_BATCHES = "SELECT pg_advisory_xact_lock(hashtext('queuety.keyed_batches'), 0)"
 FIND_MISSING = "SELECT id FROM unnest($1::bigint[]) AS id WHERE NOT queuety.has_job(id)"
 
 
@@ -95,7 +58,7 @@ async def dispatch_job(registry: Registry, call: JobCall[R]) -> JobHandle[R]:
     if call.connection is not None or spec.unique_key or spec.after_id is not None:
         # These may wait on a caller's transaction, so they share no insert.
         return (await dispatch_jobs(registry, [call]))[0]
-    if spec.cost_units > 1 or spec.rate_units > 1:
+    if spec.is_heavy:
         await session.part(Ceilings).check([spec.need])
     if registry.tracer is not None:
         [call] = _traced([call], registry.tracer())
@@ -109,13 +72,13 @@ async def dispatch_jobs(
     db = registry.db
     trace = registry.tracer and registry.tracer()
 
-    async def insert(link: Queries, chunk: list[JobCall[R]]) -> list[JobHandle[R]]:
+    async def insert(borrowed: Queries, chunk: list[JobCall[R]]) -> list[JobHandle[R]]:
         specs = {call.spec for call in chunk}
-        await db.session.part(Ceilings).check(spec.need for spec in specs)
+        await db.session.part(Ceilings).check(spec.need for spec in specs if spec.is_heavy)
         if parents := [spec.after_id for spec in specs if spec.after_id is not None]:
-            for (missing,) in await link.fetch(FIND_MISSING, parents):
+            for (missing,) in await borrowed.fetch(FIND_MISSING, parents):
                 raise NotFound(f"after= names job {missing}, which doesn't exist or isn't committed.")
-        ids = await _insert(link, _traced(chunk, trace))
+        ids = await _insert(borrowed, _traced(chunk, trace))
         return [JobHandle(db, id, call.decode) for id, call in zip(ids, chunk, strict=True)]
 
     return await all_or_none(db.session, calls, JobCall, connection, insert, _is_unique)
@@ -136,35 +99,35 @@ async def all_or_none(
         return []
     connection = first[0].connection if connection is None else connection
 
-    async def insert_chunk(link: Queries, chunk: list[C]) -> list[Any]:
+    async def insert_chunk(borrowed: Queries, chunk: list[C]) -> list[Any]:
         if any(call.connection is not None and call.connection is not connection for call in chunk):
             raise InvalidDefinition("One dispatch_many can use only one connection. Pass it as connection=.")
-        return list(await insert(link, chunk))
+        return list(await insert(borrowed, chunk))
 
-    async def insert_keyed(link: SchemaConnection, rest: list[list[C]]) -> list[Any]:
+    async def insert_keyed(borrowed: SchemaConnection, rest: list[list[C]]) -> list[Any]:
         """Keys are in order only within a chunk, and in none in a caller's transaction."""
         while True:
             with suppress(asyncpg.DeadlockDetectedError):
-                async with link.transaction():
+                async with borrowed.transaction():
                     if len(rest) > 1:
-                        await link.fetch(TAKE_TURN)
-                    return [handle for chunk in rest for handle in await insert_chunk(link, chunk)]
+                        await borrowed.fetch(LOCK_KEYED_BATCHES)
+                    return [handle for chunk in rest for handle in await insert_chunk(borrowed, chunk)]
 
-    async with session.borrow(connection) as link:
+    async with session.borrow(connection) as borrowed:
         # In a caller's transaction, a deadlock is theirs to handle.
-        is_ours = not link.connection.is_in_transaction()
+        is_ours = not borrowed.connection.is_in_transaction()
         if second is None:
             if is_ours and len(first) > 1 and any(map(has_key, first)):
-                return await insert_keyed(link, [first])
-            return await insert_chunk(link, first)
+                return await insert_keyed(borrowed, [first])
+            return await insert_chunk(borrowed, first)
         handles: list[Any] = []
         chunks = chain([first, second], chunks)
-        async with link.transaction():
+        async with borrowed.transaction():
             for chunk in chunks:
                 if is_ours and any(map(has_key, chunk)):
-                    handles += await insert_keyed(link, [chunk, *chunks])
+                    handles += await insert_keyed(borrowed, [chunk, *chunks])
                 else:
-                    handles += await insert_chunk(link, chunk)
+                    handles += await insert_chunk(borrowed, chunk)
         return handles
 
 
@@ -197,28 +160,12 @@ def _traced(calls: list[JobCall[R]], trace: str | None) -> list[JobCall[R]]:
     ]
 
 
-async def _insert(link: Queries, calls: list[JobCall[Any]]) -> Sequence[int]:
-    spec = calls[0].spec
-    if (
-        _is_due(spec)
-        and spec.unique_key is None
-        and all(call.spec is spec or call.spec == spec for call in calls)
-    ):
-        columns = (*msgspec.structs.astuple(spec)[:10], spec.trace)
-        if len(calls) == 1:
-            return [(await link.fetch(ADD_ONE, *columns, calls[0].payload))[0][0]]
-        rows = await link.fetch(ADD_ALIKE, *columns, [call.payload for call in calls])
-    elif any(map(_is_unique, calls)):
-        rows = await link.fetch(ADD_UNIQUE, codec.dump([(call.spec, call.payload) for call in calls]))
-    else:
-        specs: dict[Spec, int] = {}
-        jobs = [(specs.setdefault(call.spec, len(specs) + 1), call.payload) for call in calls]
-        rows = await link.fetch(
-            ADD_MIXED, codec.dump(list(specs)), codec.dump(jobs), any(map(_is_due, specs))
-        )
+async def _insert(connection: Queries, calls: list[JobCall[Any]]) -> Sequence[int]:
+    specs: dict[Spec, int] = {}
+    numbers = [specs.setdefault(call.spec, len(specs) + 1) for call in calls]
+    statement = ADD_KEYED_JOBS if any(spec.unique_key for spec in specs) else ADD_JOBS
+    rows = await connection.fetch(
+        statement, codec.dump(list(specs)), [call.payload for call in calls], numbers
+    )
     ids: list[int] = rows[0][0]
     return ids
-
-
-def _is_due(spec: Spec) -> bool:
-    return spec.delay is None and spec.run_at is None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
+from itertools import chain
 from typing import Any, Literal, TypeAlias, TypedDict, get_args
 
 import msgspec
@@ -18,6 +19,9 @@ Priority: TypeAlias = Literal["urgent", "high", "normal", "low"]
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)
 BACKOFFS = ("exponential", "linear", "fixed")
 LARGEST_COUNT = 2**31 - 2
+MOST_GROUPS = 8
+Uses: TypeAlias = tuple[tuple[str, int | str], ...]
+"""Groups and their units. They are pairs, because a stored definition sorts the keys of a dict."""
 
 
 class WorkOptions(TypedDict, total=False):
@@ -32,6 +36,7 @@ class WorkOptions(TypedDict, total=False):
     concurrency_limit: int
     cost_units: int | str
     rate_units: int | str
+    uses: Mapping[str, int | str]
 
 
 class Spec(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False):
@@ -47,6 +52,8 @@ class Spec(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=
     backoff: str | None = None
     concurrency_group: str | None = None
     concurrency_limit: int | None = None
+    uses_groups: tuple[str, ...] | None = None
+    uses_units: tuple[int, ...] | None = None
     delay: float | None = None
     run_at: datetime | None = None
     after_id: int | None = None
@@ -57,7 +64,15 @@ class Spec(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=
 
     @property
     def need(self) -> Need:
-        return Need(self.handler, self.queue, self.concurrency_group, self.cost_units, self.rate_units)
+        groups = tuple(zip(self.uses_groups or (), self.uses_units or (), self.uses_units or (), strict=True))
+        if self.concurrency_group is not None:
+            groups = ((self.concurrency_group, self.cost_units, self.rate_units), *groups)
+        return Need(self.handler, self.queue, groups, self.cost_units, self.rate_units)
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether it could need more than a whole budget or rate. No limit is below 1."""
+        return self.cost_units > 1 or self.rate_units > 1 or self.uses_units is not None
 
 
 class Options(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
@@ -72,6 +87,7 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
     concurrency_limit: int | None = None
     cost_units: int | str | None = None
     rate_units: int | str | None = None
+    uses: Uses | None = None
 
     def over(self, lower: "Options") -> "Options":
         given = {name: value for name, value in msgspec.structs.asdict(self).items() if value is not None}
@@ -89,40 +105,36 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
             )
 
     @property
+    def _texts(self) -> list[str]:
+        """Its options that may be templates."""
+        given = (self.concurrency_group, self.cost_units, self.rate_units, *chain(*self.uses or ()))
+        return [value for value in given if isinstance(value, str)]
+
+    @property
     def reads(self) -> set[str]:
         """The names that its templates read."""
-        return (
-            templates.roots(self.concurrency_group)
-            | templates.roots(self.cost_units)
-            | templates.roots(self.rate_units)
-        )
+        return {name for text in self._texts for name in templates.roots(text)}
 
     @property
     def is_templated(self) -> bool:
-        """Also if its group has only doubled braces, which filling turns into single ones."""
-        return bool(self.reads or {"{", "}"} & set(self.concurrency_group or ""))
+        """Also if a group has only doubled braces, which filling turns into single ones."""
+        return any("{" in text or "}" in text for text in self._texts)
 
     def spec(self, handler: str, values: Mapping[str, Any] | None, **more: Any) -> Spec:
         """The row for complete options. With no `values`, templates are left at their lightest."""
         full: Any = self
-        group, cost, rate = full.concurrency_group, full.cost_units, full.rate_units
-        if values is None:
-            group = None if templates.roots(group) else group
-            cost, rate = (1 if isinstance(units, str) else units for units in (cost, rate))
-        if group is not None:
-            group = checked_name(
-                templates.fill_text(group, values or {}), "concurrency_group", InvalidPayload
-            )
+        if self.uses and (uses := _fill_uses(self.uses, values)):
+            more.update(uses_groups=tuple(uses), uses_units=tuple(uses.values()))
         return Spec(
             handler,
             full.queue,
             PRIORITIES.index(full.priority),
             full.max_attempts,
             full.timeout,
-            templates.fill_units(cost, values or {}, 1) if isinstance(cost, str) else cost,
-            templates.fill_units(rate, values or {}, 0) if isinstance(rate, str) else rate,
+            _fill_units(full.cost_units, values, 1),
+            _fill_units(full.rate_units, values, 0),
             None if full.backoff is None else codec.dump(full.backoff),
-            group,
+            full.concurrency_group and _fill_group(full.concurrency_group, values, "concurrency_group"),
             full.concurrency_limit,
             **more,
         )
@@ -145,6 +157,7 @@ def checked_options(
         "concurrency_limit": lambda value, what: whole(value, what, maximum=LARGEST_COUNT),
         "cost_units": lambda value, what: _units(value, what, 0 if may_be_free else 1),
         "rate_units": lambda value, what: _units(value, what, 0),
+        "uses": checked_uses,
     }
     refuse_unknown(given, owner, takes)
     return Options(
@@ -167,6 +180,44 @@ def one_of(value: Any, what: str, choices: Sequence[str]) -> Any:
     if choice not in choices:
         raise InvalidDefinition(f"{what} must be one of {', '.join(choices)}, not {brief(value)}.")
     return choice
+
+
+def checked_uses(value: Any, what: str) -> Uses:
+    if not isinstance(value, Mapping):
+        raise InvalidDefinition(
+            f"{what} must be a dict of groups and units, such as {{'openai': 1}}, not {brief(value)}."
+        )
+    if len(value) > MOST_GROUPS:
+        raise InvalidDefinition(f"{what} names {len(value)} groups; the limit is {MOST_GROUPS}.")
+    return tuple(
+        (_group(group, f"A group in {what}"), _units(units, f"The units of {group!r} in {what}", 0))
+        for group, units in value.items()
+    )
+
+
+def _fill_uses(uses: Uses, values: Mapping[str, Any] | None) -> dict[str, int]:
+    """Templates that give the same name add up."""
+    filled: dict[str, int] = {}
+    for template, units in uses:
+        if (group := _fill_group(template, values, "A group in uses")) is not None:
+            filled[group] = filled.get(group, 0) + _fill_units(units, values, 0)
+            if filled[group] >= 2**63:
+                raise InvalidPayload(f"The units of {group!r} in uses add up to more than 64 bits hold.")
+    return filled
+
+
+def _fill_group(template: str, values: Mapping[str, Any] | None, what: str) -> str | None:
+    if "{" not in template and "}" not in template:
+        return template
+    if values is None and templates.roots(template):
+        return None
+    return checked_name(templates.fill_text(template, values or {}), what, InvalidPayload)
+
+
+def _fill_units(units: int | str, values: Mapping[str, Any] | None, minimum: int) -> int:
+    if not isinstance(units, str):
+        return units
+    return minimum if values is None else templates.fill_units(units, values, minimum)
 
 
 def _backoff(value: Any, what: str) -> Any:

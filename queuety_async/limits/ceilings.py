@@ -20,13 +20,19 @@ SELECT key, budget, rate FROM generate_series(1, cardinality($1::text[]), 50) AS
 class Need(NamedTuple):
     handler: str
     queue: str
-    group: str | None
+    groups: tuple[tuple[str, int, int], ...]
+    """Each group's name, and what the work takes of its budget and of its rates."""
     cost_units: int
     rate_units: int
 
-    def scopes(self) -> list[str]:
-        group = [] if self.group is None else [f"group:{self.group}"]
-        return [*group, f"queue:{self.queue}", f"handler:{self.handler}"]
+    def heavy_amounts(self) -> dict[str, tuple[int, int]]:
+        """The cost and the rate units by scope, where they could be too much. No limit is below 1."""
+        amounts: dict[str, tuple[int, int]] = {}
+        for group, cost_units, rate_units in self.groups:
+            cost_before, rate_before = amounts.get(f"group:{group}", (0, 0))
+            amounts[f"group:{group}"] = cost_before + cost_units, rate_before + rate_units
+        amounts[f"queue:{self.queue}"] = self.cost_units, self.rate_units
+        return {scope: pair for scope, pair in amounts.items() if max(pair) > 1}
 
 
 class Ceilings:
@@ -40,20 +46,23 @@ class Ceilings:
         self._known = {}
 
     async def check(self, needs: Iterable[Need]) -> None:
-        # No limit is below 1.
-        heavy = {need for need in needs if need.cost_units > 1 or need.rate_units > 1}
         if time.monotonic() > self._expiry:
             self._known, self._expiry = {}, time.monotonic() + FRESH_FOR
         known = self._known
-        doubtful = [need for need in heavy if not known.keys() >= {*need.scopes()} or _refusal(need, known)]
+        doubtful = [
+            (need.handler, amounts)
+            for need in needs
+            if not known.keys() >= (amounts := need.heavy_amounts()).keys()
+            or _refusal(need.handler, amounts, known)
+        ]
         if doubtful:
             lookup: asyncio.Future[dict[str, Any]] = self._lookups.submit(
-                [key for need in doubtful for key in need.scopes()]
+                [scope for _, amounts in doubtful for scope in amounts]
             )
             found = await lookup
             known.update(found)
-            for need in doubtful:
-                if refusal := _refusal(need, found):
+            for handler, amounts in doubtful:
+                if refusal := _refusal(handler, amounts, found):
                     raise refusal
 
     async def _look_up(self, requests: list[list[str]]) -> list[dict[str, Any]]:
@@ -61,17 +70,19 @@ class Ceilings:
         return [{row[0]: row for row in rows}] * len(requests)
 
 
-def _refusal(need: Need, limits: dict[str, Any]) -> BudgetExceeded | None:
-    for key in need.scopes():
+def _refusal(
+    handler: str, amounts: dict[str, tuple[int, int]], limits: dict[str, Any]
+) -> BudgetExceeded | None:
+    for key, (cost_units, rate_units) in amounts.items():
         _, budget, rate = limits[key]
         kind, _, name = key.partition(":")
         for setting, limit, needed in (
-            ("cost_budget", budget, need.cost_units),
-            ("rate_limit", rate, need.rate_units),
+            ("cost_budget", budget, cost_units),
+            ("rate_limit", rate, rate_units),
         ):
             if limit is not None and needed > limit:
                 cure = (
-                    f"by {need.handler!r} in {kind} {name!r}, so it could never start. "
+                    f"by {handler!r} in {kind} {name!r}, so it could never start. "
                     "Lower its units or raise the limit."
                 )
                 return BudgetExceeded(f"{kind}_{setting}", limit, needed, cure)

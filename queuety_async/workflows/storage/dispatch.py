@@ -41,7 +41,7 @@ class Bundle:
         self.needs: set[Need] = {
             need
             for work in definition.works()
-            if max((need := definition.resolve(work, "", "")[0].spec(work.handler, None).need)[3:]) > 1
+            if (need := definition.resolve(work, "", "")[0].spec(work.handler, None).need).heavy_amounts()
         }
         for child in children:
             self.definitions |= child.definitions

@@ -1,63 +1,105 @@
+-- What many jobs can share: all of a new row but its payload and its place in a run. `Spec` is its twin.
 CREATE TYPE queuety.job_spec AS (
     handler text, queue text, priority smallint, max_attempts integer, timeout double precision,
     cost_units bigint, rate_units bigint, backoff text, concurrency_group text, concurrency_limit integer,
-    delay double precision, run_at timestamptz, after_id bigint, unique_key text, role text,
-    step_name text, trace text, is_unfilled boolean
+    uses_groups text[], uses_units bigint[], delay double precision, run_at timestamptz, after_id bigint,
+    unique_key text, role text, step_name text, trace text, is_unfilled boolean
 );
 
--- Inserts jobs, each of which names its options by their position in `specs`, and returns their ids
--- in order. A job of a run names its move, and is left out if `run_ids` has 0 for that. A job may
--- bring its id.
-CREATE FUNCTION queuety.add_jobs(specs jsonb, jobs jsonb, run_ids bigint[] DEFAULT NULL)
-RETURNS bigint[] LANGUAGE plpgsql AS $$
+-- Inserts one job for each payload, and returns their ids in order. Every new job is made here.
+--
+-- `specs` is a JSON list of job_spec. The other arrays run beside `payloads`, and each may be left out.
+-- `spec_numbers` says which spec a job has, counting from 1; without it, all have the first.
+-- A caller that passes `notifies => false` must wake the workers itself.
+--
+-- The plan is pinned, because PostgreSQL would otherwise plan the insert again for every call.
+CREATE FUNCTION queuety.add_jobs(
+    specs jsonb, payloads text[], spec_numbers integer[] DEFAULT NULL, run_ids bigint[] DEFAULT NULL,
+    epochs integer[] DEFAULT NULL, indexes integer[] DEFAULT NULL, ids bigint[] DEFAULT NULL,
+    notifies boolean DEFAULT true
+) RETURNS bigint[] LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     v_now timestamptz := queuety.now();
-    v_specs queuety.job_spec[] := ARRAY(SELECT jsonb_populate_recordset(NULL::queuety.job_spec, specs));
+    v_spec queuety.job_spec;
+    v_specs queuety.job_spec[];
+    v_soonest timestamptz;
+    v_has_pending boolean := false;
     v_ids bigint[];
-    v_due timestamptz;
-    v_is_safe boolean := queuety.make_ids_safe();
+    v_lowest bigint;
 BEGIN
+    PERFORM queuety.make_ids_safe();
+    spec_numbers := coalesce(spec_numbers, array_fill(1, ARRAY[coalesce(cardinality(payloads), 0)]));
+    FOR k IN 1 .. jsonb_array_length(specs) LOOP
+        v_spec := jsonb_populate_record(NULL::queuety.job_spec, specs -> (k - 1));
+        IF v_spec.delay IS NOT NULL THEN
+            v_spec.run_at := v_now + v_spec.delay * interval '1 second';
+        END IF;
+        IF v_spec.is_unfilled OR v_spec.run_at IS NOT NULL THEN
+            v_soonest := least(v_soonest, coalesce(v_spec.run_at, v_now));
+        ELSE
+            v_has_pending := true;
+        END IF;
+        v_specs[k] := v_spec;
+    END LOOP;
+
     WITH added AS (
-        INSERT INTO queuety.jobs AS j (
-            id, created_at, status, run_at, payload, run_id, epoch, index, handler, queue, priority,
-            max_attempts, timeout, cost_units, rate_units, backoff, concurrency_group, concurrency_limit,
-            after_id, unique_key, role, step_name, trace)
+        INSERT INTO queuety.jobs (
+            id, created_at, status, payload, run_id, epoch, index,
+            handler, queue, priority, max_attempts, timeout, cost_units, rate_units, backoff, concurrency_group,
+            concurrency_limit, uses_groups, uses_units, run_at, after_id, unique_key, role, step_name, trace)
         SELECT coalesce(id, nextval('queuety.job_ids')), v_now,
-            CASE WHEN (spec).is_unfilled THEN 'unfilled' WHEN due IS NULL THEN 'pending' ELSE 'scheduled' END,
-            due, payload, run_id, epoch, index, (spec).handler, (spec).queue, (spec).priority,
-            (spec).max_attempts, (spec).timeout, (spec).cost_units, (spec).rate_units, (spec).backoff,
-            (spec).concurrency_group, (spec).concurrency_limit, (spec).after_id, (spec).unique_key,
-            (spec).role, (spec).step_name, (spec).trace
+            CASE WHEN (s).is_unfilled THEN 'unfilled' WHEN (s).run_at IS NULL THEN 'pending' ELSE 'scheduled' END,
+            payload, run_id, epoch, index,
+            (s).handler, (s).queue, (s).priority, (s).max_attempts, (s).timeout, (s).cost_units, (s).rate_units,
+            (s).backoff, (s).concurrency_group, (s).concurrency_limit, (s).uses_groups, (s).uses_units, (s).run_at,
+            (s).after_id, (s).unique_key, (s).role, (s).step_name, (s).trace
+        -- In a select list, the arrays are read side by side and never copied to a temporary table.
         FROM (
-            SELECT v_specs[(job ->> 0)::integer] AS spec, job ->> 1 AS payload,
-                run_ids[(job ->> 2)::integer] AS run_id, (job ->> 3)::integer AS epoch,
-                (job ->> 4)::integer AS index, (job ->> 5)::bigint AS id
-            FROM jsonb_array_elements(jobs) AS job OFFSET 0
-        ) AS given,
-        LATERAL (SELECT coalesce((spec).run_at, v_now + (spec).delay * interval '1 second') AS due) AS timing
-        WHERE run_id IS DISTINCT FROM 0
-        RETURNING j.id, j.run_at
+            SELECT unnest(payloads) AS payload, v_specs[unnest(spec_numbers)] AS s,
+                unnest(ids) AS id, unnest(run_ids) AS run_id, unnest(epochs) AS epoch, unnest(indexes) AS index
+        ) AS given
+        RETURNING id
     )
-    SELECT array_agg(id), min(run_at) INTO v_ids, v_due FROM added;
-    IF v_due IS NOT NULL THEN
-        PERFORM queuety.notify_due(extract(epoch FROM v_due - v_now));
+    SELECT array_agg(id), min(id) INTO v_ids, v_lowest FROM added;
+
+    IF notifies AND v_has_pending AND v_ids IS NOT NULL THEN
+        PERFORM queuety.notify_workers('j', v_lowest::text);
+    END IF;
+    IF v_soonest IS NOT NULL THEN
+        PERFORM queuety.notify_due(extract(epoch FROM v_soonest - v_now));
     END IF;
     RETURN v_ids;
 END $$;
 
--- Adds one job, unless an unfinished one has its unique key. Returns the id of either.
-CREATE FUNCTION queuety.add_unique_job(specs jsonb, jobs jsonb)
-RETURNS bigint LANGUAGE plpgsql SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+-- Like add_jobs, but a job whose unique key an unfinished job holds is not added. It gets that job's id.
+CREATE FUNCTION queuety.add_keyed_jobs(specs jsonb, payloads text[], spec_numbers integer[])
+RETURNS bigint[] LANGUAGE plpgsql SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-    v_id bigint;
+    v_ids bigint[];
+    v_new record;
 BEGIN
+    PERFORM queuety.make_ids_safe();
     FOR attempt IN 1 .. 100 LOOP
-        SELECT id INTO v_id FROM queuety.jobs
-        WHERE handler = specs -> 0 ->> 'handler' AND unique_key = specs -> 0 ->> 'unique_key'
-            AND unique_key IS NOT NULL AND stop_reason IS NULL;
-        EXIT WHEN FOUND;
+        -- Ids are drawn in the order given, and of several jobs with one key the first stands for all.
+        -- The new jobs are inserted in the order of their keys, so that two statements can't deadlock.
+        WITH given AS MATERIALIZED (
+            SELECT payload, number, position, spec ->> 'handler' AS handler, spec ->> 'unique_key' AS key,
+                nextval('queuety.job_ids') AS new_id
+            FROM unnest(payloads, spec_numbers) WITH ORDINALITY AS job (payload, number, position),
+                LATERAL (SELECT specs -> (number - 1) AS spec) AS found
+        ), settled AS (
+            SELECT *, CASE WHEN key IS NULL THEN new_id ELSE coalesce(
+                (SELECT id FROM queuety.jobs AS j
+                    WHERE j.handler = given.handler AND j.unique_key = key AND j.stop_reason IS NULL),
+                min(new_id) OVER (PARTITION BY handler COLLATE "C", key COLLATE "C")) END AS id
+            FROM given ORDER BY handler COLLATE "C", key COLLATE "C"
+        )
+        SELECT array_agg(id ORDER BY position) AS all_ids, array_agg(id) FILTER (WHERE id = new_id) AS ids,
+            array_agg(payload) FILTER (WHERE id = new_id) AS payloads, array_agg(number) FILTER (WHERE id = new_id) AS numbers
+        INTO v_new FROM settled;
+        EXIT WHEN v_new.ids IS NULL;
         BEGIN
-            v_id := (queuety.add_jobs(specs, jobs))[1];
+            v_ids := queuety.add_jobs(specs, v_new.payloads, v_new.numbers, ids => v_new.ids);
             EXIT;
         EXCEPTION WHEN unique_violation THEN
             -- Under an older snapshot than the winner's, no further look would find it.
@@ -66,5 +108,5 @@ BEGIN
             END IF;
         END;
     END LOOP;
-    RETURN v_id;
+    RETURN v_new.all_ids;
 END $$;

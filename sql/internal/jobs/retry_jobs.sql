@@ -8,10 +8,12 @@ BEGIN
     WITH revived AS (
         INSERT INTO queuety.jobs (
             id, created_at, status, run_at, cost_units, rate_units, timeout, max_attempts, priority, handler,
-            queue, payload, concurrency_group, concurrency_limit, backoff, after_id, unique_key, trace)
-        SELECT id, created_at, CASE WHEN cost_units = 0 THEN 'unfilled' ELSE 'scheduled' END, queuety.now(),
+            queue, payload, concurrency_group, concurrency_limit, backoff, after_id, unique_key, trace,
+            uses_groups, uses_units)
+        SELECT id, created_at, CASE WHEN is_unfilled THEN 'unfilled' ELSE 'scheduled' END, queuety.now(),
             cost_units, rate_units, timeout, max_attempts, priority, handler, queue, payload,
-            concurrency_group, concurrency_limit, backoff, CASE WHEN attempts = 0 THEN after_id END, unique_key, trace
+            concurrency_group, concurrency_limit, backoff, CASE WHEN attempts = 0 THEN after_id END, unique_key, trace,
+            uses_groups, uses_units
         FROM queuety.finished_jobs
         WHERE id = ANY (ids) AND status <> 'completed' AND run_id IS NULL
         ORDER BY id FOR UPDATE

@@ -12,7 +12,6 @@ DECLARE
     v_status text := coalesce(v_first_move ->> 'status', 'running');
     v_step_name text := v_first_move ->> 'step_name';
     v_parent record;
-    v_jobs bigint[];
 BEGIN
     SELECT root_id, trees, tags, trace INTO v_parent FROM queuety.runs WHERE id = parent;
     INSERT INTO queuety.runs (
@@ -26,12 +25,15 @@ BEGIN
     IF v_first_move IS NULL THEN
         RETURN v_ids[:500];
     ELSIF v_first_move -> 'jobs' <> '[]' THEN
-        v_jobs := queuety.add_jobs(jsonb_path_query_array(v_first_move, '$.jobs[*].spec'), (
-            SELECT jsonb_agg(jsonb_build_array(spec, job -> 'payload', move, job -> 'epoch', job -> 'index') ORDER BY move, spec)
-            FROM jsonb_array_elements(v_first_move -> 'jobs') WITH ORDINALITY AS first_job (job, spec),
-                generate_series(1, cardinality(v_ids)) AS move
-        ), v_ids);
-        PERFORM queuety.notify_workers('j', v_jobs[1]::text);
+        PERFORM queuety.add_jobs(
+            jsonb_path_query_array(v_first_move, '$.jobs[*].spec'), array_agg(job ->> 'payload'), array_agg(number::integer),
+            run_ids => array_agg(child_id), epochs => array_agg((job ->> 'epoch')::integer),
+            indexes => array_agg((job ->> 'index')::integer))
+        FROM (
+            SELECT * FROM unnest(v_ids) WITH ORDINALITY AS child (child_id, position),
+                jsonb_array_elements(v_first_move -> 'jobs') WITH ORDINALITY AS first_job (job, number)
+            ORDER BY position, number
+        ) AS in_order;
     END IF;
     RETURN NULL;
 END $$;
