@@ -18,7 +18,11 @@ CLEANER = 'read -r _; "$1" stop --pgdata="$2/data" --mode=immediate; rm -rf "$2"
 
 
 @contextmanager
-def throwaway(settings: Mapping[str, str] | None = None, port: int | None = None) -> Iterator[LocalPostgres]:
+def throwaway(
+    settings: Mapping[str, str] | None = None,
+    port: int | None = None,
+    environment: Mapping[str, str] | None = None,
+) -> Iterator[LocalPostgres]:
     """A started server, stopped and removed when the block ends or this process dies."""
     require_unix("A throwaway PostgreSQL")
     pg_ctl = find_binaries() / "pg_ctl"
@@ -35,7 +39,9 @@ def throwaway(settings: Mapping[str, str] | None = None, port: int | None = None
         **server_process(),
     )
     try:
-        server = LocalPostgres(directory, settings=settings, port=port, temporary=True)
+        server = LocalPostgres(
+            directory, settings=settings, port=port, environment=environment, temporary=True
+        )
         server.start()
         yield server
     finally:

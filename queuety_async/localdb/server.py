@@ -28,7 +28,8 @@ class LocalPostgres:
     """A server whose data, log and socket are in `directory`, which only its owner can enter.
 
     It listens on that socket alone, unless `port` adds 127.0.0.1, behind a generated password.
-    `settings` are PostgreSQL's own. `temporary` skips flushing the new cluster's files to disk.
+    `settings` are PostgreSQL's own, and `environment` adds variables for its programs. `temporary` skips
+    flushing the new cluster's files to disk.
     """
 
     def __init__(
@@ -37,6 +38,7 @@ class LocalPostgres:
         *,
         settings: Mapping[str, str] | None = None,
         port: int | None = None,
+        environment: Mapping[str, str] | None = None,
         temporary: bool = False,
     ) -> None:
         self.directory = directory.absolute()
@@ -45,6 +47,7 @@ class LocalPostgres:
         self.socket_path = self.directory / f".s.PGSQL.{port or DEFAULT_PORT}"
         self._password_path = self.directory / "password"
         self._settings = dict(settings or {})
+        self._environment = dict(environment or {})
         self._port = port
         self._temporary = temporary
 
@@ -155,6 +158,7 @@ class LocalPostgres:
     def _run(self, program: str, *arguments: str) -> None:
         logged = self.log_path.stat().st_size if self.log_path.exists() else 0
         environment = {name: value for name, value in os.environ.items() if not name.startswith("PG")}
+        environment |= self._environment
         with subprocess.Popen(
             [self.binaries / program, *arguments],
             cwd=self.directory,

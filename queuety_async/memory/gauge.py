@@ -1,8 +1,9 @@
 """Infer what each handler's jobs take from the memory of the one process that they share.
 
-Growth that the profiles don't explain belongs to the handler that is running. If several are, each is
-suspected of all of it: an even share would let the heavy one start too many jobs. A suspect is cleared
-by a job that sees no growth, or by another handler's jobs giving that memory back as they end.
+When the process grows by more than the profiles explain, the growth is put down to the handler that is
+running. If several are running, each is suspected of all of it, because an even share would let the heavy
+one start too many jobs. A suspicion is dropped when a job of that handler ends without any growth, or when
+another handler's jobs give that memory back as they end.
 """
 
 import math
@@ -33,12 +34,12 @@ class Gauge:
     def sample(self, now: float) -> None:
         before, self.rss, self.sampled_at = self.rss, process_memory(), now
         record, self._highest = self._highest, highest_process_memory()
-        # A new record shows a peak that came and went between two samples.
+        # If the process's highest memory has risen, a peak may have come and gone since the last sample.
         top = max(self.rss, self._highest) if self._highest > record + NOISE else self.rss
         if top - before > NOISE:
             self.grew_at = now
         if top > before:
-            self._blame(top, top - before)
+            self._attribute(top, top - before)
         self.baseline = min(self.rss, max(self.baseline, self.rss - self._expected()))
 
     def ended(self, profile: Profile, started: float, in_thread: bool, now: float) -> None:
@@ -47,11 +48,12 @@ class Gauge:
         if not profile.is_known or before - self.baseline > NOISE or now - self.sampled_at >= SAMPLE_EVERY:
             self.sample(now)
         drop, drops = before - self.rss, profile.drops
-        if in_thread and drop <= NOISE and self.grew_at >= started and self._learners() == [profile]:
-            return  # a thread frees its memory before its end is heard of, so an earlier sample saw the drop
-        # Another handler may have freed it, but hardly twice in a row.
+        if in_thread and drop <= NOISE and self.grew_at >= started and self._undeclared() == [profile]:
+            # A thread frees its memory before we hear of its end, so an earlier sample saw the drop.
+            return
+        # One drop could be another handler's doing, so only the smaller of the last two counts.
         size = min(drop, drops[-1] if drops else 0)
-        if in_thread:  # they free their memory side by side, so one drop may be several jobs'
+        if in_thread:  # Threads free their memory side by side, so one drop may come from several jobs.
             size = min(size, max(profile.sure_bytes, profile.suspected_bytes))
         drops.append(drop)
         if self.grew_at < started and drop <= NOISE:
@@ -61,26 +63,26 @@ class Gauge:
         if size > NOISE:
             profile.measure(size)
             left = max(0, self._unexplained(self.rss) + profile.sure_bytes)
-            for other in self._learners():
+            for other in self._undeclared():
                 if other is not profile:
                     other.suspected_bytes = min(
                         other.suspected_bytes, other.sure_bytes + left // other.running
                     )
 
-    def _blame(self, top: int, growth: int) -> None:
-        learners, excess = self._learners(), self._unexplained(top)
+    def _attribute(self, top: int, growth: int) -> None:
+        undeclared, excess = self._undeclared(), self._unexplained(top)
         if excess <= 0:
             return
-        for profile in learners:
+        for profile in undeclared:
             if profile.is_known and growth > profile.kept_bytes // 2:
                 profile.kept_bytes = 0
-            if len(learners) == 1:
+            if len(undeclared) == 1:
                 profile.measure(profile.sure_bytes + min(growth, excess) // profile.running)
             else:
                 most = profile.sure_bytes + excess // profile.running
                 profile.suspect(min(most, profile.peak_bytes + growth // profile.running))
 
-    def _learners(self) -> list[Profile]:
+    def _undeclared(self) -> list[Profile]:
         return [profile for profile in self._profiles if profile.running and profile.declared_bytes is None]
 
     def _expected(self) -> int:

@@ -3,15 +3,25 @@
 import math
 from typing import NamedTuple
 
+from queuety_async.memory.container import Container, Share
 from queuety_async.memory.gauge import MB, SAMPLE_EVERY, Gauge
 from queuety_async.memory.profile import Profile
-from queuety_async.memory.readings import SystemMemory
 
 __all__ = ["IDLE_EVERY", "SAMPLE_EVERY", "Headroom", "Offer"]
 
 SYSTEM_EVERY = 0.2
 IDLE_EVERY = 0.05
 RAMP_TIME = 0.65
+"""How long a new handler takes to reach full concurrency, if its jobs turn out to be light."""
+AMPLE = 8192 * MB
+ASSUMED_NEED = 100 * MB
+FIRST_READING = 0.01
+"""With `AMPLE` memory free, a new handler's first job is watched only this long. Each further job is then
+taken to need `ASSUMED_NEED`."""
+RETRY_TOO_LARGE = 3600
+"""A learned peak can be wrong, and only a job that runs can correct it. So when one hasn't fit for this
+long, an idle worker tries a job anyway."""
+MOST_CONTENDED_OFFERS = 5
 Deferral = tuple[str, str]
 """A reason of `explain()`, and what it says of the worker."""
 
@@ -23,6 +33,8 @@ class Offer(NamedTuple):
     caps: list[int | None] | None = None
     needs: list[int | None] | None = None
     memory: int | None = None
+    is_contended: bool = False
+    """Whether a neighbor's claim had memory set aside, so that another offer is worth making in a moment."""
 
 
 class Headroom:
@@ -35,11 +47,11 @@ class Headroom:
         self._concurrency = concurrency
         self._gauge = Gauge(self.profiles.values())
         self._ceiling = math.inf if most_bytes is None else most_bytes - headroom_bytes
-        self._system = None if system_headroom_bytes is None else SystemMemory()
-        self._system_headroom = system_headroom_bytes or 0
-        self._system_ceiling = math.inf
-        self._system_at = -math.inf
-        self._is_watching = most_bytes is not None or self._system is not None
+        self._container = None
+        if system_headroom_bytes is not None:
+            self._container = Container(self._gauge, system_headroom_bytes)
+        self._is_watching = most_bytes is not None or self._container is not None
+        self._contended_offers = 0
         self._ramp_step = RAMP_TIME / max(7, math.ceil(math.log2(concurrency)))
 
     @property
@@ -49,20 +61,28 @@ class Headroom:
     @property
     def is_learning(self) -> bool:
         """Whether a job is running whose handler's memory is not known yet."""
-        return any(profile.running and not profile.is_known for profile in self.profiles.values())
+        return bool(self._ramping())
 
     def glance(self, now: float) -> None:
+        """Read the memory and learn from it."""
         self._gauge.sample(now)
+        if self._container is not None:
+            self._container.publish()
+        for profile in self._ramping():
+            if profile.watched_since is None:
+                profile.watched_since = now
 
     def is_exhausted(self, is_idle: bool) -> bool:
         """Whether the process has reached `max_memory_mb`, with what its jobs will give back left out."""
         return (self.rss if is_idle else self._gauge.baseline) >= self._ceiling
 
     def sample(self, now: float) -> bool:
-        """Read the memory and learn from it. True if a handler may now run more jobs at once."""
-        self._gauge.sample(now)
-        ramping = [profile for profile in self.profiles.values() if profile.running and not profile.is_known]
-        return sum(self._widen_ramp(profile, now) for profile in ramping) > 0
+        """`glance`, and widen the ramps. True if a handler may now run more jobs at once."""
+        self.glance(now)
+        return sum(self._widen_ramp(profile, now) for profile in self._ramping()) > 0
+
+    def _ramping(self) -> list[Profile]:
+        return [profile for profile in self.profiles.values() if profile.running and not profile.is_known]
 
     def ended(
         self, profile: Profile, started: float, has_completed: bool, in_thread: bool, now: float
@@ -70,6 +90,7 @@ class Headroom:
         """Call it as a job ends, while it still counts as running."""
         gauge = self._gauge
         gauge.ended(profile, started, in_thread, now)
+        profile.too_large_since = None
         if has_completed and not profile.is_known:
             profile.is_known = True
             if profile.running == 1:
@@ -79,10 +100,14 @@ class Headroom:
             profile.ramp = min(profile.ramp + 1, self._concurrency)
 
     def offer(self, room: int, is_idle: bool, seconds_left: float | None, now: float) -> Offer:
+        """What the next claim may take. Call `end_claim` once its jobs have started, or it has failed."""
         self.refresh(now, IDLE_EVERY if is_idle else 0)
-        projected = self._gauge.projected()
-        own, system = self._ceiling - projected, self._system_ceiling - projected
-        free = min(own, system)
+        share = self._reserve(room, now)
+        own = self._ceiling - self._gauge.projected()
+        free = min(own, share.left, share.for_claim)
+        # A neighbor that froze during its claim must not keep this worker trying.
+        self._contended_offers = self._contended_offers + 1 if share.is_contended else 0
+        is_contended = 0 < self._contended_offers <= MOST_CONTENDED_OFFERS
         if is_idle and own < 0:
             room = min(room, 1)
         self.deferrals = {}
@@ -90,10 +115,8 @@ class Headroom:
         needs: list[int | None] = []
         unmetered = 0
         for profile in self.profiles.values():
-            need, cap = profile.peak_bytes, None
-            if need > system and profile.kept_bytes and not profile.running:
-                need, cap = max(0, need - profile.kept_bytes), 1
-            deferral = _deferral(profile, need, math.inf if is_idle else own, system, seconds_left)
+            need, cap = _need_and_cap(profile, share.left, is_idle, now)
+            deferral = _deferral(profile, need, math.inf if is_idle else own, share.left, seconds_left)
             if deferral is None and self._is_watching and not profile.is_known:
                 cap = profile.ramp - profile.running
                 if cap <= 0:
@@ -101,37 +124,80 @@ class Headroom:
             if deferral is not None:
                 self.deferrals[profile.name], cap = deferral, 0
             caps.append(cap)
-            # A need that can't bind is left out, which lets the claim take such jobs in bulk.
+            # A need far too small to matter is left out, which lets the claim take such jobs in bulk.
             if need * room * 8 <= free:
                 unmetered = max(unmetered, need * room)
                 needs.append(None)
             else:
                 needs.append(need)
         if not any(need is not None for need in needs):
-            return Offer(room, caps if any(cap is not None for cap in caps) else None)
+            return Offer(
+                room, caps if any(cap is not None for cap in caps) else None, None, None, is_contended
+            )
         memory = max(1, int(free) - unmetered)
         # With nothing running, one job is admitted whatever it needs, so that none waits for ever.
-        return Offer(room, caps, [min(need, memory) if need and is_idle else need for need in needs], memory)
+        needs = [min(need, memory) if need and is_idle else need for need in needs]
+        return Offer(room, caps, needs, memory, is_contended)
+
+    def _reserve(self, room: int, now: float) -> Share:
+        if self._container is None:
+            return Share(math.inf, math.inf)
+        needs = {profile.peak_bytes for profile in self.profiles.values()}
+        needs.update(each.peak_bytes - each.kept_bytes for each in self.profiles.values() if each.kept_bytes)
+        return self._container.reserve(needs, room, now)
+
+    def end_claim(self) -> None:
+        """Give the other workers back the memory that the last offer set aside, and its jobs don't need."""
+        if self._container is not None:
+            self._container.end_reservation()
+
+    def close(self) -> None:
+        if self._container is not None:
+            self._container.close()
 
     def refresh(self, now: float, slack: float = 0) -> None:
         """Renew the readings that are old. An idle worker does so as it waits, not when a job arrives."""
-        gauge = self._gauge
-        if self._system is not None and now - self._system_at >= SYSTEM_EVERY + slack:
-            gauge.sample(now)
-            self._system_at, available = now, self._system.available()
-            self._system_ceiling = (
-                math.inf if available is None else gauge.rss + available - self._system_headroom
-            )
-        elif now - gauge.sampled_at >= SAMPLE_EVERY + slack:
-            gauge.sample(now)
+        if self._container is not None and now - self._container.read_at >= SYSTEM_EVERY + slack:
+            self._container.read(now)
+        elif now - self._gauge.sampled_at >= SAMPLE_EVERY + slack:
+            self.glance(now)
 
     def _widen_ramp(self, profile: Profile, now: float) -> bool:
-        if profile.ramp_at is None or profile.running < profile.ramp:
+        is_steady = now - self._gauge.grew_at > 2 * SAMPLE_EVERY
+        is_watched = profile.watched_since is not None and now - profile.watched_since >= FIRST_READING
+        if is_steady and is_watched and profile.ramp < (ample := self._ramp_with_ample_memory(profile)):
+            profile.ramp = ample
+        elif profile.ramp_at is None or profile.running < profile.ramp:
             profile.ramp_at = now + self._ramp_step - SAMPLE_EVERY
-        elif now >= profile.ramp_at and now - self._gauge.grew_at > 2 * SAMPLE_EVERY:
-            profile.ramp, profile.ramp_at = profile.ramp * 2, now + self._ramp_step - SAMPLE_EVERY / 2
-            return True
-        return False
+            return False
+        elif is_steady and now >= profile.ramp_at:
+            profile.ramp *= 2
+        else:
+            return False
+        profile.ramp_at = now + self._ramp_step - SAMPLE_EVERY / 2
+        return True
+
+    def _ramp_with_ample_memory(self, profile: Profile) -> int:
+        free, workers = self._ceiling - self._gauge.projected(), 1
+        if self._container is not None:
+            free, workers = min(free, self._container.left()), self._container.workers
+        if free < AMPLE:
+            return 0
+        return int(min(self._concurrency, free / workers / max(ASSUMED_NEED, profile.peak_bytes)))
+
+
+def _need_and_cap(profile: Profile, left: float, is_idle: bool, now: float) -> tuple[int, int | None]:
+    """What a job needs of the `left` bytes in the container, and how many may start if that is limited."""
+    if profile.peak_bytes <= left:
+        profile.too_large_since = None
+        return profile.peak_bytes, None
+    if profile.too_large_since is None:
+        profile.too_large_since = now
+    if is_idle and profile.declared_bytes is None and now - profile.too_large_since >= RETRY_TOO_LARGE:
+        return 0, 1
+    if profile.kept_bytes and not profile.running:
+        return max(0, profile.peak_bytes - profile.kept_bytes), 1
+    return profile.peak_bytes, None
 
 
 def _deferral(

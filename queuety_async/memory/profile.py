@@ -4,7 +4,7 @@ from collections import deque
 from typing import Any
 
 DOUBT = 2 << 20
-"""While a suspicion is larger, no peak is reported, so that other workers ramp up with care."""
+"""While a suspicion passes what is sure by more than this, no peak is reported to other workers."""
 
 
 class Profile:
@@ -28,6 +28,11 @@ class Profile:
         self.ramp = 1
         """Until its memory is known, the most of its jobs that may run at once."""
         self.ramp_at: float | None = None
+        """When the ramp may next be widened."""
+        self.watched_since: float | None = None
+        """When the memory was first read with one of its jobs running."""
+        self.too_large_since: float | None = None
+        """Since when its peak has been more than the container has left."""
         self._reset()
 
     def _reset(self) -> None:
@@ -70,11 +75,12 @@ class Profile:
         return report
 
     def adopt(self, seconds: float | None, peak_bytes: int | None) -> None:
-        """Take on what all workers have seen in the last hour."""
+        """Take on what all workers have seen of this handler."""
         self.seconds = seconds or 0.0
         if self.declared_bytes is not None:
             return
         if peak_bytes is not None:
             self.is_known, self.sure_bytes = True, max(peak_bytes, self.measured_bytes)
         elif not self.running and not self.completed:
-            self.is_known, self.sure_bytes, self.ramp, self.ramp_at = False, self.measured_bytes, 1, None
+            self.is_known, self.sure_bytes = False, self.measured_bytes
+            self.ramp, self.ramp_at, self.watched_since = 1, None, None

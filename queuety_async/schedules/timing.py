@@ -27,6 +27,18 @@ class Timing(msgspec.Struct, frozen=True, omit_defaults=True):
         )
         return next(tick for tick in ticks if tick > now)
 
+    def after_step_back(self, next_at: datetime, step: timedelta) -> datetime:
+        """The next tick of a cron that was due at `next_at`, now that the clock has stepped back.
+
+        One that ticks all through the hour or the day goes on by the new clock, but never ticks sooner
+        than it would have. One for fixed times of the day has had its ticks, and doesn't repeat them.
+        """
+        minutes, hours, *_ = (self.cron or "").split()
+        if "*" not in minutes + hours and step < timedelta(days=1):
+            return next_at
+        # The length of a step is known only roughly, so one of a whole hour must not just miss a tick.
+        return min(next_at, self.next_after(next_at - step - timedelta(seconds=0.5)))
+
 
 def checked_timing(name: str, every: Duration | None, cron: str | None, timezone: str) -> Timing:
     if (every is None) == (cron is None):

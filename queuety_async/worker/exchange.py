@@ -18,6 +18,7 @@ from queuety_async.store.listener import POLL
 from queuety_async.values.text import described
 from queuety_async.worker.alarm import Alarm
 from queuety_async.worker.claiming.claimer import Claimer
+from queuety_async.worker.clock import Clock
 from queuety_async.worker.health import Health
 from queuety_async.worker.known_handlers import KnownHandlers
 from queuety_async.worker.maintenance.maintainer import Maintainer
@@ -26,8 +27,9 @@ from queuety_async.worker.settling.settler import Settler
 
 EXCHANGE = """
 SELECT * FROM queuety.exchange(
-    worker => $1, connection_number => $2, to_settle => $3, to_maintain => $4, to_claim => $5)
+    worker => $1, connection_number => $2, expected => $3, to_settle => $4, to_maintain => $5, to_claim => $6)
 """
+CLAIM_AT_UNEXPECTED_TIME = "QT011"
 CONNECTING = "Connecting to the database"
 CONFLICTS = (asyncpg.TransactionRollbackError, asyncpg.LockNotAvailableError)
 """Another transaction was in the way. That is a problem only if it keeps happening."""
@@ -80,6 +82,7 @@ class Exchange:
         self.found_nothing = False
         """Whether the last exchange did the maintenance and a claim, and neither found anything to do."""
         self._connection = connection
+        self._clock = Clock(connection)
         self._registration = registration
         self._handlers = handlers
         self._settler, self._maintainer, self._claimer = settler, maintainer, claimer
@@ -107,6 +110,8 @@ class Exchange:
         try:
             if self._registration.connection_number is None or self._handlers.has_new:
                 await self.connect()
+            if self._clock.needs_check:
+                await self._clock.check(self._registration.worker_id)
             if self._backoffs:
                 answered = await self._send_one_by_one(now)
             else:
@@ -158,10 +163,17 @@ class Exchange:
         except Exception as error:
             self._blame(list(requests), error)
             return []
+        if reply is None:
+            _undo(requests)
+            return []
         if not reply["is_registered"]:
             _undo(requests)
             self._registration.connection_number = None
             return []
+        if not reply["is_time_expected"]:
+            for part in [part for part in requests if reply[part.reply_column] is None]:
+                part.undo(None)
+                del requests[part]
         now = time.monotonic()
         return [part for part in requests if self._deliver(part, reply[part.reply_column], now)]
 
@@ -179,14 +191,25 @@ class Exchange:
         return request
 
     async def _call(self, requests: dict[Part, object]) -> Any:
+        """The reply, or None if all was rolled back because the clock may have stepped during the claim."""
         registration = self._registration
         self._connection.timeout = (
             max(SHORTEST_TIMEOUT, self._lease_seconds)
             + self._settler.bytes_in_flight / SLOWEST_BYTES_A_SECOND
         )
-        [reply] = await self._connection.fetch(
-            EXCHANGE, registration.worker_id, registration.connection_number, *map(requests.get, self._parts)
-        )
+        sent_at = time.monotonic()
+        caller = registration.worker_id, registration.connection_number, self._clock.expected(sent_at)
+        try:
+            [reply] = await self._connection.fetch(EXCHANGE, *caller, *map(requests.get, self._parts))
+        except asyncpg.PostgresError as error:
+            if error.sqlstate != CLAIM_AT_UNEXPECTED_TIME:
+                raise
+            self._clock.doubt(time.monotonic() - sent_at)
+            return None
+        if reply["is_time_expected"]:
+            self._clock.observe(reply["clock_seconds"], sent_at, time.monotonic())
+        elif reply["is_registered"]:
+            self._clock.doubt(time.monotonic() - sent_at)
         return reply
 
     def _deliver(self, part: Part, reply: Any, now: float) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 
 from queuety_async.errors import InvalidDefinition
 from queuety_async.jobs.options import refuse_unknown
+from queuety_async.values.platform import require_unix
 from queuety_async.values.text import checked_name
 from queuety_async.values.units import MOST_MEGABYTES, Duration, seconds, whole
 
@@ -45,6 +46,7 @@ class WorkerSettings:
 
     @classmethod
     def checked(cls, options: WorkerOptions) -> "WorkerSettings":
+        require_unix("A worker")
         refuse_unknown(options, "A worker", WorkerOptions)
         given: dict[str, Any] = {}
         for name, value in options.items():

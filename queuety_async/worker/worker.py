@@ -127,6 +127,7 @@ class Worker:
             services = Services(self._registry, session, pool, self.settings.lease)
             parts = Parts(services, self._schedules, self.settings, self._retention)
             exits.push_async_callback(parts.connection.close)
+            exits.callback(parts.runner.close)
             listener = session.part(Listener)
             listener.subscribe("work", parts.hear)
             exits.callback(listener.unsubscribe, "work", parts.hear)

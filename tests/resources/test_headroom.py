@@ -1,23 +1,30 @@
 """The ramp, the container's memory, the time budget and `max_jobs`."""
 
 import asyncio
+import os
+import subprocess
+import sys
 import time
+from contextlib import closing
+from datetime import timedelta
 
 import pytest
 
 from queuety_async import Rate
 from queuety_async.memory.gauge import MB, SAMPLE_EVERY
 from queuety_async.memory.headroom import Headroom
+from queuety_async.memory.neighbors import Neighbors
 from queuety_async.memory.profile import Profile
 from queuety_async.memory.readings import SystemMemory, process_memory
 from tests.resources.gates import waits_for
+from tests.support.waiting import eventually
 
 
 @pytest.fixture
 def host_has(tmp_path, monkeypatch):
     """Sets the megabytes that the host's /proc says are available."""
     (tmp_path / "proc").mkdir()
-    monkeypatch.setattr("queuety_async.memory.headroom.SystemMemory", lambda: SystemMemory(tmp_path))
+    monkeypatch.setattr("queuety_async.memory.container.SystemMemory", lambda: SystemMemory(tmp_path))
     return lambda megabytes: (tmp_path / "proc/meminfo").write_text(f"MemAvailable:  {megabytes * 1024} kB\n")
 
 
@@ -33,6 +40,87 @@ def test_the_ramp_of_a_light_handler_reaches_full_concurrency_within_a_second(co
             counts.append(profile.running)
     assert counts[:2] == [1, 2]
     assert profile.running == concurrency
+
+
+def test_with_ample_memory_a_new_handler_gets_every_slot_after_one_look_at_its_first_job():
+    headroom = Headroom(100, process_memory() + 12_000 * MB, 0, None)
+    profile = headroom.profiles["light"] = Profile("light", None)
+    assert headroom.offer(100, True, None, 0).caps == [1]
+    profile.running = 1
+    headroom.glance(0.002)
+    assert headroom.sample(SAMPLE_EVERY)
+    assert headroom.offer(99, False, None, SAMPLE_EVERY).caps == [99]
+
+
+async def test_workers_in_one_container_share_its_free_memory(app, start_worker, host_has):
+    started, may_end = [], asyncio.Event()
+
+    @app.job(memory_mb=300)
+    async def heavy():
+        started.append(None)
+        await may_end.wait()
+
+    host_has(1064)  # No job allocates, so this never falls.
+    for _ in range(3):
+        await start_worker(system_memory_awareness=True)
+    jobs = await app.jobs.dispatch_many(heavy.bind() for _ in range(10))
+    await eventually(lambda: len(started) >= 3)
+    await waits_for(jobs[-1], "system_memory")
+    assert len(started) == 3
+    may_end.set()
+    for job in jobs:
+        await job.result(20)
+
+
+def test_the_memory_that_a_killed_worker_expected_is_free_again():
+    identity = f"test{os.getpid()}"
+    program = (
+        "from queuety_async.memory.neighbors import *; import os, sys, time\n"
+        f"neighbors = Neighbors({identity!r}); neighbors.publish(Demand(5, 7))\n"
+        "if os.fork() == 0: print(flush=True)\n"
+        "sys.stdin.read()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with (
+        closing(Neighbors(identity)) as neighbors,
+        subprocess.Popen([sys.executable, "-c", program], **pipes) as worker,
+    ):
+        worker.stdout.readline()
+        assert neighbors.demands() == [(5, 7)]
+        worker.kill()
+        worker.wait()
+        assert neighbors.demands() == [], "though a process that it forked lives on"
+
+
+async def test_a_peak_of_memory_is_remembered_however_long_ago_its_job_ran(env, app, host_has):
+    @app.job
+    async def monthly():
+        memory = b"x" * (100 * MB)
+        await asyncio.sleep(0.05)
+        return len(memory)
+
+    host_has(1000)
+    await monthly.dispatch()
+    await app.worker().flush()
+    await env.advance(timedelta(days=31))
+    await app.worker().flush()
+    host_has(100)
+    await monthly.dispatch()
+    assert await app.worker().flush() == 0
+
+
+def test_a_learned_peak_that_never_fits_is_put_to_the_test_after_an_hour(host_has):
+    host_has(400)
+    with closing(Headroom(10, None, 0, 0)) as headroom:
+        headroom.profiles = {
+            name: Profile(name, size) for name, size in (("learned", None), ("declared", 500 * MB))
+        }
+        headroom.profiles["learned"].adopt(None, 500 * MB)
+        assert [headroom.offer(10, True, None, now).caps for now in (0, 3500, 3600)] == [
+            [0, 0],
+            [0, 0],
+            [1, 0],
+        ]
 
 
 async def test_light_jobs_fill_a_cold_worker_without_a_poll_or_a_completion(gates, start_worker, no_polls):
@@ -151,7 +239,7 @@ async def test_once_starts_only_what_ends_in_time_by_any_workers_profile(env, ap
     assert gates.started == ["quick"]
 
 
-async def test_a_profile_is_forgotten_after_an_hour(env, app, conn):
+async def test_a_duration_is_forgotten_after_an_hour(env, app, conn):
     @app.job
     async def work(): ...
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import random
 import time
 from typing import Any
 
@@ -55,6 +56,7 @@ class Claimer:
         self._walk = Walk()
         self._due_at = self._sent_at = self._walk_afresh_at = 0.0
         self._in_flight: ClaimRequest | None = None
+        self._is_contended = False
 
     def hurry(self, within: float = 0) -> None:
         self._due_at = min(self._due_at, time.monotonic() + within if within else 0)
@@ -91,7 +93,9 @@ class Claimer:
         offer = self._headroom.offer(room, self._runner.is_idle, seconds_left, now)
         self._drain_if_out_of_memory()  # The offer has read the memory afresh.
         if self._status.is_draining:
+            self._headroom.end_claim()
             return None
+        self._is_contended = offer.is_contended
         cursors, hint_keys, hint_heads = self._walk.arguments(now)
         self._in_flight = ClaimRequest(
             room=offer.room,
@@ -109,6 +113,16 @@ class Claimer:
         return self._in_flight
 
     def receive(self, reply: Any, now: float) -> None:
+        try:
+            self._take_reply(reply, now)
+        finally:
+            self._headroom.end_claim()
+        if self._is_contended:
+            # The pause is random, so that two workers which stood in each other's way don't do so again.
+            self.found_nothing = False
+            self.hurry(random.uniform(0.005, 0.03))
+
+    def _take_reply(self, reply: Any, now: float) -> None:
         request, self._in_flight, self.found_nothing = self._in_flight, None, False
         if reply is None or request is None:
             return  # The database holds that this worker's lease has ended, and made no claim.
@@ -136,6 +150,7 @@ class Claimer:
 
     def undo(self, own_error: Exception | None) -> None:
         self._due_at, self._in_flight = 0.0, None
+        self._headroom.end_claim()
 
     def _count_room(self, now: float) -> int:
         settings, runner = self._settings, self._runner

@@ -109,6 +109,9 @@ class Runner:
             due = attempt.deadline if attempt.stop_reason is None else attempt.stopped_at + SLOW_TO_STOP
             self._next_timeout = min(self._next_timeout, due)
 
+    def close(self) -> None:
+        self._headroom.close()
+
     def last_deadline(self) -> float:
         """Safe to call from another thread."""
         return max((attempt.deadline for attempt in self.running.copy()), default=math.inf)

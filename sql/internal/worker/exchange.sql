@@ -2,18 +2,22 @@
 -- NULL, and its reply then is too. The parts run in this order because the first two wait for rows, and nothing
 -- may wait for a row while it holds the locks that the claim takes.
 --
+-- Nothing is done while the time is not what the worker expects, since the clock may have stepped. It is checked
+-- again between the parts. Those that were left out have NULL replies, and `is_time_expected` is false.
+--
 -- A queue's statistics are always stale, and a plan made for an empty table would later read a whole backlog.
 -- So the settings below leave the planner only index scans and nested loops, in every function called from here.
 CREATE FUNCTION queuety.exchange(
-    worker bigint, connection_number integer,
+    worker bigint, connection_number integer, expected queuety.expected_time,
     to_settle queuety.settle_request, to_maintain queuety.maintenance_request, to_claim queuety.claim_request,
-    OUT is_registered boolean,
+    OUT is_registered boolean, OUT is_time_expected boolean, OUT clock_seconds double precision,
     OUT settled queuety.settle_reply, OUT maintained queuety.maintenance_reply, OUT claimed queuety.claim_reply
 ) LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off SET enable_mergejoin = off
 SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     v_holds_lease boolean;
+    v_stepped interval;
 BEGIN
     -- The row's lock keeps this worker's jobs from being taken back meanwhile. The shared lock lets a change
     -- of limits wait for the claims that are under way.
@@ -25,15 +29,28 @@ BEGIN
         RETURN;
     END IF;
 
+    SELECT stepped INTO v_stepped FROM queuety.clock WHERE is_the_row;
+    clock_seconds := queuety.steady_seconds(clock_timestamp(), v_stepped);
+    is_time_expected := queuety.is_time_expected(expected, v_stepped);
+
     -- For a row, IS NOT NULL would mean that none of its fields is NULL.
-    IF to_settle IS DISTINCT FROM NULL THEN
+    IF to_settle IS DISTINCT FROM NULL AND is_time_expected THEN
         settled := queuety.settle(worker, to_settle);
+        is_time_expected := queuety.is_time_expected(expected, v_stepped);
     END IF;
-    IF to_maintain IS DISTINCT FROM NULL THEN
+    -- A worker times its jobs by the `database_time` of these two replies, so the clock's steps are taken out.
+    IF to_maintain IS DISTINCT FROM NULL AND is_time_expected THEN
+        PERFORM queuety.note_clock_check();
         maintained := queuety.maintain(worker, to_maintain);
+        maintained.database_time := maintained.database_time - date_part('epoch', v_stepped);
+        is_time_expected := queuety.is_time_expected(expected, v_stepped);
     END IF;
-    IF to_claim IS DISTINCT FROM NULL AND v_holds_lease THEN
+    IF to_claim IS DISTINCT FROM NULL AND v_holds_lease AND is_time_expected THEN
         claimed := queuety.claim(worker, to_claim);
+        claimed.database_time := claimed.database_time - date_part('epoch', v_stepped);
+        IF cardinality(claimed.jobs) > 0 AND NOT queuety.is_time_expected(expected, v_stepped) THEN
+            RAISE 'The clock may have stepped during a claim, which may therefore have passed a rate.' USING ERRCODE = 'QT011';
+        END IF;
     END IF;
 
     -- A worker usually claims the next steps of its own runs at once. The others are woken only for any that

@@ -35,6 +35,7 @@ DECLARE
     v_reply queuety.maintenance_reply;
     v_task text;
     v_has_armed boolean;
+    v_is_moving_timers boolean := false;
 BEGIN
     -- Each task has a subtransaction, so that one which fails doesn't stop the others.
     FOREACH v_task IN ARRAY ARRAY['Taking back jobs', 'Starting due jobs', 'Watching awaited runs', 'Reporting'] LOOP
@@ -46,7 +47,11 @@ BEGIN
                     PERFORM queuety.release_unheld_jobs(worker, request.held_jobs, true);
                 END IF;
             WHEN 'Starting due jobs' THEN
-                PERFORM queuety.promote_jobs(v_now);
+                -- After a step of the clock, no timer fires until all have been moved with it.
+                v_is_moving_timers := queuety.move_timers();
+                IF NOT v_is_moving_timers THEN
+                    PERFORM queuety.promote_jobs(v_now);
+                END IF;
             WHEN 'Watching awaited runs' THEN
                 v_has_armed := queuety.arm_waits();
                 PERFORM queuety.uncount_rolled_back(false);
@@ -64,7 +69,7 @@ BEGIN
     END LOOP;
 
     v_reply.database_time := date_part('epoch', v_now);
-    v_reply.due_runs := queuety.find_due_runs(v_now, request.most_due_runs);
+    v_reply.due_runs := CASE WHEN v_is_moving_timers THEN '{}' ELSE queuety.find_due_runs(v_now, request.most_due_runs) END;
     v_reply.cancelled_jobs := ARRAY(
         SELECT id FROM queuety.jobs WHERE status = 'processing' AND worker_id = worker AND stop_reason IS NOT NULL
             AND claim >= (SELECT oldest_claim FROM queuety.workers WHERE id = worker));
@@ -74,6 +79,7 @@ BEGIN
         SELECT name FROM queuety.schedules WHERE name = ANY (request.schedules)
             AND (next_at <= v_now OR is_buffered AND NOT queuety.is_unfinished(last_job_id, last_run_id)));
     v_reply.next_due_in := date_part('epoch', least(
+        CASE WHEN v_is_moving_timers THEN v_now END,
         (SELECT min(run_at) FROM queuety.jobs WHERE status = 'scheduled'),
         (SELECT min(least(wake_at, deadline_at)) FROM queuety.runs WHERE least(wake_at, deadline_at) > v_now),
         (SELECT min(next_at) FROM queuety.schedules WHERE name = ANY (request.schedules) AND next_at > v_now),

@@ -20,13 +20,28 @@ BEGIN
         longest_seconds = greatest(m.longest_seconds, excluded.longest_seconds),
         waited_seconds = m.waited_seconds + excluded.waited_seconds,
         peak_bytes = greatest(m.peak_bytes, excluded.peak_bytes);
+
+    INSERT INTO queuety.handler_peaks AS p (handler, hour, peak_bytes)
+    SELECT handler, date_trunc('hour', at), peak_bytes FROM jsonb_to_recordset(report.handler_stats) AS s (
+        handler text, peak_bytes bigint)
+    WHERE peak_bytes IS NOT NULL ORDER BY handler
+    ON CONFLICT (handler) DO UPDATE SET
+        hour = excluded.hour, peak_bytes = excluded.peak_bytes,
+        earlier_peak_bytes = CASE WHEN p.hour = excluded.hour THEN p.earlier_peak_bytes ELSE p.peak_bytes END
+    WHERE p.hour <> excluded.hour OR p.peak_bytes < excluded.peak_bytes;
 END $$;
 
--- The longest time and the most memory that each of these handlers has lately taken, on any worker.
+-- What each of these handlers has taken on any worker: the longest time in the last hour, and its peak of memory.
+-- A time is forgotten so that a job which a time budget once ruled out gets another chance.
 CREATE FUNCTION queuety.read_profiles(handlers text[], at timestamptz)
 RETURNS queuety.handler_profile[] LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(
-        SELECT ROW(handler, max(longest_seconds), max(peak_bytes))::queuety.handler_profile FROM queuety.handler_minutes
-        WHERE minute > at - interval '1 hour' AND handler = ANY (handlers) GROUP BY handler);
+        SELECT ROW(handler, max(seconds), max(bytes))::queuety.handler_profile FROM (
+            SELECT handler, longest_seconds AS seconds, NULL::bigint AS bytes FROM queuety.handler_minutes
+            WHERE minute > at - interval '1 hour' AND handler = ANY (handlers)
+            UNION ALL
+            SELECT handler, NULL, greatest(peak_bytes, earlier_peak_bytes) FROM queuety.handler_peaks
+            WHERE handler = ANY (handlers)
+        ) AS figures GROUP BY handler);
 END $$;

@@ -9,8 +9,10 @@ CREATE FUNCTION queuety.reap_dead_workers(caller bigint, at timestamptz, seconds
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     v_recovered_at timestamptz := (SELECT max(ended_at) FROM queuety.recovery);
+    -- After a step back of the clock, the server can seem to have started in the future.
+    v_started_at timestamptz := CASE WHEN pg_postmaster_start_time() <= at THEN pg_postmaster_start_time() END;
     v_uptime interval := least(
-        at - greatest(pg_postmaster_start_time(), coalesce(v_recovered_at, at)),
+        at - greatest(v_started_at, coalesce(v_recovered_at, at)),
         seconds_since_reconnection * interval '1 second');
 BEGIN
     IF v_recovered_at IS NULL THEN
