@@ -75,6 +75,7 @@ class Address:
     restore_functions: Callable[[], Awaitable[bool]] | None = field(default=None, repr=False)
     """Installs our SQL functions again if they have gone, and says whether they had."""
     _pools_wait_until: float = 0.0
+    _has_met_limit: bool = False
     _was_primary: bool = False
 
     @classmethod
@@ -108,6 +109,12 @@ class Address:
         """Have `pool` give up an idle connection whenever the server has no other to give."""
         self._pools = {each: loop for each, loop in self._pools.items() if not each.is_closing()}
         self._pools[pool] = asyncio.get_running_loop()
+
+    def pool_to_use(self, own: Pool) -> Pool:
+        """Once the server has refused a connection, another pool's idle one is preferred to a new one."""
+        if self._has_met_limit and not own.get_idle_size():
+            return next((pool for pool in self._pools if pool.get_idle_size() and not pool.is_closing()), own)
+        return own
 
     async def connect(self) -> Connection:
         """At the server's limit, the new connection takes the place of a pool's idle one."""
@@ -189,6 +196,7 @@ class Address:
         text = " ".join(str(cause).split()) or "it did not answer in time"
         message = f"{what} PostgreSQL at {self.host}: {text}"
         if isinstance(cause, asyncpg.TooManyConnectionsError):
+            self._has_met_limit = True
             return TooManyConnections(message)
         return DatabaseUnavailable(f"{message.rstrip('.')}. {advice}" if advice else message)
 

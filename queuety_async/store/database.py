@@ -2,8 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Coroutine
-from contextlib import AsyncExitStack, suppress
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -23,6 +23,7 @@ from queuety_async.store.address import (
 from queuety_async.store.connections import DedicatedConnection, SchemaConnection
 from queuety_async.store.drivers.given import AnyConnection as AnyConnection
 from queuety_async.store.drivers.given import driver_connection
+from queuety_async.store.roles import with_our_rights
 from queuety_async.store.supervisor import Supervisor, Work
 
 T = TypeVar("T")
@@ -59,6 +60,8 @@ class Session:
         self.pool = pool
         self.dedicated = DedicatedConnection(address)
         """For short statements that wait on no user's transaction, however busy the pool is."""
+        self.in_handlers: set[int] = set()
+        """The `id()` of each connection or SQLAlchemy session that `transaction()` has given to a handler."""
         self.resources: Any = None
         self.exits = AsyncExitStack()
         self.users = 0
@@ -85,9 +88,16 @@ class Session:
         """Call this once the background tasks have stopped, to fail the callers that still wait for them."""
         self._on_close.append(callback)
 
-    def borrow(self, connection: AnyConnection = None) -> "Borrowed":
+    def borrow(self, connection: AnyConnection = None) -> AbstractAsyncContextManager[SchemaConnection]:
         """`async with` gives the caller's connection, or else one from the pool."""
+        if id(connection) in self.in_handlers:
+            return self._borrow_from_handler(connection)
         return Borrowed(self.address, self.pool, connection)
+
+    @asynccontextmanager
+    async def _borrow_from_handler(self, given: AnyConnection) -> AsyncIterator[SchemaConnection]:
+        async with Borrowed(self.address, self.pool, given) as connection, with_our_rights(connection):
+            yield connection
 
     async def fetch(self, sql: str, *args: Any) -> list[Any]:
         async with self.borrow() as connection:
@@ -114,20 +124,17 @@ class Borrowed:
     async def __aenter__(self) -> SchemaConnection:
         if self._given is not None:
             return SchemaConnection(self._address, await driver_connection(self._given), is_callers=True)
-        try:
-            self._taken = await acquire(self._address, self._pool)
-        except TooManyConnections:
-            self._taken = await self._wait_for_connection()
+        own, refusals = self._pool, 0
+        while self._taken is None:
+            self._pool = self._address.pool_to_use(own)
+            try:
+                self._taken = await acquire(self._address, self._pool)
+            except TooManyConnections:
+                # The server has no new connection to give, so wait for one that the process has already.
+                if (refusals := refusals + 1) > REFUSALS_TO_WAIT_THROUGH:
+                    raise
+                await asyncio.sleep(LIMIT_PAUSE / 5)
         return SchemaConnection(self._address, self._taken)
-
-    async def _wait_for_connection(self) -> Any:
-        """The server has no new connection to give, so wait for one that the process has already."""
-        for _ in range(REFUSALS_TO_WAIT_THROUGH):
-            with suppress(TooManyConnections):
-                return await acquire(self._address, self._pool)
-            self._address.free_idle_connection(besides=self._pool)
-            await asyncio.sleep(LIMIT_PAUSE / 5)
-        return await acquire(self._address, self._pool)
 
     async def __aexit__(self, *_: object) -> None:
         if self._taken is not None:

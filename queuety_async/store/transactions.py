@@ -8,9 +8,10 @@ that one more connection is to be had. If there is none, it gives its own back a
 
 import asyncio
 import logging
+import time
 from contextlib import AsyncExitStack, suppress
 
-from queuety_async.store.address import TooManyConnections, close
+from queuety_async.store.address import LIMIT_PAUSE, TooManyConnections, close
 from queuety_async.store.batcher import Batcher
 from queuety_async.store.connections import SchemaConnection
 from queuety_async.store.database import Session, acquire, release
@@ -29,6 +30,9 @@ class HandlerTransactions:
         size = session.pool.get_max_size()
         self._places = asyncio.Semaphore(max(1, size - max(1, size // 5)))
         self._open = 0
+        self._most = 0
+        """How many were open when one more didn't fit. No more than that are tried before `_most_until`."""
+        self._most_until = 0.0
         self._waiting_line = asyncio.Lock()
         self._one_ended = asyncio.Event()
         self._pings: Batcher[None, None] = Batcher(session, self._ping)
@@ -38,17 +42,30 @@ class HandlerTransactions:
         """Closing `exits` commits the transaction, or rolls it back after an error."""
         await exits.enter_async_context(self._places)
         await self._session.dedicated.open()
-        if not self._waiting_line.locked() and (connection := await self._try(exits)):
+        if not (self._waiting_line.locked() or self._is_full()) and (connection := await self._try(exits)):
             return connection
         # Those that try together can take every connection and all fail, so from here on they take turns.
         async with self._waiting_line:
             while True:
-                self._one_ended.clear()
+                await self._wait_for_room()
+                others = self._open
                 if connection := await self._try(exits):
                     return connection
                 self._warn()
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._one_ended.wait(), RETRY_AFTER)
+                self._most, self._most_until = others, time.monotonic() + RETRY_AFTER
+                if not others and not self._session.address.is_pooled:
+                    # No transaction here will make room, but another pool may have an idle connection.
+                    self._session.address.free_idle_connection(besides=self._session.pool)
+                    self._most_until = time.monotonic() + LIMIT_PAUSE
+
+    def _is_full(self) -> bool:
+        return self._open >= self._most and time.monotonic() < self._most_until
+
+    async def _wait_for_room(self) -> None:
+        while self._is_full():
+            self._one_ended.clear()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._one_ended.wait(), self._most_until - time.monotonic())
 
     async def _try(self, exits: AsyncExitStack) -> SchemaConnection | None:
         session = self._session
@@ -71,13 +88,13 @@ class HandlerTransactions:
                         connection.connection.transaction(isolation="read_committed")
                     )
                 if await self._has_spare():
-                    exits.callback(self._one_ended.set)
                     exits.push_async_exit(held.pop_all())
                     return connection
         return None
 
     def _count_end(self) -> None:
         self._open -= 1
+        self._one_ended.set()
 
     async def _has_spare(self) -> bool:
         pool, is_alone = self._session.pool, self._open == 1

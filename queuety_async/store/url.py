@@ -134,7 +134,7 @@ def _addresses(hosts: str, options: dict[str, str]) -> list[tuple[str, int | Non
         found = None if place.startswith("/") else re.fullmatch(r"(\[.*\]|[^:]*):(.*)", place)
         host, port = found.groups() if found else (place, ports[min(n, len(ports) - 1)])
         if port and not (port.isdecimal() and int(port) < 2**16):
-            raise DatabaseUnavailable(f"The DSN has a wrong port. {DSN_FORM}")
+            raise DatabaseUnavailable(f"The DSN has a wrong option (its port). {DSN_FORM}")
         addresses.append((numeric[n] if n < len(numeric) else host.strip("[]"), int(port) if port else None))
     return addresses
 

@@ -2,14 +2,16 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
 import anyio
 import asyncpg
 
 from queuety_async.errors import DatabaseUnavailable
-from queuety_async.store.address import Address
 from queuety_async.store.connections import DedicatedConnection
+from queuety_async.store.database import Session
 from queuety_async.values import codec
 from queuety_async.values.text import described
 from queuety_async.worker.health import Health
@@ -21,21 +23,27 @@ SET lease_until = queuety.now() + lease, problems = $2::text::jsonb, limitations
 WHERE id = $1 RETURNING id
 """
 END_STALLED = "SELECT queuety.end_stalled_exchanges($1)"
+FIND_MISSING_RIGHTS = "SELECT activity, cause FROM queuety.find_missing_rights()"
 RENEWING = "Renewing the lease"
 RUNNING_THE_LOOP = "Running the event loop"
 BLOCK_WORTH_A_WARNING = 5.0
+FAILURES = (DatabaseUnavailable, TimeoutError, asyncpg.PostgresError)
 
 
 class Lease:
     def __init__(
-        self, address: Address, seconds: float, health: Health, last_deadline: Callable[[], float]
+        self, session: Session, seconds: float, health: Health, last_deadline: Callable[[], float]
     ) -> None:
         self.seconds = seconds
         self.worker_id: int | None = None
         self.loop_seen_at = time.monotonic()
         """The watchdog sets this each time that it runs, which it can't while the event loop is blocked."""
         self._good_until = 0.0
-        self._address = address
+        # A pooler may have no server free, so the direct address comes first.
+        self._addresses = [session.direct_address]
+        if session.address is not session.direct_address:
+            self._addresses.append(session.address)
+        self._knows_rights = False
         self._health = health
         self._last_deadline = last_deadline
         self._worker_loop = asyncio.get_running_loop()
@@ -65,17 +73,21 @@ class Lease:
 
     async def _keep(self) -> None:
         loop = asyncio.get_running_loop()
-        connection = DedicatedConnection(self._address, timeout=self.seconds / 4)
+        connections = deque(DedicatedConnection(address, self.seconds / 4) for address in self._addresses)
         with anyio.CancelScope() as scope:
             self._interrupt = lambda: loop.is_closed() or loop.call_soon_threadsafe(scope.cancel)
             try:
-                await self._renew_until_over(connection)
+                await self._renew_until_over(connections)
             finally:
                 self._interrupt = None
-                connection.cut()
+                for connection in connections:
+                    connection.cut()
 
-    async def _renew_until_over(self, connection: DedicatedConnection) -> None:
+    async def _renew_until_over(self, connections: deque[DedicatedConnection]) -> None:
         renew_at, stored = time.monotonic() + self.seconds / 4, ("{}", "{}")
+        # Connect at once, before the handlers' transactions can take all of the role's connections.
+        with suppress(*FAILURES), anyio.move_on_after(self.seconds / 4):
+            await self._learn_rights(connections[0])
         while not self._is_over:
             await anyio.sleep(min(0.5, self.seconds / 10))
             now = time.monotonic()
@@ -85,17 +97,29 @@ class Lease:
             if blocked_for > self.seconds / 2 + 1 and now > self._last_deadline():
                 continue
             health = (codec.dump(self._health.problems), codec.dump(self._health.limitations.copy()))
-            if (now >= renew_at or health != stored) and await self._renew(connection, *health):
+            if now < renew_at and health == stored:
+                continue
+            if await self._renew(connections[0], *health):
                 renew_at, stored = now + self.seconds / 4, health
+            else:
+                # listen_dsn may be down, while the main address works.
+                connections.rotate()
+
+    async def _learn_rights(self, connection: DedicatedConnection) -> None:
+        if not self._knows_rights:
+            for missing in await connection.fetch(FIND_MISSING_RIGHTS):
+                self._health.cannot(missing["activity"], missing["cause"])
+            self._knows_rights = True
 
     async def _renew(self, connection: DedicatedConnection, problems: str, limitations: str) -> bool:
         worker_id, asked_at = self.worker_id, time.monotonic()
         try:
             with anyio.fail_after(self.seconds / 4):
+                await self._learn_rights(connection)
                 # First, since this worker's row may be locked by an exchange that waits for a stalled one.
                 await connection.fetch(END_STALLED, self.seconds / 4)
                 is_registered = await connection.fetch(RENEW, worker_id, problems, limitations)
-        except (DatabaseUnavailable, TimeoutError, asyncpg.PostgresError) as error:
+        except FAILURES as error:
             self._health.failed(RENEWING, described(error))
             return False
         self._health.worked(RENEWING)

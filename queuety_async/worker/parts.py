@@ -40,7 +40,7 @@ class Parts:
         sharing = Sharing(session)
         self.settler = settler = Settler(services, connection, alarm, self._held_jobs, sharing.freed)
         self.runner = runner = Runner(services, headroom, settings.concurrency, settler.add)
-        self.lease = lease = Lease(session.address, settings.lease, health, runner.last_deadline)
+        self.lease = lease = Lease(session, settings.lease, health, runner.last_deadline)
         self.registration = registration = Registration(
             connection, lease, settings, self._held_jobs, lambda: runner.stop("release")
         )

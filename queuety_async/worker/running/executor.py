@@ -85,7 +85,7 @@ class Executor:
         """Store the completion in the handler's own transaction, and commit the two together."""
         job, claim, event = attempt.job, attempt.claim, attempt.event
         await transaction.prepare(self._services.lease_seconds)
-        connection = transaction.link
+        connection = transaction.connection
         if not await connection.fetch(HOLD_WORKER, claim.worker_id):
             raise failures.LeaseEnded
         if event is not None and attempt.step is not None:

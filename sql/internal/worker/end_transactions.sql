@@ -4,14 +4,66 @@ RETURNS void LANGUAGE sql AS $$
     SELECT pg_advisory_xact_lock_shared(hashtext('queuety.workers'), (worker % 2147483647)::integer)
 $$;
 
+-- Ends a connection of this login role, if we may. A role without that right still works: see find_missing_rights.
+--
+-- A connection belongs to the role that logged in. If that role has switched to the schema's owner, the owner has no
+-- rights over it, so this tries once more as the login role.
+CREATE FUNCTION queuety.end_connection(pid integer)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pg_terminate_backend(pid);
+EXCEPTION WHEN insufficient_privilege THEN
+    PERFORM queuety.end_connection_as_login(pid);
+END $$;
+
+CREATE FUNCTION queuety.end_connection_as_login(pid integer)
+RETURNS void LANGUAGE plpgsql SET role = none AS $$
+BEGIN
+    PERFORM pg_terminate_backend(pid);
+EXCEPTION WHEN insufficient_privilege THEN
+    NULL;
+END $$;
+
+-- What this role can't do about a frozen worker, and why.
+CREATE FUNCTION queuety.find_missing_rights()
+RETURNS TABLE (activity text, cause text) LANGUAGE sql STABLE AS $$
+    SELECT 'Ending the transactions of a frozen worker',
+        format('the role %I may not call pg_terminate_backend, so their locks stay until that process ends. '
+            'Grant it EXECUTE on that function.', session_user)
+    WHERE NOT has_function_privilege(session_user, 'pg_terminate_backend(integer, bigint)', 'EXECUTE')
+    UNION ALL
+    SELECT 'Finding a claim that a frozen worker never read',
+        format('the role %I may not read pg_stat_activity, so the locks of such a claim stay until that process ends. '
+            'Grant it SELECT on that view.', session_user)
+    WHERE NOT has_table_privilege(session_user, 'pg_stat_activity', 'SELECT')
+    UNION ALL
+    SELECT 'Finding the locks of a frozen worker',
+        format('the role %I may not read pg_locks, so they stay until that process ends. Grant it SELECT on that view.', current_user)
+    WHERE NOT has_table_privilege('pg_locks', 'SELECT')
+$$;
+
 -- Ends the transactions that a dead worker's handlers have open. They can no longer commit, but if the worker
 -- is frozen or cut off, they would keep the rows that they wrote from the next attempts.
 CREATE FUNCTION queuety.end_transactions_of(worker bigint)
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
-    WHERE locktype = 'advisory' AND datname = current_database() AND usename = current_user
+    PERFORM queuety.end_connection(pid) FROM pg_locks
+    WHERE locktype = 'advisory' AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
         AND (classid, objid, objsubid) = (hashtext('queuety.workers')::oid, (worker % 2147483647)::oid, 2);
+EXCEPTION WHEN insufficient_privilege THEN
+    NULL;  -- The role may not read pg_locks. Taking the jobs back matters more.
+END $$;
+
+-- The connections that have waited this long for their client to read the reply to an exchange. Only the login role
+-- may see what its connections do.
+CREATE FUNCTION queuety.find_stalled_exchanges(seconds double precision)
+RETURNS integer[] LANGUAGE plpgsql SET role = none AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT pid FROM pg_stat_activity
+        WHERE datname = current_database() AND wait_event = 'ClientWrite'
+            AND strpos(query, 'queuety.' || 'exchange_') > 0
+            AND xact_start < clock_timestamp() - seconds * interval '1 second');
 END $$;
 
 -- An exchange commits only after its reply is written, and a frozen or cut-off worker reads none. With
@@ -20,14 +72,9 @@ END $$;
 CREATE FUNCTION queuety.end_stalled_exchanges(seconds double precision)
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    -- OFFSET 0 keeps the subquery apart, so that the costly look at locks is made only if it finds a row.
-    PERFORM pg_terminate_backend(stalled.pid) FROM (
-        SELECT pid FROM pg_stat_activity
-        WHERE datname = current_database() AND usename = current_user AND wait_event = 'ClientWrite'
-            AND strpos(query, 'queuety.' || 'exchange_') > 0
-            AND xact_start < clock_timestamp() - seconds * interval '1 second'
-        OFFSET 0
-    ) AS stalled
+    PERFORM queuety.end_connection(stalled.pid) FROM unnest(queuety.find_stalled_exchanges(seconds)) AS stalled (pid)
     WHERE EXISTS (SELECT FROM queuety.workers WHERE lease_until < queuety.now()) OR EXISTS (
         SELECT FROM pg_locks AS waiter WHERE NOT waiter.granted AND stalled.pid = ANY (pg_blocking_pids(waiter.pid)));
+EXCEPTION WHEN insufficient_privilege THEN
+    NULL;  -- See find_missing_rights.
 END $$;
