@@ -5,10 +5,10 @@ DECLARE
     v_lone bigint[];
 BEGIN
     WITH gone AS (DELETE FROM queuety.finished_jobs WHERE id = ANY (ids) RETURNING id, run_id)
-    SELECT array_agg(id), array_agg(-id) FILTER (WHERE run_id IS NULL) INTO ids, v_lone FROM gone;
+    SELECT array_agg(id), array_agg(id) FILTER (WHERE run_id IS NULL) INTO ids, v_lone FROM gone;
     DELETE FROM queuety.attachments WHERE owner_id = ANY (ids) AND kind <> 'run_artifact';
     DELETE FROM queuety.charges WHERE job_id = ANY (ids);
-    DELETE FROM queuety.chunks WHERE stream_id = ANY (v_lone);
+    DELETE FROM queuety.chunks WHERE stream_id = ANY (v_lone) AND run_id IS NULL;
     RETURN coalesce(cardinality(ids), 0);
 END $$;
 
