@@ -1,107 +1,183 @@
-"""What an operator can do from a page. Each action answers with a sentence that says what it did."""
+"""Read each form that a page can send, and hand it to its operation.
+
+A form's field `seen` holds the state that its page showed, and `once` is a key that stays the same while
+the browser has had no answer.
+"""
 
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 from urllib.parse import parse_qsl
 
-import msgspec
+from msgspec import UNSET, UnsetType
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from queuety_async.app import Queuety
-from queuety_async.dashboard.fields import optional_number, required_number
-from queuety_async.errors import InvalidPayload, InvalidTransition, NotFound
-from queuety_async.jobs.options import one_of
-from queuety_async.limits.scopes import ScopeKind
-from queuety_async.monitoring import Monitor
-from queuety_async.values import codec
-from queuety_async.workflows.engine.definition import LIMITS
+from queuety_async.dashboard.fields import Fields
+from queuety_async.errors import InvalidPayload
+from queuety_async.monitoring.run_limits import RUN_LIMITS
+from queuety_async.operations import jobs, runs, signals
+from queuety_async.operations.result import Result, counted
+from queuety_async.operations.scopes import Scope
+from queuety_async.workflows.handle import RunHandle
 
-Form: TypeAlias = dict[str, str]
+Action: TypeAlias = Callable[[Queuety, Fields], Awaitable[Result[Any]]]
 
 LARGEST_FORM = 2**20
-PAST = {"retry": "retried", "cancel": "cancelled", "pause": "paused", "resume": "resumed"}
+ACTIONS: dict[str, Action] = {}
 
 
-class Actions:
-    def __init__(self, app: Queuety) -> None:
-        self._app = app
+def action(*paths: str) -> Callable[[Action], Action]:
+    def add(function: Action) -> Action:
+        ACTIONS.update(dict.fromkeys(paths, function))
+        return function
 
-    def routes(self) -> list[Route]:
-        return [
-            _route("/jobs/{id}/{verb}", self._job),
-            _route("/workflows/{id}/{verb}", self._workflow),
-            _route("/machines/{id}/{verb}", self._machine),
-            _route("/budgets/{verb}", self._scope),
-        ]
-
-    async def _job(self, verb: str, form: Form) -> str:
-        job = self._app.jobs.get(required_number(form["id"], "A job's id"))
-        await _plain(job, verb, ("retry", "cancel"))
-        return f"Job {job.id} was {PAST[verb]}."
-
-    async def _workflow(self, verb: str, form: Form) -> str:
-        run = self._app.workflows.get(required_number(form["id"], "A run's id"))
-        if verb == "signal":
-            await run.signal(form.get("name", "").strip(), _payload(form))
-            return f"The signal was sent to run {run.id}."
-        if verb == "limit":
-            name = one_of(form.get("name", ""), "the limit", LIMITS)
-            limit: dict[str, Any] = {name: optional_number(form.get("value"), name)}
-            await run.set_limits(**limit)
-            return f"{name} of run {run.id} is now {'unset' if limit[name] is None else limit[name]}."
-        await _plain(run, verb, tuple(PAST))
-        return f"Run {run.id} was {PAST[verb]}."
-
-    async def _machine(self, verb: str, form: Form) -> str:
-        machine = self._app.machines.get(required_number(form["id"], "A machine's id"))
-        if verb == "signal":
-            await machine.send(form.get("name", "").strip(), _payload(form))
-            return f"The event was sent to machine {machine.id}."
-        await _plain(machine, verb, ("cancel",))
-        return f"Machine {machine.id} was cancelled."
-
-    async def _scope(self, verb: str, form: Form) -> str:
-        is_queue = one_of(form.get("kind", ""), "kind", ("queue", "group")) == "queue"
-        kind: ScopeKind = "queue" if is_queue else "group"
-        scopes = self._app.queues if is_queue else self._app.groups
-        name = form.get("name") or form.get("typed_name", "").strip()
-        if verb == "set":
-            units = optional_number(form.get("units"), "A budget")
-            await scopes.set_budget(name, units)
-            return f"The budget of {kind} {name} is now {'as declared' if units is None else units}."
-        await _plain(scopes, verb, ("pause", "resume"), name)
-        if verb == "resume" and await Monitor(self._app).is_paused(kind, name):
-            raise InvalidTransition(f"The {kind} {name} is paused by a pattern. Resume the pattern.")
-        return f"The {kind} {name} was {PAST[verb]}."
+    return add
 
 
-def _route(path: str, act: Callable[[str, Form], Awaitable[str]]) -> Route:
-    async def endpoint(request: Request) -> Response:
-        body = bytearray()
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > LARGEST_FORM:
-                raise HTTPException(413, "The form is larger than 1 MiB. Send it with the command line.")
-        try:
-            form = dict(parse_qsl(body.decode(), errors="strict"))
-        except UnicodeDecodeError as error:
-            raise InvalidPayload("The form is not UTF-8.") from error
-        return PlainTextResponse(await act(request.path_params["verb"], form | request.path_params))
+def action_routes(app: Queuety) -> list[Route]:
+    def route(path: str, act: Action) -> Route:
+        async def endpoint(request: Request) -> Response:
+            result = await act(app, await _read_form(request))
+            # A page shows 202 as a warning, and keeps what was typed.
+            if result.warning:
+                return PlainTextResponse(f"{result.text} {result.warning}", 202)
+            return PlainTextResponse(result.text)
 
-    return Route(path, endpoint, methods=["POST"])
+        return Route(path, endpoint, methods=["POST"])
+
+    return [route(path, act) for path, act in ACTIONS.items()]
 
 
-async def _plain(target: object, verb: str, verbs: tuple[str, ...], *args: str) -> None:
-    if verb not in verbs:
-        raise NotFound("There is no such action.")
-    await getattr(target, verb)(*args)
-
-
-def _payload(form: Form) -> object:
+async def _read_form(request: Request) -> Fields:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > LARGEST_FORM:
+            raise HTTPException(413, "The form is larger than 1 MiB. Send it with the command line.")
     try:
-        return codec.decode(form.get("payload", "").strip() or "{}")
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise InvalidPayload(f"The payload is not valid JSON: {error}.") from error
+        form = dict(parse_qsl(body.decode(), keep_blank_values=True, errors="strict"))
+    except UnicodeDecodeError as error:
+        raise InvalidPayload("The form is not UTF-8.") from error
+    return Fields(form | request.path_params)
+
+
+@action("/jobs/{id}/retry")
+async def retry_job(app: Queuety, form: Fields) -> Result[Any]:
+    return await jobs.retry(app, _id(form), seen=form.moment("seen", "The time") or UNSET)
+
+
+@action("/jobs/{id}/cancel")
+async def cancel_job(app: Queuety, form: Fields) -> Result[Any]:
+    return await jobs.cancel(app, _id(form))
+
+
+@action("/jobs/retry")
+async def retry_jobs(app: Queuety, form: Fields) -> Result[Any]:
+    count = await app.jobs.retry_buried(
+        name=form.name("name", "The handler"), queue=form.name("queue", "The queue")
+    )
+    return Result(count, f"Retried {counted(count, 'job')}.")
+
+
+@action("/workflows/{id}/pause")
+async def pause_run(app: Queuety, form: Fields) -> Result[Any]:
+    return await runs.pause(app.workflows.get(_id(form)))
+
+
+@action("/workflows/{id}/resume")
+async def resume_run(app: Queuety, form: Fields) -> Result[Any]:
+    return await runs.resume(app.workflows.get(_id(form)))
+
+
+@action("/workflows/{id}/retry")
+async def retry_run(app: Queuety, form: Fields) -> Result[Any]:
+    limits = {_limit_name(form): _limit_value(form)} if "name" in form else None
+    return await runs.retry(
+        app.workflows.get(_id(form)), limits, seen=form.moment("seen", "The time") or UNSET
+    )
+
+
+@action("/{section}/{id}/cancel")
+async def cancel_run(app: Queuety, form: Fields) -> Result[Any]:
+    return await runs.cancel(app, _run(app, form), descendants="descendants" in form)
+
+
+@action("/{section}/{id}/limit")
+async def set_limit(app: Queuety, form: Fields) -> Result[Any]:
+    return await _change_limit(app, form, _limit_value(form))
+
+
+@action("/{section}/{id}/remove-limit")
+async def remove_limit(app: Queuety, form: Fields) -> Result[Any]:
+    return await _change_limit(app, form, None)
+
+
+@action("/workflows/{id}/signal")
+async def send_signal(app: Queuety, form: Fields) -> Result[Any]:
+    name, payload = form.required_name("name", "The signal's name"), form.json("payload", "The payload")
+    return await signals.signal(app, _id(form), name, payload, form.text("once"))
+
+
+@action("/machines/{id}/signal")
+async def send_event(app: Queuety, form: Fields) -> Result[Any]:
+    name, payload = form.required_name("name", "The event's name"), form.json("payload", "The payload")
+    return await signals.send(
+        app, _id(form), name, payload, form.text("once"), seen=form.exact("seen") or UNSET
+    )
+
+
+@action("/budgets/set")
+async def set_budget(app: Queuety, form: Fields) -> Result[Any]:
+    units = form.required_number("units", "The budget", minimum=1)
+    return await _scope(app, form).set_budget(units, seen=_seen_number(form))
+
+
+@action("/budgets/unset")
+async def unset_budget(app: Queuety, form: Fields) -> Result[Any]:
+    return await _scope(app, form).unset_budget(seen=_seen_number(form))
+
+
+@action("/budgets/pause")
+async def pause_scope(app: Queuety, form: Fields) -> Result[Any]:
+    return await _scope(app, form).pause()
+
+
+@action("/budgets/resume")
+async def resume_scope(app: Queuety, form: Fields) -> Result[Any]:
+    return await _scope(app, form).resume()
+
+
+def _id(form: Fields) -> int:
+    return form.required_number("id", "The id")
+
+
+def _seen_number(form: Fields) -> int | UnsetType | None:
+    """A blank field means that the page showed no limit."""
+    return form.number("seen", "The limit that was shown") if "seen" in form else UNSET
+
+
+def _run(app: Queuety, form: Fields) -> RunHandle[Any]:
+    is_machine = form.required_choice("section", "The kind of run", ("workflows", "machines")) == "machines"
+    return (app.machines if is_machine else app.workflows).get(_id(form))
+
+
+def _limit_name(form: Fields) -> str:
+    return form.required_choice("name", "The limit", tuple(RUN_LIMITS))
+
+
+def _limit_value(form: Fields) -> int:
+    return form.required_number("value", "The new limit")
+
+
+async def _change_limit(app: Queuety, form: Fields, limit: int | None) -> Result[Any]:
+    name, seen = _limit_name(form), _seen_number(form)
+    return await runs.set_limits(_run(app, form), {name: limit}, seen=None if seen is UNSET else {name: seen})
+
+
+def _scope(app: Queuety, form: Fields) -> Scope:
+    name = form.exact("name") or form.required_name("typed_name", "The name")
+    is_queue = form.required_choice("kind", "The kind", ("queue", "group")) == "queue"
+    return Scope(app, "queue" if is_queue else "group", name)

@@ -15,8 +15,8 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import Message, Receive, Scope, Send
 
 from queuety_async.app import Queuety
-from queuety_async.dashboard.actions import Actions
-from queuety_async.dashboard.pages import Pages
+from queuety_async.dashboard.actions import action_routes
+from queuety_async.dashboard.pages import page_routes
 from queuety_async.dashboard.rendering import Renderer
 from queuety_async.errors import DatabaseUnavailable, InvalidDefinition, NotFound, QueuetyError
 
@@ -53,12 +53,14 @@ class Dashboard:
         self._app = app
         self._authorize = authorize
         self._has_actions = actions
+        self.why_closed: str | None = None
+        """What pages say while the app is not open, if `serve` knows the reason."""
         self._renderer = Renderer(app, has_actions=actions)
         routes = [
-            *Pages(app, self._renderer).routes(),
-            *Actions(app).routes(),
+            *page_routes(app, self._renderer),
+            *action_routes(app),
             Mount("/static", StaticFiles(directory=Path(__file__).with_name("static"))),
-            Route("/{rest:path}", _no_such_page),
+            Route("/{rest:path}", _no_such_page, methods=["GET", "POST"]),
         ]
         self._router = Router(routes, lifespan=self._lifespan)
 
@@ -72,6 +74,7 @@ class Dashboard:
                 MutableHeaders(scope=message).update(HEADERS)
             await send(message)
 
+        scope = _with_whole_path(scope)
         request = Request(dict(scope))
         response: Response
         try:
@@ -82,10 +85,11 @@ class Dashboard:
             response = PlainTextResponse(str(refusal.detail), refusal.status_code, refusal.headers)
         except QueuetyError as error:
             status = next((status for kind, status in STATUSES.items() if isinstance(error, kind)), 409)
+            message = (self.why_closed or str(error)) if status == 503 else str(error)
             response = (
-                PlainTextResponse(str(error), status)
+                PlainTextResponse(message, status)
                 if request.method == "POST"
-                else self._renderer.page(request, "error", status, message=str(error), code=status)
+                else self._renderer.page(request, "error", status, message=message, code=status)
             )
         await response(scope, receive, send_guarded)
 
@@ -104,6 +108,14 @@ class Dashboard:
     async def _lifespan(self, _: object) -> AsyncIterator[None]:
         async with self._app:
             yield
+
+
+def _with_whole_path(scope: Scope) -> Scope:
+    """FastAPI adds a proxy's prefix to `root_path` but not to `path`, and routing needs it in both."""
+    path = scope["path"]
+    if path.startswith(scope.get("root_path", "")):
+        return scope
+    return {**scope, "path": scope.get("app_root_path", "") + path}
 
 
 def _is_same_origin(request: Request) -> bool:

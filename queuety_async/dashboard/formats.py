@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 import msgspec
 
 from queuety_async.monitoring.durations import duration
+from queuety_async.operations.result import counted
 
 SIZES = ((2**30, "GB"), (2**20, "MB"), (2**10, "kB"))
 MAGNITUDES = ((10**9, "G"), (10**6, "M"), (10**3, "k"))
@@ -50,7 +51,14 @@ def indented(text: str) -> str:
     return text
 
 
+def unquoted(text: str) -> str:
+    """A JSON string as its own text. Any other JSON stays as it is."""
+    with suppress(msgspec.DecodeError):
+        return msgspec.json.decode(text, type=str)
+    return text
+
+
 FILTERS: dict[str, Callable[..., str]] = {
     function.__name__: function
-    for function in (number, compact, duration, relative, stamp, size, share, indented)
+    for function in (number, compact, duration, relative, stamp, size, share, indented, unquoted, counted)
 }

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import msgspec
 
+from queuety_async.dashboard.excerpts import StepHistory
 from queuety_async.monitoring import Diagram
 from queuety_async.monitoring.diagram import Arrow, Box
 
@@ -18,12 +19,16 @@ LONGEST_LABEL = 22
 
 
 class Shape(msgspec.Struct, frozen=True):
-    """`status` is the run's own for the box that it is at, else `done` or `ahead`."""
+    """`status` is the run's own for the box that it is at, and else what became of the step.
+
+    A `remark` takes the place of the caption, for a step that did not simply succeed.
+    """
 
     box: Box
     y: float
     height: float
     status: str
+    remark: str | None
     visits: int
     is_current: bool
 
@@ -44,7 +49,14 @@ class Picture(msgspec.Struct, frozen=True):
     longest_label: int = LONGEST_LABEL
 
 
-def draw(diagram: Diagram, current: int | None, status: str, visits: Mapping[str, int]) -> Picture:
+def draw(
+    diagram: Diagram,
+    current: int | None,
+    status: str,
+    histories: Mapping[str, StepHistory],
+    *,
+    is_machine: bool,
+) -> Picture:
     straight: dict[int, Arrow] = {}
     bent: list[Arrow] = []
     for arrow in diagram.arrows:
@@ -57,9 +69,12 @@ def draw(diagram: Diagram, current: int | None, status: str, visits: Mapping[str
     y = 0.0
     for position, box in enumerate(diagram.boxes):
         ports = sum(arrow.source == position for arrow in bent) + 1
-        count = visits.get(box.name, 0)
-        here = status if position == current else "done" if count else "ahead"
-        shapes.append(Shape(box, y, max(BOX_HEIGHT, PORT * ports + 14), here, count, position == current))
+        history, is_current = histories.get(box.name), position == current
+        outcome, remark = _outcome(history, is_machine)
+        if is_current:
+            outcome, remark = status, remark if history and history.was_compensated else None
+        height = max(BOX_HEIGHT, PORT * ports + 14)
+        shapes.append(Shape(box, y, height, outcome, remark, history.visits if history else 0, is_current))
         y += shapes[-1].height + GAP
 
     lines = []
@@ -83,3 +98,16 @@ def draw(diagram: Diagram, current: int | None, status: str, visits: Mapping[str
         )
         lines.append(Line(path, arrow.label, BOX_WIDTH + 8, start - 4))
     return Picture(track if bent else BOX_WIDTH, y - GAP, shapes, lines)
+
+
+def _outcome(history: StepHistory | None, is_machine: bool) -> tuple[str, str | None]:
+    if history is None:
+        return "ahead", None
+    if history.last_kind == "compensation":
+        return "undone", "undone by its compensation"
+    if history.last_kind == "compensation_failed":
+        return "failed", "its compensation failed"
+    # A workflow's step leaves a detail only if it timed out or if parts of it failed.
+    if history.last_detail and not is_machine:
+        return "troubled", history.last_detail
+    return "done", None

@@ -33,6 +33,7 @@ class Renderer:
         status: int = 200,
         /,
         now: datetime | None = None,
+        problem: str | None = None,
         **values: Any,
     ) -> HTMLResponse:
         root = quote(request.scope.get("root_path", "").rstrip("/"))
@@ -42,6 +43,6 @@ class Renderer:
             return f"{root}/{path}{'?' if given else ''}{given}"
 
         html = self._templates.get_template(f"{template}.html").render(
-            values, url=url, now=now, schema=self._app.db.settings.schema
+            values, url=url, now=now, problem=problem, schema=self._app.db.settings.schema
         )
         return HTMLResponse(html, status)

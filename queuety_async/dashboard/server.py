@@ -1,10 +1,11 @@
 """Serve the dashboard by itself."""
 
+import logging
 import secrets
 import socket
 from base64 import b64decode
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AsyncExitStack, contextmanager, suppress
 from ipaddress import ip_address
 
 import anyio
@@ -16,9 +17,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from queuety_async.app import Queuety
 from queuety_async.dashboard.application import Dashboard
-from queuety_async.errors import InvalidDefinition
+from queuety_async.errors import DatabaseUnavailable, InvalidDefinition, SchemaMismatch
 from queuety_async.values.units import whole
 
+log = logging.getLogger("queuety")
+
+OPEN_EVERY = 1
 LOOPBACK_NAMES = ("localhost", "127.0.0.1", "[::1]")
 
 
@@ -49,16 +53,18 @@ async def serve(
     user name. Without one, `host` must be a loopback address, and the link holds a random token.
     """
     name = f"[{host}]" if ":" in host else host.lower()
-    dashboard: ASGIApp
+    site: ASGIApp
     if password:
-        query, dashboard = "", Dashboard(app, authorize=_by_password(password), actions=actions)
+        query = ""
+        site = dashboard = Dashboard(app, authorize=_by_password(password), actions=actions)
     else:
         token = _Token(name)
         query = f"?token={token.secret}"
-        dashboard = token.remembered_by(Dashboard(app, authorize=token.check, actions=actions))
+        dashboard = Dashboard(app, authorize=token.check, actions=actions)
+        site = token.remembered_by(dashboard)
     server = _Server(
         uvicorn.Config(
-            dashboard,
+            site,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -71,14 +77,30 @@ async def serve(
     port = whole(port, "port", minimum=0, maximum=65535)
     with _listen(host, port, only_loopback=not password) as listener:
         port = listener.getsockname()[1]
-        async with app:
+        async with AsyncExitStack() as opened:
+            dashboard.why_closed = await _try_to_open(app, opened)
             (on_ready or _print_link)(f"http://{name}:{port}/{query}")
+            if dashboard.why_closed:
+                log.warning("%s The dashboard waits for that.", dashboard.why_closed)
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(server.serve_until_told, listener)
                 try:
+                    while dashboard.why_closed:
+                        await anyio.sleep(OPEN_EVERY)
+                        with suppress(DatabaseUnavailable):
+                            dashboard.why_closed = await _try_to_open(app, opened)
                     await anyio.sleep_forever()
                 finally:
                     server.should_exit = True
+
+
+async def _try_to_open(app: Queuety, opened: AsyncExitStack) -> str | None:
+    """Returns why not, if the schema is not ready. The dashboard may be started before the first worker."""
+    try:
+        await opened.enter_async_context(app)
+    except SchemaMismatch as error:
+        return str(error)
+    return None
 
 
 def _print_link(url: str) -> None:

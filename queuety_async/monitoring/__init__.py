@@ -12,8 +12,10 @@ from queuety_async.monitoring.readings import (
     Waiting,
     WorkerStatus,
 )
+from queuety_async.monitoring.trees import Branch
 
 __all__ = [
+    "Branch",
     "BudgetUsage",
     "Count",
     "Diagram",

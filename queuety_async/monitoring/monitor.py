@@ -18,6 +18,7 @@ from queuety_async.monitoring.readings import (
     Waiting,
     WorkerStatus,
 )
+from queuety_async.monitoring.trees import READ_TREE, Branch, tree_of
 from queuety_async.store.paging import checked_id
 from queuety_async.values.text import checked_name
 from queuety_async.values.units import Duration, seconds
@@ -59,7 +60,7 @@ LEFT JOIN LATERAL (SELECT * FROM queuety.waiting_jobs WHERE id = l.job_id OFFSET
 ORDER BY l.rank
 """
 LOST = """
-SELECT j.id FROM queuety.active_jobs AS j JOIN queuety.workers AS w ON w.id = j.worker_id
+SELECT j.id, j.queue FROM queuety.active_jobs AS j JOIN queuety.workers AS w ON w.id = j.worker_id
 WHERE w.status = 'stopped' OR w.lease_until <= queuety.stable_now()
 """
 STATS = """
@@ -76,6 +77,20 @@ HANDLERS = """
 SELECT name, is_step, options,
     (SELECT count(*) FROM queuety.worker_status WHERE h.name = ANY (handlers)) AS workers
 FROM queuety.handlers AS h ORDER BY name
+"""
+NAMES_IN_USE = """
+SELECT name FROM (
+    SELECT DISTINCT CASE WHEN $1 = 'queue' THEN queue ELSE concurrency_group END COLLATE "C" AS name FROM (
+        SELECT options ->> 'queue' AS queue, options ->> 'concurrency_group' AS concurrency_group
+        FROM queuety.handlers
+        UNION ALL SELECT queue, concurrency_group FROM queuety.active_jobs
+        UNION ALL SELECT queue, concurrency_group FROM queuety.survey_waiting(lower($2))
+        UNION ALL (SELECT queue, concurrency_group FROM queuety.finished_jobs ORDER BY id DESC LIMIT 10000)
+    ) AS work
+    UNION
+    SELECT name FROM queuety.survey_budgets(queuety.survey_keys(lower($2), 100))
+    WHERE kind = $1 AND (declared_budget IS NOT NULL OR declared_rate IS NOT NULL OR active_jobs > 0)
+) AS found WHERE name IS NOT NULL AND queuety.has_text(lower($2), name) ORDER BY length(name), name LIMIT 100
 """
 DEFINITION = """
 SELECT d.document FROM queuety.runs AS r JOIN queuety.definitions AS d ON d.hash = r.definition
@@ -142,9 +157,9 @@ class Monitor:
         """
         return await self._read(list[Waiting], WAITING, _search(search))
 
-    async def lost_jobs(self) -> set[int]:
-        """The jobs whose worker has died. They count as running until another worker takes them back."""
-        return {row["id"] for row in await self._db.fetch(LOST)}
+    async def lost_jobs(self) -> dict[int, str]:
+        """The queue of each job whose worker has died, by id. The views still count these as running."""
+        return dict(await self._db.fetch(LOST))
 
     async def workers(self) -> list[WorkerStatus]:
         return await self._read(list[WorkerStatus], "SELECT * FROM queuety.worker_status ORDER BY id")
@@ -167,7 +182,17 @@ class Monitor:
         """The definition that a workflow run or a machine follows."""
         for (document,) in await self._db.fetch(DEFINITION, checked_id(run_id, "run")):
             return read_definition(document)
-        raise NotFound(f"There is no run {run_id}. It may be purged, or its transaction not committed.")
+        raise _no_run(run_id)
+
+    async def tree(self, run_id: int) -> Branch:
+        """A run or machine and its descendants, with each branch's total spend."""
+        if rows := await self._db.fetch(READ_TREE, checked_id(run_id, "run")):
+            return tree_of(rows)
+        raise _no_run(run_id)
+
+    async def names_in_use(self, kind: ScopeKind, search: str) -> list[str]:
+        """Names that contain `search`, of queues or groups that a handler, a limit or a recent job has."""
+        return [name for (name,) in await self._db.fetch(NAMES_IN_USE, kind, _search(search))]
 
     async def _read(self, shape: type[T], sql: str, *args: object) -> T:
         [(text,)] = await self._db.fetch(f"SELECT coalesce(json_agg(r), '[]')::text FROM ({sql}) AS r", *args)
@@ -180,3 +205,7 @@ def _key(kind: ScopeKind, name: str) -> str:
 
 def _search(text: str | None) -> str | None:
     return checked_name(text, "the search") if text else None
+
+
+def _no_run(run_id: int) -> NotFound:
+    return NotFound(f"There is no run {run_id}. It may be purged, or its transaction not committed.")

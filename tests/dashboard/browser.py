@@ -5,7 +5,7 @@ import os
 import shutil
 from contextlib import asynccontextmanager, suppress
 
-from playwright.async_api import async_playwright
+from playwright.async_api import async_playwright, expect
 
 from queuety_async.dashboard import serve
 
@@ -17,7 +17,10 @@ FLAGS = [
     "--disable-component-update",
     "--disable-sync",
 ]
+PHONE = {"viewport": {"width": 375, "height": 700}, "has_touch": True, "is_mobile": True}
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+
+expect.set_options(timeout=30_000)
 
 
 @asynccontextmanager
@@ -44,3 +47,17 @@ async def chromium():
             yield browser
         finally:
             await browser.close()
+
+
+async def middle_of(locator):
+    await locator.scroll_into_view_if_needed()
+    box = await locator.bounding_box()
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+
+async def double_click(locator):
+    """Two clicks on one spot, 200 ms apart, whatever has come to be there by the second."""
+    spot = await middle_of(locator)
+    await locator.page.mouse.click(*spot)
+    await asyncio.sleep(0.2)
+    await locator.page.mouse.click(*spot)

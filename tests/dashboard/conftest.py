@@ -6,6 +6,7 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from queuety_async.dashboard import Dashboard
+from tests.dashboard.browser import chromium, served
 
 
 @pytest.fixture
@@ -21,3 +22,39 @@ async def mount(app):
             return await stack.enter_async_context(client)
 
         yield mount
+
+
+@pytest.fixture
+async def link(app):
+    async with served(app, actions=True) as link:
+        yield link
+
+
+@pytest.fixture
+def url(link):
+    return link.partition("?")[0]
+
+
+@pytest.fixture
+def device():
+    return {}
+
+
+@pytest.fixture
+async def page(link, url, device):
+    """A page in a browser that has opened the link. Parametrize `device` for other than a desktop."""
+    async with chromium() as browser:
+        page = await browser.new_page(base_url=url, **device)
+        await page.request.get(link)
+        errors = []
+        page.on("pageerror", lambda error: errors.append(error))
+        yield page
+        assert errors == []
+
+
+@pytest.fixture
+def work(app):
+    @app.job
+    async def work(text: str = ""): ...
+
+    return work

@@ -5,11 +5,13 @@ import sys
 
 import httpx
 import pytest
+from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 
-from queuety_async import InvalidDefinition
+from queuety_async import InvalidDefinition, Queuety
 from queuety_async.dashboard import Dashboard, serve
 from tests.dashboard.browser import served
+from tests.support.waiting import eventually
 
 PAUSE = {"kind": "queue", "name": "mail"}
 
@@ -68,7 +70,8 @@ async def test_it_is_read_only_by_default(mount, conn):
         ({"sec-fetch-site": "cross-site"}, False),
     ],
 )
-async def test_an_action_is_taken_only_from_the_same_origin(mount, conn, headers, is_taken):
+async def test_an_action_is_taken_only_from_the_same_origin(app, mount, conn, headers, is_taken):
+    await app.queues.set_budget("*", 1)
     response = await (await mount(actions=True)).post("budgets/pause", data=PAUSE, headers=headers)
     assert (response.status_code, await paused(conn)) == ((200, 1) if is_taken else (403, 0))
 
@@ -129,3 +132,30 @@ def test_without_its_extra_the_import_names_the_extra():
     script = "import sys; sys.modules['jinja2'] = None; import queuety_async.dashboard"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
     assert "queuety-async[dashboard]" in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.filterwarnings("ignore:The `root_path` parameter is deprecated")
+@pytest.mark.parametrize("path", ["/ops/jobs", "/api/ops/jobs"])
+async def test_it_works_behind_a_proxy_that_adds_a_prefix(app, path):
+    site = FastAPI(root_path="/api")
+    site.mount("/ops", Dashboard(app, authorize=lambda _: True))
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(site), base_url="http://localhost") as client:
+        assert 'href="/api/ops/budgets"' in (await client.get(path)).raise_for_status().text
+        assert (await client.get(path.replace("jobs", "static/dashboard.css"))).status_code == 200
+
+
+async def test_on_an_empty_database_it_starts_and_waits_for_the_schema(env, conn):
+    schema = f"{env.schema}_later"
+    async with (
+        served(Queuety(env.dsn, schema=schema, migrate=False)) as url,
+        httpx.AsyncClient(trust_env=False) as client,
+    ):
+        early = await client.get(url)
+        assert (early.status_code, "queuety migrate" in early.text) == (503, True)
+
+        async def is_served():
+            return (await client.get(url)).status_code == 200
+
+        async with Queuety(env.dsn, schema=schema):
+            await eventually(is_served)
+    await conn.execute(f'DROP SCHEMA "{schema}" CASCADE')

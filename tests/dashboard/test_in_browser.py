@@ -1,41 +1,11 @@
+import re
+
 import pytest
 from playwright.async_api import expect
 
-from tests.dashboard.browser import chromium, served
+from tests.dashboard.browser import served
 from tests.dashboard.scene import MARKUP, busy
 from tests.support.waiting import reaches
-
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture
-async def link(app):
-    async with served(app, actions=True) as link:
-        yield link
-
-
-@pytest.fixture
-def url(link):
-    return link.partition("?")[0]
-
-
-@pytest.fixture
-async def page(link, url):
-    async with chromium() as browser:
-        page = await browser.new_page(base_url=url)
-        await page.request.get(link)
-        errors = []
-        page.on("pageerror", lambda error: errors.append(error))
-        yield page
-        assert errors == []
-
-
-@pytest.fixture
-def work(app):
-    @app.job
-    async def work(text: str = ""): ...
-
-    return work
 
 
 async def test_a_page_updates_live_and_keeps_what_is_typed(page, work):
@@ -114,5 +84,5 @@ async def test_a_form_on_another_site_cannot_take_an_action(url, page, work):
 async def test_a_page_says_when_its_server_is_gone_and_keeps_its_figures(app, page):
     async with served(app) as url:
         await page.goto(url)
-    await expect(page.locator("#live")).to_have_text("Offline")
+    await expect(page.locator("#live")).to_have_text(re.compile(r"Offline · \d+s old"))
     await expect(page.locator("h1")).to_have_text("Overview")

@@ -174,13 +174,13 @@ async def test_when_the_only_worker_dies_under_a_full_budget_the_worker_is_blame
         await app.jobs.dispatch("hold")
         assert ([each.reason for each in await monitor.waiting()], await monitor.lost_jobs()) == (
             ["group_budget"],
-            set(),
+            {},
         )
         await worker.kill()
     await env.advance(120)
     assert ([each.reason for each in await monitor.waiting()], await monitor.lost_jobs()) == (
         ["no_worker"],
-        {held.id},
+        {held.id: "default"},
     )
 
 

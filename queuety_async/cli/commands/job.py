@@ -9,7 +9,17 @@ import typer
 from queuety_async.app import Queuety
 from queuety_async.cli import inputs
 from queuety_async.cli.connected import connected
-from queuety_async.cli.display.output import Report, counted, fields, lines, page, progress, status, table
+from queuety_async.cli.display.output import (
+    Report,
+    counted,
+    fields,
+    lines,
+    page,
+    progress,
+    reported,
+    status,
+    table,
+)
 from queuety_async.cli.display.readings import waiting_table
 from queuety_async.cli.inputs import Id, id_option
 from queuety_async.cli.mistakes import Mistake
@@ -17,6 +27,7 @@ from queuety_async.cli.typers import group
 from queuety_async.jobs.options import Priority
 from queuety_async.jobs.status import JobState
 from queuety_async.monitoring import Monitor
+from queuety_async.operations import jobs as operations
 from queuety_async.values.text import brief
 from queuety_async.values.units import parse_duration
 
@@ -84,10 +95,15 @@ async def explain(app: Queuety, job_id: Id) -> Report:
 
 
 @connected(cli)
-async def waiting(app: Queuety) -> Report:
+async def waiting(
+    app: Queuety,
+    search: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="A part of a group's, queue's or handler's name.")
+    ] = None,
+) -> Report:
     """Show what waits and why, the largest backlog first."""
     monitor = Monitor(app)
-    backlogs = await monitor.waiting()
+    backlogs = await monitor.waiting(search)
     return Report(backlogs, waiting_table(backlogs, await monitor.now()))
 
 
@@ -170,17 +186,13 @@ async def retry(
         return Report({"retried": count}, f"Retried {counted(count, 'job')}.")
     if job_id is None or buried or name is not None or queue is not None:
         raise Mistake("Give either a job's id, or --buried with any of --name and --queue.")
-    job = app.jobs.get(job_id)
-    await job.retry()
-    return Report(await job.status(), f"Job {job_id} will run again.")
+    return reported(await operations.retry(app, job_id))
 
 
 @connected(cli)
 async def cancel(app: Queuety, job_id: Id) -> Report:
     """Cancel a job, even while it runs."""
-    job = app.jobs.get(job_id)
-    await job.cancel()
-    return Report(await job.status(), f"Job {job_id} is cancelled.")
+    return reported(await operations.cancel(app, job_id))
 
 
 @connected(cli)

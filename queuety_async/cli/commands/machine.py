@@ -2,20 +2,17 @@
 
 from typing import Annotated
 
-import asyncpg
 import typer
 
 from queuety_async.app import Queuety
 from queuety_async.cli import inputs
 from queuety_async.cli.commands.diagram import add_diagram
-from queuety_async.cli.commands.runs import add_changing, add_reading, now_at
+from queuety_async.cli.commands.runs import add_changing, add_reading
 from queuety_async.cli.connected import connected
-from queuety_async.cli.display.output import Report
-from queuety_async.cli.mistakes import Mistake
+from queuety_async.cli.display.output import Report, reported
 from queuety_async.cli.typers import group
-from queuety_async.errors import QueuetyError
 from queuety_async.machines.builder import Machine
-from queuety_async.values.text import described
+from queuety_async.operations import signals
 
 cli = group()
 add_reading(cli, "machine", lambda app: app.machines)
@@ -31,14 +28,7 @@ async def send(
     key: inputs.Key = None,
 ) -> Report:
     """Send one an event. A transition with a guard needs --app."""
-    machine = app.machines.get(machine_id)
-    try:
-        await machine.send(event, inputs.read_payload(payload), idempotency_key=key)
-    except (QueuetyError, OSError, asyncpg.PostgresError):
-        raise
-    except Exception as error:  # send() lets a guard's own error through
-        raise Mistake(f"A guard failed on {event!r}, so nothing was changed: {described(error)}") from error
-    return await now_at(machine)
+    return reported(await signals.send(app, machine_id, event, inputs.read_payload(payload), key))
 
 
 add_changing(cli, "machine", lambda app: app.machines)

@@ -10,41 +10,39 @@ from rich.console import RenderableType
 from queuety_async.app import Queuety
 from queuety_async.cli import inputs
 from queuety_async.cli.connected import connected
-from queuety_async.cli.display.output import Report, bar, counted, fields, page, progress, status, table
+from queuety_async.cli.display.output import (
+    Report,
+    bar,
+    counted,
+    fields,
+    page,
+    progress,
+    reported,
+    status,
+    table,
+)
 from queuety_async.cli.inputs import Id, id_option
 from queuety_async.cli.mistakes import Mistake
+from queuety_async.monitoring import Monitor
+from queuety_async.monitoring.run_limits import RUN_LIMITS, run_limits
+from queuety_async.operations import runs as operations
 from queuety_async.values.text import brief
 from queuety_async.workflows.catalog import Runs
-from queuety_async.workflows.handle import Limits, RunHandle
 from queuety_async.workflows.status import Budget
-
-# For each limit, the field of a `Budget` that holds its use.
-USE_OF = {limit: limit.removeprefix("max_") for limit in Limits.__annotations__} | {
-    "max_state_bytes": "public_state_bytes"
-}
 
 
 def budget_table(budget: Budget) -> RenderableType:
-    rows = []
-    for limit_name, use_name in USE_OF.items():
-        limit, used = getattr(budget, limit_name), getattr(budget, use_name, None)
-        if limit is not None or used is not None:
-            rows.append((limit_name, used, limit, "" if None in (limit, used) else bar(used or 0, limit)))
+    rows = [
+        (
+            each.name,
+            each.used,
+            each.limit,
+            "" if each.used is None or each.limit is None else bar(each.used, each.limit),
+        )
+        for each in run_limits(budget)
+        if each.limit is not None or each.used is not None
+    ]
     return table(("Budget", "Used", "Limit", ""), rows)
-
-
-def _place(run: Any) -> str | None:
-    place: str | None = getattr(run, "current_step_name", None) or getattr(run, "current_state", None)
-    if getattr(run, "parts_total", None):
-        return f"{place} ({run.parts_succeeded + run.parts_failed} of {run.parts_total})"
-    return place
-
-
-async def now_at(handle: RunHandle[Any], *notes: str) -> Report:
-    """Where a run stands after a change."""
-    run = await handle.status()
-    at = f", at {place}" if (place := _place(run)) and not run.finished_at else ""
-    return Report(run, f"{'Machine' if handle.is_machine else 'Run'} {run.id} is {run.status}{at}.", *notes)
 
 
 def add_reading(cli: typer.Typer, noun: str, runs_of: Callable[[Queuety], Runs[Any, Any]]) -> None:
@@ -76,7 +74,7 @@ def add_reading(cli: typer.Typer, noun: str, runs_of: Callable[[Queuety], Runs[A
                 run.id,
                 run.name,
                 status(run.status),
-                _place(run),
+                operations.place_of(run),
                 run.budget.cost_units,
                 run.budget.spend,
                 run.created_at,
@@ -122,6 +120,29 @@ def add_reading(cli: typer.Typer, noun: str, runs_of: Callable[[Queuety], Runs[A
         )
 
     @connected(cli)
+    async def tree(app: Queuety, run_id: Id, limit: inputs.Limit = 50) -> Report:
+        """Show the runs below one, with each branch's total spend, the costliest first."""
+        top = await Monitor(app).tree(run_id)
+        shown = [(0, top), *((depth + 1, branch) for depth, branch in top.outline(limit))]
+        rows = (
+            (
+                each.id,
+                "  " * depth + each.name,
+                status(each.status),
+                each.runs_below,
+                each.spend,
+                each.total_spend,
+            )
+            for depth, each in shown
+        )
+        cut = ["The tree is too large to read whole, so these totals are too low."] if top.is_capped else []
+        return Report(
+            [msgspec.structs.replace(each, children=[]) for _, each in shown],
+            table(("ID", "Name", "Status", "Runs below", "Own spend", "Branch total"), rows),
+            *cut,
+        )
+
+    @connected(cli)
     async def state(
         app: Queuety,
         run_id: Id,
@@ -154,9 +175,7 @@ def add_changing(cli: typer.Typer, noun: str, runs_of: Callable[[Queuety], Runs[
         ] = False,
     ) -> Report:
         """Stop one."""
-        run = runs_of(app).get(run_id)
-        await run.cancel(descendants=descendants)
-        return await now_at(run)
+        return reported(await operations.cancel(app, runs_of(app).get(run_id), descendants=descendants))
 
     @connected(cli)
     async def set_limits(
@@ -168,9 +187,7 @@ def add_changing(cli: typer.Typer, noun: str, runs_of: Callable[[Queuety], Runs[
         ],
     ) -> Report:
         """Change one's limits."""
-        handle = runs_of(app).get(run_id)
-        await handle.set_limits(**dict(map(_limit, limits)))
-        run = await handle.status()
+        run = (await operations.set_limits(runs_of(app).get(run_id), dict(map(read_limit, limits)))).subject
         return Report(run, budget_table(run.budget))
 
     @connected(cli)
@@ -196,11 +213,11 @@ def add_changing(cli: typer.Typer, noun: str, runs_of: Callable[[Queuety], Runs[
         return Report({"deleted": count}, f"Deleted {counted(count, noun)}.")
 
 
-def _limit(text: str) -> tuple[str, int | None]:
+def read_limit(text: str) -> tuple[str, int | None]:
     name, _, value = (part.strip() for part in text.lower().partition("="))
     name = name.replace("-", "_")
-    if name not in USE_OF:
-        raise Mistake(f"There is no limit {brief(name)}. The limits are {', '.join(USE_OF)}.")
+    if name not in RUN_LIMITS:
+        raise Mistake(f"There is no limit {brief(name)}. The limits are {', '.join(RUN_LIMITS)}.")
     try:
         return name, None if value == "none" else int(value)
     except ValueError:

@@ -7,14 +7,13 @@ import typer
 from queuety_async.app import Queuety
 from queuety_async.cli import inputs
 from queuety_async.cli.commands.diagram import add_diagram
-from queuety_async.cli.commands.runs import add_changing, add_reading, now_at
+from queuety_async.cli.commands.runs import add_changing, add_reading, read_limit
 from queuety_async.cli.connected import connected
-from queuety_async.cli.display.output import Report
+from queuety_async.cli.display.output import Report, reported
 from queuety_async.cli.inputs import Id
 from queuety_async.cli.typers import group
-from queuety_async.monitoring import Monitor
+from queuety_async.operations import runs, signals
 from queuety_async.workflows.building.builder import Workflow
-from queuety_async.workflows.steps import WaitForSignals
 
 cli = group()
 add_reading(cli, "run", lambda app: app.workflows)
@@ -30,38 +29,32 @@ async def signal(
     key: inputs.Key = None,
 ) -> Report:
     """Send one a signal."""
-    run = app.workflows.get(run_id)
-    await run.signal(name, inputs.read_payload(payload), idempotency_key=key)
-    steps = (await Monitor(app).definition(run_id)).steps
-    awaited = {each: None for step in steps if isinstance(step, WaitForSignals) for each in step.signals}
-    if name in awaited:
-        return await now_at(run)
-    others = f" Its steps wait for: {', '.join(awaited)}." if awaited else ""
-    return await now_at(run, f"The signal {name!r} is stored, but no step waits for it.{others}")
+    return reported(await signals.signal(app, run_id, name, inputs.read_payload(payload), key))
 
 
 @connected(cli)
 async def pause(app: Queuety, run_id: Id) -> Report:
     """Let the current step finish, and hold the next."""
-    run = app.workflows.get(run_id)
-    await run.pause()
-    return await now_at(run)
+    return reported(await runs.pause(app.workflows.get(run_id)))
 
 
 @connected(cli)
 async def resume(app: Queuety, run_id: Id) -> Report:
     """Let a paused one go on."""
-    run = app.workflows.get(run_id)
-    await run.resume()
-    return await now_at(run)
+    return reported(await runs.resume(app.workflows.get(run_id)))
 
 
 @connected(cli)
-async def retry(app: Queuety, run_id: Id) -> Report:
+async def retry(
+    app: Queuety,
+    run_id: Id,
+    limits: Annotated[
+        list[str] | None,
+        typer.Option("--set-limit", metavar="LIMIT=N", help="Change a limit first, such as max_spend=2000."),
+    ] = None,
+) -> Report:
     """Restart a failed one at its failed step."""
-    run = app.workflows.get(run_id)
-    await run.retry()
-    return await now_at(run)
+    return reported(await runs.retry(app.workflows.get(run_id), dict(map(read_limit, limits or ()))))
 
 
 @connected(cli)
@@ -71,7 +64,7 @@ async def fork(
     at: Annotated[int | None, typer.Option(metavar="N", help="The transition. Default: the last.")] = None,
 ) -> Report:
     """Start a new run from a point in one's timeline."""
-    return await now_at(await app.workflows.get(run_id).fork(at))
+    return reported(await runs.now_at(await app.workflows.get(run_id).fork(at)))
 
 
 add_changing(cli, "run", lambda app: app.workflows)

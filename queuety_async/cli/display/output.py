@@ -17,6 +17,8 @@ from rich.text import Text
 from queuety_async.cli.mistakes import printable
 from queuety_async.monitoring.durations import duration as duration
 from queuety_async.monitoring.durations import period as period
+from queuety_async.operations.result import Result
+from queuety_async.operations.result import counted as counted
 
 LONGEST_VALUE = 2000
 LONGEST_CELL = 100
@@ -52,6 +54,10 @@ class Report:
         screen = console()
         for part in self.parts:
             write(screen, part)
+
+
+def reported(result: Result[Any]) -> Report:
+    return Report(result.subject, result.text, *([result.warning] if result.warning else []))
 
 
 def write(screen: Console, part: RenderableType, style: str = "") -> None:
@@ -98,10 +104,6 @@ def lines(text: str) -> Text:
 
 def status(value: str) -> Text:
     return Text(printable(value), style=STATUS_STYLES.get(value, ""))
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def bar(used: float, allowed: float, style: str = "cyan", width: int = BAR_WIDTH) -> Text:

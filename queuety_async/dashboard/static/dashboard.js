@@ -1,104 +1,93 @@
-// Keeps the page live by fetching it again, and sends its actions without leaving it.
+// Sends a page's actions without leaving it, and shows what came of them.
 
-const INTERVAL = 2000;
-// A page that is slow to make is fetched less often, so that it takes at most a twentieth of the time.
-const REST = 20;
+import { refresh } from "./live.js";
+import { markAnswered } from "./morph.js";
 
-const live = document.getElementById("live");
+// This is longer than the gap in a double click, and than it takes to notice that a button has changed.
+const SETTLING_TIME = 700;
+const SUCCESS_SHOWN_FOR = 6000;
+
 const toast = document.getElementById("toast");
-let isPaused = false;
-let timer, toastTimer;
-let latest = 0;
+const holdsOnForm = new WeakMap();
+const unanswered = new WeakMap();
+let toastTimer;
 
-function show(state, text) {
-  live.dataset.state = state;
-  live.textContent = text;
-}
-
-// Changes only what differs, so that focus, typed text, open details and scroll positions stay.
-function morph(old, fresh) {
-  if (old.nodeType !== Node.ELEMENT_NODE) {
-    if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
-    return;
-  }
-  for (const name of old.getAttributeNames()) {
-    if (name !== "open" && !fresh.hasAttribute(name)) old.removeAttribute(name);
-  }
-  for (const { name, value } of fresh.attributes) {
-    if (old.getAttribute(name) !== value) old.setAttribute(name, value);
-  }
-  const spare = Map.groupBy([...old.childNodes], keyOf);
-  const children = [...fresh.childNodes].map((child) => {
-    const match = spare.get(keyOf(child))?.shift();
-    if (match) morph(match, child);
-    return match ?? child;
-  });
-  for (const child of [...spare.values()].flat()) child.remove();
-  children.forEach((child, position) => {
-    if (old.childNodes[position] !== child) old.insertBefore(child, old.childNodes[position] ?? null);
-  });
-}
-
-function keyOf(node) {
-  return `${node.nodeName} ${node.getAttribute?.("id") ?? node.getAttribute?.("action") ?? ""}`;
-}
-
-// Rows may change places, which must not happen under a selection, a field or a button about to be pressed.
-function isInUse() {
-  return !getSelection().isCollapsed || document.querySelector(":is(.budget, tr) :is(input:focus, button:hover)");
-}
-
-async function refresh(isForced = false) {
-  clearTimeout(timer);
-  const turn = ++latest;
-  const began = performance.now();
-  if (isForced || !(isPaused || document.hidden)) {
-    try {
-      const response = await fetch(location.href, { signal: AbortSignal.timeout(30000) });
-      const page = new DOMParser().parseFromString(await response.text(), "text/html");
-      if (turn !== latest) return;
-      const main = page.querySelector("main");
-      if (response.status >= 500 || response.redirected || !main) throw new Error(response.statusText);
-      if (isForced || !isInUse()) morph(document.querySelector("main"), main);
-      if (!isPaused) show("live", "Live");
-    } catch {
-      if (turn !== latest) return;
-      show("offline", "Offline");
-    }
-  }
-  timer = setTimeout(refresh, Math.min(60000, Math.max(INTERVAL, REST * (performance.now() - began))));
-}
-
-function tell(text, isGood) {
-  toast.textContent = text;
-  toast.className = isGood ? "good" : "bad";
-  toast.hidden = false;
-  clearTimeout(toastTimer);
-  toastTimer = setTimeout(() => (toast.hidden = true), isGood ? 4000 : 12000);
-}
-
-document.addEventListener("submit", async (event) => {
-  const form = event.target;
-  if (form.method !== "post") return;
-  event.preventDefault();
-  if (form.dataset.confirm && !confirm(form.dataset.confirm)) return;
-  const body = new URLSearchParams(new FormData(form));
-  form.inert = true;
+// A form takes no click until `done`, and then for a moment more. `aria-disabled` lets its button keep the focus.
+async function holdForm(form, done) {
+  const change = (by) => {
+    holdsOnForm.set(form, (holdsOnForm.get(form) ?? 0) + by);
+    form.querySelector("button").ariaDisabled = holdsOnForm.get(form) ? "true" : null;
+  };
+  change(1);
   try {
-    const response = await fetch(form.action, { method: "POST", body, redirect: "error" });
-    tell(await response.text(), response.ok);
-    if (response.ok) form.reset();
-  } catch {
-    tell("No answer came, so the action may or may not have been taken.", false);
+    await done;
+  } finally {
+    setTimeout(change, SETTLING_TIME, -1);
   }
-  form.inert = false;
-  refresh(true);
+}
+
+function tell(text, tone, form) {
+  toast.querySelector("output").textContent = text;
+  toast.className = tone;
+  toast.hidden = false;
+  // It stands at the bottom of the window, unless it would cover the form there.
+  toast.classList.toggle("top", form.getBoundingClientRect().bottom > toast.getBoundingClientRect().top);
+  document.body.style.paddingBottom = `${toast.offsetHeight}px`;
+  clearTimeout(toastTimer);
+  if (tone === "good") toastTimer = setTimeout(() => (toast.hidden = true), SUCCESS_SHOWN_FOR);
+}
+
+// A request that is repeated because no answer came has the same key, so the server counts it once.
+function bodyOf(form) {
+  const body = new URLSearchParams(new FormData(form));
+  if (unanswered.get(form)?.text !== String(body)) {
+    unanswered.set(form, { text: String(body), key: crypto.getRandomValues(new Uint32Array(4)).join("-") });
+  }
+  body.set("once", unanswered.get(form).key);
+  return body;
+}
+
+async function send(form) {
+  if (form.dataset.confirm && !confirm(form.dataset.confirm)) return;
+  try {
+    const response = await fetch(form.action, { method: "POST", body: bodyOf(form), redirect: "error" });
+    const text = await response.text();
+    if (response.status >= 500) {
+      tell(`${response.status === 503 ? text : "The server failed."} The action may or may not have been taken.`, "bad", form);
+    } else {
+      unanswered.delete(form);
+      markAnswered(form);
+      if (response.status === 200) form.reset();
+      tell(text, { 200: "good", 202: "warn" }[response.status] ?? "bad", form);
+    }
+  } catch {
+    tell("No answer came, so the action may or may not have been taken.", "bad", form);
+  }
+  refresh({ isForced: true });
+}
+
+document.addEventListener("submit", (event) => {
+  if (event.target.method !== "post") return;
+  event.preventDefault();
+  holdForm(event.target, send(event.target));
 });
 
-live.addEventListener("click", () => {
-  isPaused = !isPaused;
-  if (isPaused) show("paused", "Paused");
-  else refresh();
+document.addEventListener("click", (event) => {
+  // Pressing Enter in a field clicks the form's button, so this stops that too.
+  if (event.target.closest("[aria-disabled]")) event.preventDefault();
+  // A tab keeps what has been typed in the filters beside it.
+  const tab = event.target.closest("a[data-status]");
+  if (tab) {
+    const query = new FormData(document.getElementById("filters"));
+    query.set("status", tab.dataset.status);
+    tab.search = new URLSearchParams([...query].filter(([, value]) => value));
+  }
 });
-document.addEventListener("visibilitychange", () => document.hidden || refresh());
-timer = setTimeout(refresh, INTERVAL);
+
+document.addEventListener("updated", (event) => event.detail.forEach((form) => holdForm(form)));
+document.addEventListener("keydown", (event) => event.key === "Escape" && (toast.hidden = true));
+toast.querySelector("button").addEventListener("click", () => (toast.hidden = true));
+
+// On a phone the navigation scrolls sideways, and the current section may be out of sight.
+const section = document.querySelector("nav [aria-current]");
+if (section) section.parentElement.scrollLeft = section.offsetLeft - innerWidth / 2;

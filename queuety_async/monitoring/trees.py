@@ -1,0 +1,93 @@
+"""A run and the runs below it, with what each branch has spent."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+from queuety_async.monitoring.readings import Count
+
+MOST_RUNS = 10_000
+
+# The recursion goes a level at a time, so a parent comes before its children, and the limit cuts off the
+# deepest runs. OFFSET 0 keeps the planner from reading every run in order to join them.
+READ_TREE = f"""
+WITH RECURSIVE below AS (
+    SELECT id, parent_id, name, status, spend, finished_at FROM queuety.run_status WHERE id = $1
+    UNION ALL
+    SELECT child.* FROM below, LATERAL (
+        SELECT id, parent_id, name, status, spend, finished_at FROM queuety.run_status
+        WHERE parent_id = below.id OFFSET 0
+    ) AS child
+)
+SELECT id, parent_id, name, status, spend, finished_at IS NULL AS is_live FROM below LIMIT {MOST_RUNS + 1}
+"""
+
+
+class Branch(msgspec.Struct):
+    """A run, and the sums of all that is below it. If `is_capped`, the tree was too large to read whole."""
+
+    id: int
+    parent_id: int | None
+    name: str
+    status: str
+    spend: int
+    is_live: bool
+    children: list["Branch"] = []
+    spend_below: int = 0
+    runs_below: int = 0
+    live_below: int = 0
+    failed_below: int = 0
+    is_capped: bool = False
+
+    @property
+    def total_spend(self) -> int:
+        return self.spend + self.spend_below
+
+    @property
+    def live_descendants(self) -> Count:
+        return Count(self.live_below, self.is_capped)
+
+    def sorted_children(self, order: str = "spend") -> list["Branch"]:
+        """`order` is a key of `ORDERS`."""
+        return sorted(self.children, key=ORDERS[order])
+
+    def outline(self, most: int) -> list[tuple[int, "Branch"]]:
+        """Up to `most` descendants with their depths, each under its parent. The costliest are chosen."""
+        chosen: set[int] = set()
+        candidates = self.sorted_children()[:most]
+        while candidates and len(chosen) < most:
+            costliest, *others = candidates
+            chosen.add(costliest.id)
+            candidates = sorted(others + costliest.children, key=ORDERS["spend"])[:most]
+
+        def below(parent: Branch, depth: int) -> Iterator[tuple[int, Branch]]:
+            for child in sorted((each for each in parent.children if each.id in chosen), key=ORDERS["spend"]):
+                yield depth, child
+                yield from below(child, depth + 1)
+
+        return list(below(self, 0))
+
+
+ORDERS: dict[str, Callable[[Branch], tuple[int, ...]]] = {
+    "spend": lambda branch: (-branch.total_spend, branch.id),
+    "failed": lambda branch: (-branch.failed_below - (branch.status == "failed"), branch.id),
+    "unfinished": lambda branch: (-branch.live_below - branch.is_live, branch.id),
+    "newest": lambda branch: (-branch.id,),
+}
+
+
+def tree_of(rows: Iterable[Any]) -> Branch:
+    """Build the tree from the rows of `READ_TREE`."""
+    branches = {row["id"]: Branch(**row) for row in rows}
+    top, *descendants = branches.values()
+    for branch in reversed(descendants):
+        assert branch.parent_id is not None
+        parent = branches[branch.parent_id]
+        parent.children.append(branch)
+        parent.spend_below += branch.total_spend
+        parent.runs_below += branch.runs_below + 1
+        parent.live_below += branch.live_below + branch.is_live
+        parent.failed_below += branch.failed_below + (branch.status == "failed")
+    top.is_capped = len(branches) > MOST_RUNS
+    return top

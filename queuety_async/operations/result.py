@@ -1,0 +1,27 @@
+"""What an operation answers."""
+
+from typing import Generic, TypeVar
+
+import msgspec
+
+from queuety_async.errors import InvalidTransition
+
+T = TypeVar("T")
+
+
+class Result(msgspec.Struct, Generic[T], frozen=True):
+    """`subject` is what was acted on, as it is now. A `warning` says why the operator may not be done."""
+
+    subject: T
+    text: str
+    warning: str | None = None
+
+
+def refuse_if_changed(seen: object, found: object, news: str) -> None:
+    """Refuse a late or repeated request. `news` says what has changed. An `UNSET` one expects nothing."""
+    if seen is not msgspec.UNSET and seen != found:
+        raise InvalidTransition(f"{news}, so nothing was changed. Look again, and repeat it if need be.")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,116 @@
+"""Set the budgets, rates and pauses of queues and groups."""
+
+from typing import Literal
+
+from msgspec import UNSET, UnsetType
+
+from queuety_async.app import Queuety
+from queuety_async.errors import InvalidTransition
+from queuety_async.limits.scopes import Rate
+from queuety_async.monitoring import BudgetUsage, Monitor
+from queuety_async.monitoring.durations import period
+from queuety_async.operations.result import Result, refuse_if_changed
+
+MOST_SUGGESTIONS = 3
+
+
+class Scope:
+    """One queue or group, or a pattern of them."""
+
+    def __init__(self, app: Queuety, kind: Literal["queue", "group"], name: str) -> None:
+        self._scopes = app.queues if kind == "queue" else app.groups
+        self._monitor = Monitor(app)
+        self._kind = kind
+        self._name = name
+        self._title = f"{kind} {name!r}"
+
+    async def set_budget(self, units: int, *, seen: int | UnsetType | None = UNSET) -> Result[BudgetUsage]:
+        """`seen` is the budget that was in force."""
+        if (budget := (await self._usage()).budget) != units:
+            self._refuse_if_budget_changed(seen, budget)
+        await self._scopes.set_budget(self._name, units)
+        return await self._changed("Set the budget of", await self._doubt())
+
+    async def unset_budget(self, *, seen: int | UnsetType | None = UNSET) -> Result[BudgetUsage]:
+        usage = await self._usage()
+        self._require(usage.live_budget, "budget that was set")
+        self._refuse_if_budget_changed(seen, usage.budget)
+        await self._scopes.set_budget(self._name, None)
+        return await self._changed("Unset the budget of")
+
+    async def remove_budget(self) -> Result[BudgetUsage]:
+        usage = await self._usage()
+        self._require(usage.live_budget or usage.declared_budget, "budget of its own")
+        await self._scopes.remove_budget(self._name)
+        return await self._changed("Removed the budget of")
+
+    async def set_rate(self, rate: Rate) -> Result[BudgetUsage]:
+        await self._scopes.set_rate(self._name, rate)
+        return await self._changed("Set the rate of", await self._doubt())
+
+    async def unset_rate(self) -> Result[BudgetUsage]:
+        self._require((await self._usage()).live_rate, "rate that was set")
+        await self._scopes.set_rate(self._name, None)
+        return await self._changed("Unset the rate of")
+
+    async def remove_rate(self) -> Result[BudgetUsage]:
+        usage = await self._usage()
+        self._require(usage.live_rate or usage.declared_rate, "rate of its own")
+        await self._scopes.remove_rate(self._name)
+        return await self._changed("Removed the rate of")
+
+    async def pause(self) -> Result[BudgetUsage]:
+        await self._scopes.pause(self._name)
+        return await self._changed("Paused", await self._doubt())
+
+    async def resume(self) -> Result[BudgetUsage]:
+        if not (await self._usage()).is_paused:
+            raise InvalidTransition(f"The {self._title} is not paused.")
+        await self._scopes.resume(self._name)
+        for pattern in await self._patterns():
+            if pattern.is_paused:
+                raise InvalidTransition(
+                    f"The {self._title} stays paused by the pattern {pattern.name!r}. Resume that."
+                )
+        return await self._changed("Resumed")
+
+    async def _usage(self) -> BudgetUsage:
+        return await self._monitor.budget(self._kind, self._name)
+
+    async def _patterns(self) -> list[BudgetUsage]:
+        """The patterns that cover this name, other than itself."""
+        return [
+            each
+            for each in await self._monitor.budgets(self._kind, search="*")
+            if each.name != self._name and self._name.startswith(each.name.removesuffix("*"))
+        ]
+
+    def _require(self, limit: object, what: str) -> None:
+        """A misspelt name would otherwise seem to have worked."""
+        if not limit:
+            raise InvalidTransition(f"The {self._title} has no {what}.")
+
+    def _refuse_if_budget_changed(self, seen: object, budget: int | None) -> None:
+        now = "been removed" if budget is None else f"changed to {budget:,}"
+        refuse_if_changed(seen, budget, f"The budget of the {self._title} has {now}")
+
+    async def _doubt(self) -> str | None:
+        """A warning if nothing suggests that any work has this name."""
+        stem = self._name.removesuffix("*")
+        names = await self._monitor.names_in_use(self._kind, stem)
+        is_used = any(name.startswith(stem) for name in names) if stem != self._name else stem in names
+        if is_used or await self._patterns():
+            return None
+        doubt = f"No handler, job or declared limit has the {self._title}, so check its spelling."
+        return f"{doubt} Did you mean {' or '.join(names[:MOST_SUGGESTIONS])}?" if names else doubt
+
+    async def _changed(self, how: str, warning: str | None = None) -> Result[BudgetUsage]:
+        usage = await self._usage()
+        limits = []
+        if usage.budget:
+            limits.append(f"a budget of {usage.budget}")
+        if usage.rate:
+            limits.append(f"a rate of {usage.rate} per {period(usage.rate_per)}")
+        return Result(
+            usage, f"{how} the {self._title}. It has {' and '.join(limits) or 'no limit'}.", warning
+        )
