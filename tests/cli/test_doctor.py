@@ -28,7 +28,7 @@ def server():
 
 async def test_a_healthy_database_passes_every_check(queuety):
     lines = (await queuety("doctor")).out.splitlines()
-    checks = ["connection", "schema", "wake-ups", "transactions", "jobs"]
+    checks = ["connection", "schema", "wake-ups", "transactions", "workers", "jobs"]
     assert [line.split()[:2] for line in lines] == [["ok", check] for check in checks]
 
 
@@ -76,7 +76,7 @@ async def test_it_finds_that_a_pooler_passes_no_wake_ups(offline, server, write_
 
 
 async def test_it_finds_wake_ups_that_go_to_another_database(queuety, env, server, write_module, monkeypatch):
-    monkeypatch.setattr(doctor, "WAKE_UP_TIMEOUT", 0.1)
+    monkeypatch.setattr("queuety_async.store.listener.TRIAL_TIMEOUT", 0.05)
     _, found = await examined(queuety, "--app", write_module(LISTENING.format(env.dsn, server.dsn)))
     assert "did not arrive" in found["wake-ups"][0]
 

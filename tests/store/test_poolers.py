@@ -29,14 +29,24 @@ async def test_a_pooler_in_session_mode_passes_wake_ups(env, server, monkeypatch
     assert "wake-ups" not in caplog.text
 
 
-@pytest.mark.parametrize("pool", [{}, {"poolclass": NullPool}], ids=["queue pool", "no pool"])
-async def test_a_sqlalchemy_session_dispatches_through_a_transaction_pooler(app, server, pool):
+FOR_PGBOUNCER = {
+    "asyncpg": {
+        "prepared_statement_cache_size": 0,
+        "prepared_statement_name_func": lambda: f"__asyncpg_{uuid4()}__",
+    },
+    "psycopg": {"prepare_threshold": None},
+}
+
+
+@pytest.mark.parametrize(
+    ("driver", "pool"), [("asyncpg", {}), ("asyncpg", {"poolclass": NullPool}), ("psycopg", {})]
+)
+async def test_a_sqlalchemy_session_dispatches_through_a_transaction_pooler(app, server, driver, pool):
     job, flow = app.job(double), app.workflow("wait").wait_for_signal("go")
     with pgbouncer(server, pool_size=3) as pooler:
         engine = create_async_engine(
-            make_url(pooler.dsn).set(drivername="postgresql+asyncpg"),
-            connect_args={"prepared_statement_name_func": lambda: f"__asyncpg_{uuid4()}__"}
-            | {"prepared_statement_cache_size": 0},
+            make_url(pooler.dsn).set(drivername=f"postgresql+{driver}"),
+            connect_args=FOR_PGBOUNCER[driver],
             **pool,
         )
 

@@ -1,7 +1,6 @@
 """`queuety doctor`."""
 
 import asyncio
-import secrets
 from collections.abc import AsyncIterator
 from typing import Annotated, Literal
 
@@ -16,13 +15,13 @@ from queuety_async.cli.target import AppOption, Dsn, Schema
 from queuety_async.cli.typers import commands
 from queuety_async.errors import QueuetyError
 from queuety_async.monitoring import Monitor
-from queuety_async.store.address import DRIVER_ERRORS, Address, close
+from queuety_async.store.address import DRIVER_ERRORS, close
 from queuety_async.store.database import Session
+from queuety_async.store.listener import passes_notifications
 from queuety_async.store.schema import READ_VERSION, prepare_schema
 from queuety_async.values.units import parse_duration
 
 OLDEST_SERVER = 14
-WAKE_UP_TIMEOUT = 3.0
 MOST_FINDINGS = 10
 NOT_DUE = ("scheduled", "backoff", "after", "more")
 
@@ -134,31 +133,26 @@ async def _schema(session: Session) -> Check:
 
 
 async def _wake_ups(session: Session) -> Check:
-    address = session.address
-    if session.settings.listen_dsn:
-        address = Address.of(session.settings.listen_dsn, address.schema)
+    address = session.direct_address
+    if address is not session.address:
         await address.probe()
-    if address.is_pooled:
-        yield (
-            "warning",
-            "A pooler passes no wake-ups, so jobs wait for a poll. Give the app a direct listen_dsn.",
-        )
-        return
-    channel, heard = f"queuety_doctor_{secrets.token_hex(8)}", asyncio.Event()
     connection = await address.connect()
     try:
-        await connection.add_listener(channel, lambda *_: heard.set())
-        await session.fetch("SELECT pg_notify($1, '')", channel)
-        await asyncio.wait_for(heard.wait(), WAKE_UP_TIMEOUT)
-    except TimeoutError:
+        has_arrived = await passes_notifications(session, connection)
+    finally:
+        await close(connection)
+    if has_arrived:
+        yield "ok", "A wake-up arrived."
+    elif address.is_pooled:
+        yield (
+            "warning",
+            "The pooler passes no wake-ups, so jobs wait for a poll. Give the app a direct listen_dsn.",
+        )
+    else:
         yield (
             "warning",
             "A wake-up did not arrive, so jobs wait for a poll. listen_dsn must lead to the same database.",
         )
-    else:
-        yield "ok", "A wake-up arrived."
-    finally:
-        await close(connection)
 
 
 async def _transactions(session: Session, age: float) -> Check:
