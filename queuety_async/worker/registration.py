@@ -22,7 +22,7 @@ log = logging.getLogger("queuety")
 REGISTER = """
 INSERT INTO queuety.workers (
     host, pid, queues, handlers, concurrency, lease, lease_until, backend_pid, oldest_claim)
-VALUES ($1, $2, $3, $4, $5, $6, queuety.now() + $6, pg_backend_pid(), nextval('queuety.claims'))
+VALUES ($1, $2, $3, $4, $5, $6, queuety.now() + $6, pg_backend_pid(), queuety.next_id('queuety.claims'))
 RETURNING id, connection
 """
 RESUME = "SELECT queuety.resume_worker($1, $2)"

@@ -21,7 +21,7 @@ CREATE TYPE queuety.claim_reply AS (
 CREATE FUNCTION queuety.claim(worker bigint, request queuety.claim_request)
 RETURNS queuety.claim_reply LANGUAGE plpgsql AS $$
 DECLARE
-    v_token bigint := nextval('queuety.claims');
+    v_token bigint := queuety.next_id('queuety.claims');
     v_began timestamptz := clock_timestamp();
     v_walk record := queuety.find_lanes(request.queues, request.cursors, request.hint_keys, request.hint_heads);
     v_lanes queuety.lane[] := v_walk.lanes;

@@ -51,6 +51,7 @@ BEGIN
     END LOOP;
 
     IF v_free IS NOT NULL THEN
+        PERFORM queuety.make_ids_safe();
         -- Places go by due time, not by the order in which the update meets the rows.
         SELECT array_agg(id ORDER BY id), array_agg(place ORDER BY id), min(place) INTO v_free, v_places, v_first
         FROM (SELECT id, nextval('queuety.job_ids') AS place FROM unnest(v_free) AS id) AS placed;
