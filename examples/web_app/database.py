@@ -10,6 +10,8 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, MappedAsDataclass, mapped_co
 engine = create_async_engine(make_url(os.environ["QUEUETY_DSN"]).set(drivername="postgresql+asyncpg"))
 new_session = async_sessionmaker(engine, expire_on_commit=False)
 
+OPEN = ("placed", "approved", "rejected")
+
 
 class Base(MappedAsDataclass, DeclarativeBase):
     pass
@@ -30,6 +32,7 @@ class Order(Base):
     tenant: Mapped[str]
     product: Mapped[str] = mapped_column(ForeignKey(Product.name))
     quantity: Mapped[int]
+    # It goes from placed to approved or rejected, and ends as shipped or cancelled.
     status: Mapped[str] = mapped_column(default="placed")
 
 

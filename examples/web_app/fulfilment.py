@@ -8,7 +8,7 @@ from sqlalchemy import update
 
 from queuety_async import Abort, Queuety, current
 
-from .database import Order, Product, new_session
+from .database import OPEN, Order, Product, new_session
 
 TENANT_BUDGET = 5
 
@@ -44,7 +44,7 @@ async def ship(state: Fulfilment) -> None:
     # Queuety commits this session together with the step's completion, so a crash leaves both or neither.
     session = await current().transaction(new_session())
     order = await session.get_one(Order, current().workflow_id)
-    if order.status != "placed":  # an operator has retried a failed run
+    if order.status not in OPEN:  # an operator has retried a failed run
         raise Abort("The order's items are back in stock.")
     order.status = "shipped"
 
@@ -53,7 +53,7 @@ async def ship(state: Fulfilment) -> None:
 async def restock(state: Fulfilment) -> None:
     session = await current().transaction(new_session())
     order = await session.get_one(Order, current().workflow_id)
-    if order.status == "placed":
+    if order.status in OPEN:
         order.status = "cancelled"
         await session.execute(
             update(Product).where(Product.name == order.product).values(stock=Product.stock + order.quantity)

@@ -128,13 +128,13 @@ async def test_under_a_resting_pointer_or_a_selection_figures_change_and_rows_st
     job = await work.dispatch()
     await page.goto("jobs")
     row = page.locator(f"#job-{job.id}")
-    spot = await middle_of(row)
-    await page.mouse.move(*spot)
+    await page.mouse.move(*await middle_of(row))
+    top = (await row.bounding_box())["y"]
     *_, newest = await app.jobs.dispatch_many(work.bind() for _ in range(60))
     await job.cancel()
     await expect(row).to_contain_text("cancelled")
     await expect(page.locator("#live")).to_have_text("Live · rows held")
-    assert await middle_of(row) == pytest.approx(spot, abs=1)
+    assert (await row.bounding_box())["y"] == pytest.approx(top, abs=1)
 
     await row.locator("td.id").select_text()
     await page.mouse.move(0, 0)

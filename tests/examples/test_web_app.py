@@ -1,9 +1,11 @@
 import asyncio
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
+from contextlib import asynccontextmanager
 from itertools import pairwise
 from uuid import uuid4
 
@@ -11,9 +13,10 @@ import asyncpg
 import httpx
 import pytest
 import pytest_asyncio
+from playwright.async_api import expect
 
 from queuety_async import Queuety
-from tests.dashboard.browser import chromium
+from tests.dashboard.browser import chromium, double_click
 from tests.examples.programs import ROOT, new_database
 from tests.support.waiting import eventually
 
@@ -28,7 +31,7 @@ class Shop:
     def __init__(self, dsn, client, db):
         self.dsn, self.client, self.db = dsn, client, db
 
-    def start(self):
+    def start(self, **options):
         """Requests wait in the socket's backlog until it serves, and fail if it dies."""
         with socket.create_server(("127.0.0.1", 0)) as listening:
             self.client.base_url = f"http://127.0.0.1:{listening.getsockname()[1]}"
@@ -38,6 +41,7 @@ class Shop:
                 cwd=ROOT,
                 env=os.environ | {"QUEUETY_DSN": self.dsn, "STAFF_PASSWORD": STAFF[1]},
                 pass_fds=[fd],
+                **options,
             )
 
     def kill(self):
@@ -190,16 +194,91 @@ async def test_a_waiting_order_outlives_its_server(shop):
     assert await shop.events(url, **{"Last-Event-ID": seen[-1][0]}) == [(None, "shipped")]
 
 
+async def test_only_the_first_decision_counts_even_during_packing(shop):
+    url = await shop.placed("decided", 5)
+    assert [(await shop.decide(url, approved)).status_code for approved in (True, True, False)] == [
+        204,
+        204,
+        409,
+    ]
+    assert (await shop.events(url))[-1] == (None, "shipped")
+
+
+async def test_a_key_that_was_used_for_another_cart_is_refused(shop):
+    assert [(await shop.order("reuse", quantity, key="k")).status_code for quantity in (1, 2)] == [201, 422]
+
+
 @pytest.mark.slow
-async def test_the_page_follows_an_order_until_it_ships(shop):
+async def test_ctrl_c_ends_the_server_quietly_while_an_order_is_followed(shop):
+    shop.kill()
+    shop.start(stderr=subprocess.PIPE, text=True)
+    try:
+        async with shop.client.stream("GET", f"{await shop.placed('followed')}/events") as response:
+            lines = response.aiter_lines()
+            await anext(lines)
+            shop.process.send_signal(signal.SIGINT)
+            async for _ in lines:
+                pass
+        _, log = await asyncio.to_thread(shop.process.communicate, timeout=30)
+        assert ("Traceback" in log, "shutdown complete" in log) == (False, True)
+    finally:
+        shop.kill()
+        shop.start()
+
+
+@asynccontextmanager
+async def shop_page(shop):
+    await shop.db.execute("DELETE FROM orders; UPDATE products SET stock = 100")
     async with chromium() as browser:
         page = await browser.new_page(http_credentials={"username": STAFF[0], "password": STAFF[1]})
         await page.goto(str(shop.client.base_url))
-        await page.get_by_role("button", name="Order").click()
+        yield page
+
+
+@pytest.mark.slow
+async def test_a_double_click_places_one_order_which_outlasts_a_reload_and_ships(shop):
+    async with shop_page(shop) as page:
+        await double_click(page.get_by_role("button", name="Order"))
         await page.get_by_text("Waiting for approval").wait_for()
+        await page.reload()
+        await expect(page.locator("#stock")).to_contain_text("97 ")
+        await expect(page.locator("li")).to_have_text(
+            [*(f"Packed teapot {n} of 3" for n in (1, 2, 3)), "Waiting for approval"]
+        )
         await page.get_by_role("button", name="Approve").click()
         await page.get_by_text("The order is shipped").wait_for()
 
-        assert (await page.locator("li").all_inner_texts())[:3] == [
-            f"Packed teapot {n} of 3" for n in (1, 2, 3)
-        ]
+
+@pytest.mark.slow
+async def test_with_more_than_six_orders_open_the_site_still_answers(shop):
+    async with shop_page(shop) as page:
+        for count in range(1, 8):
+            await page.get_by_role("button", name="Order").click()
+            await expect(page.get_by_text("Waiting for approval")).to_have_count(count)
+        await page.get_by_role("button", name="Reject").last.click()
+        await page.get_by_text("The order is cancelled").wait_for()
+        assert await page.locator("li").count() == 7 * 4
+
+
+@pytest.mark.slow
+async def test_a_lost_answer_is_reported_and_is_not_given_to_the_next_order(shop):
+    async def lose_answer(route):
+        if route.request.method != "POST":
+            await route.fallback()
+            return
+        await route.fetch()
+        await route.abort()
+
+    async with shop_page(shop) as page:
+        await page.route("**/orders", lose_answer)
+        await page.get_by_role("button", name="Order").click()
+        await expect(page.get_by_role("alert")).to_contain_text("did not answer")
+        await page.unroute("**/orders")
+        await page.get_by_label("Quantity").fill("2")
+        await page.get_by_role("button", name="Order").click()
+        await expect(page.locator("article")).to_have_count(2)
+        assert sorted(row["quantity"] for row in await shop.db.fetch("SELECT * FROM orders")) == [2, 3]
+
+        await page.route("**/approval", lambda route: route.abort())
+        await page.get_by_role("button", name="Approve").first.click()
+        await expect(page.get_by_role("alert")).to_contain_text("did not answer")
