@@ -22,11 +22,13 @@ LOST = (
     asyncpg.InternalClientError,
 )
 # What a statement of ours raises when the schema, or this release's set of functions, has gone.
-MISSING = (
+OUTDATED = (
     asyncpg.UndefinedFunctionError,
     asyncpg.UndefinedTableError,
     asyncpg.UndefinedObjectError,
     asyncpg.InvalidSchemaNameError,
+    # A prepared statement knows its parameters' types by numbers, which change when the types are made again.
+    asyncpg.InternalServerError,
 )
 TRANSACTION = ("BEGIN ISOLATION LEVEL READ COMMITTED", "COMMIT", "ROLLBACK")
 SAVEPOINT = ("SAVEPOINT queuety", "RELEASE queuety", "ROLLBACK TO queuety; RELEASE queuety")
@@ -53,12 +55,14 @@ class SchemaConnection:
         sql = in_schema(sql, self.address.schema)
         try:
             return await self._fetch(sql, args, timeout)
-        except MISSING as error:
+        except OUTDATED as error:
             if self.address.restore_functions is None:
                 raise
             had_gone = await self.address.restore_functions()
             if not self.connection.is_in_transaction():
-                # Even if they had not gone, since another task may just have put them back.
+                # Even if they had not gone, since a restore or another process may just have put them back.
+                if not self._is_callers:
+                    await self.connection.reload_schema_state()
                 return await self._fetch(sql, args, timeout)
             if had_gone:
                 raise SchemaMismatch(
