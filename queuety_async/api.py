@@ -27,6 +27,8 @@ from queuety_async.machines.guard import Guard
 from queuety_async.machines.handle import MachineHandle, MachinePhase, MachineStatus
 from queuety_async.machines.state import Event
 from queuety_async.schedules.schedule import ScheduleStatus
+from queuety_async.spend.accounts import Balance
+from queuety_async.spend.allowance import Allowance
 from queuety_async.worker.worker import Worker
 from queuety_async.workflows.building.builder import Workflow
 from queuety_async.workflows.building.step_handler import StepHandler
@@ -39,6 +41,8 @@ __all__ = [
     "END",
     "SELF",
     "Abort",
+    "Allowance",
+    "Balance",
     "Budget",
     "BudgetExceeded",
     "Charge",

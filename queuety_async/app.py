@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from datetime import timedelta
 from typing import Any, ParamSpec, Protocol, Self, TypeVar, Unpack, get_args, overload
 
@@ -21,12 +21,16 @@ from queuety_async.machines.handle import MachineHandle, MachineStatus
 from queuety_async.machines.state import Event
 from queuety_async.schedules.schedule import Overlap, Schedule, Schedules
 from queuety_async.schedules.timing import checked_timing
+from queuety_async.spend.accounts import Accounts
+from queuety_async.spend.allowance import Allowance, declared_allowances, write_allowances
+from queuety_async.spend.owner import acting_for
 from queuety_async.store.address import Pool, checked_schema
 from queuety_async.store.blocking import Blocking
 from queuety_async.store.database import AnyConnection, Database, Session, Settings
 from queuety_async.store.schema import open_schema
+from queuety_async.values.retention import Retention, checked_retention
 from queuety_async.values.text import checked_name
-from queuety_async.values.units import Duration, seconds, whole
+from queuety_async.values.units import Duration, whole
 from queuety_async.worker.settings import WorkerOptions, WorkerSettings
 from queuety_async.worker.worker import Worker
 from queuety_async.workflows.building.blueprint import Draft
@@ -66,6 +70,8 @@ class Queuety:
         migrate: `False` only checks the schema.
         resources: A factory of an async context manager. Its value is `current().resources`.
         retention: How long completed jobs and runs are kept; `None` keeps them.
+        ledger_retention: How long the ledger keeps each charge; `None` keeps them.
+        allowances: What accounts may spend, by name or `prefix*` pattern.
     """
 
     def __init__(
@@ -79,10 +85,12 @@ class Queuety:
         migrate: bool = True,
         resources: Callable[[], AbstractAsyncContextManager[Any]] | None = None,
         retention: Duration | None = timedelta(days=7),
+        ledger_retention: Duration | None = timedelta(days=400),
         queue_cost_budgets: Mapping[str, int] | None = None,
         group_cost_budgets: Mapping[str, int] | None = None,
         queue_rate_limits: Mapping[str, Rate] | None = None,
         group_rate_limits: Mapping[str, Rate] | None = None,
+        allowances: Mapping[str, Allowance] | None = None,
     ) -> None:
         if not isinstance(dsn, str | None):
             raise InvalidDefinition(
@@ -107,10 +115,14 @@ class Queuety:
         self.machines = Runs(self.registry, MachineHandle, MachineStatus)
         self.queues = Scopes(self.db, "queue")
         self.groups = Scopes(self.db, "group")
+        self.accounts = Accounts(self.db)
         self.schedules = Schedules(self.registry)
         self.open_resources = resources
         """The `resources` factory. A process that runs no handler may set it to `None` before opening."""
-        self._retention = None if retention is None else seconds(retention, "retention", allow_zero=True)
+        self._retention = Retention(
+            checked_retention(retention, "retention"), checked_retention(ledger_retention, "ledger_retention")
+        )
+        self._allowances = declared_allowances(allowances)
         self._limits = declared("queue", queue_cost_budgets, queue_rate_limits) + declared(
             "group", group_cost_budgets, group_rate_limits
         )
@@ -136,6 +148,7 @@ class Queuety:
     async def _prepare(self, session: Session) -> None:
         await open_schema(session)
         await write_limits(session, self._limits)
+        await write_allowances(session, self._allowances)
         await self.registry.publish(session)
         await self.schedules.publish(session)
         if self.open_resources is not None:
@@ -212,6 +225,15 @@ class Queuety:
         self.schedules.declare(
             Schedule(name, call, timing, one_of(overlap, f"overlap of {name!r}", get_args(Overlap)))
         )
+
+    def acting_for(
+        self, account: str | None = None, *, tags: Mapping[str, str] | None = None
+    ) -> AbstractContextManager[None]:
+        """A `with` block in which all that is dispatched or charged gets this account and these tags.
+
+        So does all that follows from it. Work that names an account of its own keeps that.
+        """
+        return acting_for(account, tags)
 
     def worker(self, **options: Unpack[WorkerOptions]) -> Worker:
         """A worker for this app's handlers. Use it with `async with`, or await `run`, `flush` or `once`."""

@@ -1,14 +1,15 @@
 """What a running handler can see and do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from inspect import isawaitable
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, overload
 
 from queuety_async.errors import InvalidPayload, InvalidTransition
 from queuety_async.values import codec
 from queuety_async.values.readers import reader_of
+from queuety_async.values.tags import checked_labels
 from queuety_async.values.text import checked_name
 from queuety_async.values.units import whole
 
@@ -18,18 +19,24 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Plain = TypeVar("Plain", bound=str | float | None)
 AttachmentKind = Literal["checkpoint", "progress", "artifact"]
+Labels = dict[str, str] | None
+Settle = Callable[[int, Labels], Awaitable[None]]
 
 
 class Charge:
-    """An amount that counts against the run's spend."""
+    """A row of the ledger."""
 
-    def __init__(self, amount: int, store: Callable[[int], Awaitable[None]]) -> None:
+    def __init__(self, amount: int, store: Settle) -> None:
         self.amount = amount
         self._store = store
 
-    async def settle(self, actual: int) -> None:
-        """Replace the amount with what it really came to. It is always stored, even past a limit."""
-        await self._store(whole(actual, "the settled amount", minimum=0))
+    async def settle(self, actual: int, *, labels: Mapping[str, str] | None = None) -> None:
+        """Replace the amount with what it really came to, and add `labels` to the charge's own.
+
+        It is always stored, even past a limit. If the database is down, this returns, and the amount is
+        stored when the database is back.
+        """
+        await self._store(whole(actual, "the settled amount", minimum=0), checked_labels(labels))
         self.amount = actual
 
 
@@ -59,13 +66,31 @@ class Context(ABC):
     trace: str | None
     """What the app's tracer gave when the work was dispatched."""
 
-    async def charge(self, amount: int) -> Charge:
-        """Count `amount` against `max_spend` and `max_tree_spend`, before spending it.
+    _account: str | None = None
+    _tags: dict[str, str] | None = None
 
-        It is stored at once, and stays counted if the attempt fails or its worker dies. One that would
-        pass a limit is not stored, and raises `BudgetExceeded`, which fails the run unless it is caught.
+    @property
+    def account(self) -> str | None:
+        """The account that is charged here: that of `acting_for`, or else the job's own."""
+        here = acting.get()
+        return (here and here.account) or self._account
+
+    @property
+    def tags(self) -> dict[str, str]:
+        """The job's tags, with those of `acting_for` on top."""
+        here = acting.get()
+        return (self._tags or {}) | (here.tags if here else {})
+
+    async def charge(self, amount: int, *, labels: Mapping[str, str] | None = None) -> Charge:
+        """Count `amount` against the run, its trees and the account, before spending it.
+
+        It is stored at once, and stays counted if the attempt fails or its worker dies. One that would fit
+        but for charges that are not settled yet waits for them. One that would pass a limit is not stored,
+        and raises `BudgetExceeded`, which fails the job or run with no retry unless it is caught.
         """
-        return Charge(amount, await self._charge(whole(amount, "a charge", minimum=0)))
+        return Charge(
+            amount, await self._charge(whole(amount, "a charge", minimum=0), checked_labels(labels))
+        )
 
     @overload
     async def checkpoint(self, key: str, make: Callable[[], Awaitable[Plain]]) -> Plain: ...
@@ -106,7 +131,10 @@ class Context(ABC):
         return await self._begin(session)
 
     async def emit(self, data: object) -> None:
-        """Append a chunk to the `stream()` of this job's run or machine, or else of the job."""
+        """Append a chunk to the `stream()` of this job's run or machine, or else of the job.
+
+        It doesn't wait for the commit. Chunks keep their order, and are stored before the job completes.
+        """
         await self._emit(codec.encode(data, "the chunk"))
 
     async def progress(self, value: object) -> None:
@@ -123,12 +151,12 @@ class Context(ABC):
         stored = await self._fetch("artifact", checked_name(name, "an artifact's name", InvalidPayload))
         return default if stored is None else codec.decode(stored)
 
-    def _parent_in(self, db: object) -> int | None:
-        """The run whose descendant a run dispatched to `db` from here is."""
+    def _parent_in(self, db: object) -> "ParentRun | None":
+        """The run that work belongs to if it is dispatched to `db` from here."""
         return None
 
     @abstractmethod
-    async def _charge(self, amount: int) -> Callable[[int], Awaitable[None]]: ...
+    async def _charge(self, amount: int, labels: Labels) -> Settle: ...
 
     @abstractmethod
     async def _begin(self, session: Any) -> Any: ...
@@ -143,7 +171,27 @@ class Context(ABC):
     async def _fetch(self, kind: AttachmentKind, name: str) -> str | None: ...
 
 
+class ParentRun(NamedTuple):
+    """The run that a handler belongs to, as the work that it dispatches sees it."""
+
+    id: int
+    is_own_step: bool
+    """The handler is a job of the run itself, and not a plain job that belongs to it."""
+    is_cleanup: bool
+    """The handler is a compensation or a hook, or follows from one."""
+    is_stopping: bool
+    """The handler has been told to stop."""
+
+
+class Acting(NamedTuple):
+    """What the `acting_for` blocks around the running code say."""
+
+    account: str | None
+    tags: dict[str, str]
+
+
 running: ContextVar[Context | None] = ContextVar("queuety_context", default=None)
+acting: ContextVar[Acting | None] = ContextVar("queuety_acting", default=None)
 
 
 def current() -> Context:

@@ -6,7 +6,7 @@ import queuety_async
 from queuety_async import errors, testing
 
 EXPORTS = """
-Queuety Worker Rate current Context Charge Chunk ScheduleStatus
+Queuety Worker Rate current Context Charge Chunk ScheduleStatus Allowance Balance
 Job JobCall JobHandle JobState JobStatus Explanation
 END SELF State StepHandler Workflow RunCall WorkflowHandle WorkflowState WorkflowStatus Budget TimelineEntry
 Event Guard Machine MachineHandle MachinePhase MachineStatus

@@ -26,6 +26,8 @@ COMMANDS = {
     "machine": "Inspect state machines, and send them events.",
     "queue": "See queues, and set their budgets, rates and pauses.",
     "group": "See groups, and set their budgets, rates and pauses.",
+    "account": "See accounts, and set their allowances and credit.",
+    "spend": "Sum the ledger, by account, day, month, label or tag.",
     "schedule": "List and remove schedules.",
     "worker": "List the live workers.",
     "handler": "List and remove stored handlers.",

@@ -12,6 +12,7 @@ from queuety_async.errors import DatabaseUnavailable, RetryLater
 from queuety_async.integrations.extras import extra
 from queuety_async.integrations.labels import Labels
 from queuety_async.monitoring import Monitor
+from queuety_async.spend.totals import sum_balances
 
 with extra("prometheus"):
     from prometheus_client import REGISTRY, CollectorRegistry, Histogram, make_asgi_app
@@ -33,6 +34,7 @@ class Metrics:
     """
 
     def __init__(self, app: Queuety, registry: CollectorRegistry = REGISTRY) -> None:
+        self._db = app.db
         self._monitor = Monitor(app)
         self._labels = Labels()
         self._gauges: list[GaugeMetricFamily] = []
@@ -88,6 +90,7 @@ class Metrics:
         scopes = _by(budgets, lambda row: (row.kind, label(row.kind, row.name)))
         workers = _by(await monitor.workers(), lambda row: (row.status,))
         workers.setdefault(("working",), [])  # an alert can see a zero, but not a missing series
+        accounts = _by(await sum_balances(self._db), lambda row: (label("account", row.name),))
         now = await monitor.now()
         return [
             *_gauges(["queue"], queues, {
@@ -112,6 +115,12 @@ class Metrics:
                 "scope_fullness_ratio": ("The fullest limit's share in use.", max, lambda row: row.fullness),
                 "scopes_full": ("How many have used up a limit.", sum, lambda row: row.fullness >= 1),
                 "scopes_paused": ("How many are paused.", sum, lambda row: row.is_paused),
+            }),
+            *_gauges(["account"], accounts, {
+                "account_spent": ("The spend of the present period.", sum, lambda row: row.spent),
+                "account_unsettled": ("How much of that is not settled.", sum, lambda row: row.unsettled),
+                "account_fullness_ratio": ("The fullest one's share spent.", max, lambda row: row.fullness),
+                "accounts_exhausted": ("How many have nothing left.", sum, lambda row: row.exhausted),
             }),
             *_gauges(["status"], workers, {
                 "workers": ("Live workers.", sum, lambda row: 1),

@@ -16,6 +16,7 @@ from queuety_async.jobs.status import LIST_STATUSES, JobState, JobStatus, job_st
 from queuety_async.store.database import AnyConnection
 from queuety_async.store.paging import checked_id, fetch_page
 from queuety_async.values import codec
+from queuety_async.values.tags import checked_tags
 from queuety_async.values.text import checked_name
 from queuety_async.values.units import Duration, seconds
 
@@ -84,6 +85,8 @@ class Jobs:
         queue: str | None = None,
         concurrency_group: str | None = None,
         workflow_id: int | None = None,
+        account: str | None = None,
+        tags: Mapping[str, str] | None = None,
         before: int | None = None,
         limit: int = 100,
     ) -> builtins.list[JobStatus]:
@@ -94,6 +97,8 @@ class Jobs:
             "queue = {}": _filter(queue, "queue"),
             "concurrency_group = {}": _filter(concurrency_group, "concurrency_group"),
             "workflow_id = {}": None if workflow_id is None else checked_id(workflow_id, "run"),
+            "account = {}": _filter(account, "account"),
+            "tags @> {}::text::jsonb": codec.dump(checked_tags(tags)) if tags else None,
         }
         return [job_status(row) for row in await fetch_page(self._db, LIST_STATUSES, filters, before, limit)]
 

@@ -13,6 +13,7 @@ from queuety_async.jobs.handle import JobHandle
 from queuety_async.jobs.handler import Registry
 from queuety_async.jobs.options import Spec
 from queuety_async.limits.ceilings import Ceilings
+from queuety_async.spend.owner import NOBODY, Owner, current_owner
 from queuety_async.store.batcher import BATCH_BYTES, BATCH_ITEMS, Batcher
 from queuety_async.store.connections import Queries, SchemaConnection
 from queuety_async.store.database import AnyConnection, Session
@@ -60,8 +61,9 @@ async def dispatch_job(registry: Registry, call: JobCall[R]) -> JobHandle[R]:
         return (await dispatch_jobs(registry, [call]))[0]
     if spec.is_heavy:
         await session.part(Ceilings).check([spec.need])
-    if registry.tracer is not None:
-        [call] = _traced([call], registry.tracer())
+    owner = current_owner(registry.db)
+    if owner is not None or registry.tracer is not None:
+        [call] = _with_origin([call], owner, registry.tracer and registry.tracer())
     id = await session.part(_shared_inserts).send(call, len(call.payload))
     return JobHandle(registry.db, id, call.decode)
 
@@ -70,7 +72,7 @@ async def dispatch_jobs(
     registry: Registry, calls: Iterable[JobCall[R]], connection: AnyConnection = None
 ) -> list[JobHandle[R]]:
     db = registry.db
-    trace = registry.tracer and registry.tracer()
+    owner, trace = current_owner(db), registry.tracer and registry.tracer()
 
     async def insert(borrowed: Queries, chunk: list[JobCall[R]]) -> list[JobHandle[R]]:
         specs = {call.spec for call in chunk}
@@ -78,7 +80,7 @@ async def dispatch_jobs(
         if parents := [spec.after_id for spec in specs if spec.after_id is not None]:
             for (missing,) in await borrowed.fetch(FIND_MISSING, parents):
                 raise NotFound(f"after= names job {missing}, which doesn't exist or isn't committed.")
-        ids = await _insert(borrowed, _traced(chunk, trace))
+        ids = await _insert(borrowed, _with_origin(chunk, owner, trace))
         return [JobHandle(db, id, call.decode) for id, call in zip(ids, chunk, strict=True)]
 
     return await all_or_none(db.session, calls, JobCall, connection, insert, _is_unique)
@@ -152,12 +154,25 @@ def _is_unique(call: JobCall[Any]) -> bool:
     return call.spec.unique_key is not None
 
 
-def _traced(calls: list[JobCall[R]], trace: str | None) -> list[JobCall[R]]:
-    if trace is None:
+def _with_origin(calls: list[JobCall[R]], owner: Owner | None, trace: str | None) -> list[JobCall[R]]:
+    """The calls with what they inherit from the place where they are dispatched."""
+    if owner is None and trace is None:
         return calls
-    return [
-        JobCall(msgspec.structs.replace(call.spec, trace=trace), call.payload, call.decode) for call in calls
-    ]
+    specs = {spec: _inheriting(spec, owner or NOBODY, trace) for spec in {call.spec for call in calls}}
+    return [JobCall(specs[call.spec], call.payload, call.decode) for call in calls]
+
+
+def _inheriting(spec: Spec, owner: Owner, trace: str | None) -> Spec:
+    parent = None if spec.is_detached else owner.parent
+    tags = owner.tags_under(codec.decode(spec.tags) if spec.tags else None)
+    return msgspec.structs.replace(
+        spec,
+        trace=trace,
+        account=spec.account or owner.account,
+        tags=codec.dump(tags) if tags else None,
+        parent_run_id=parent and parent.id,
+        is_cleanup=parent is not None and parent.is_cleanup,
+    )
 
 
 async def _insert(connection: Queries, calls: list[JobCall[Any]]) -> Sequence[int]:

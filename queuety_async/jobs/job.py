@@ -14,9 +14,11 @@ from queuety_async.jobs.handle import JobHandle
 from queuety_async.jobs.handler import Handler, HandlerOptions, Registry
 from queuety_async.jobs.options import Options, WorkOptions, checked_options
 from queuety_async.jobs.status import JobStatus
+from queuety_async.spend.owner import checked_detached
 from queuety_async.store.database import AnyConnection
 from queuety_async.store.paging import checked_id
 from queuety_async.values import codec
+from queuety_async.values.tags import checked_tags
 from queuety_async.values.text import checked_name
 from queuety_async.values.units import Duration, seconds
 
@@ -32,6 +34,8 @@ class DispatchOptions(WorkOptions, total=False):
     unique: bool | str
     after: "JobHandle[Any] | int"
     connection: AnyConnection
+    tags: Mapping[str, str]
+    detached: bool
 
 
 class Recipe:
@@ -51,6 +55,10 @@ class Recipe:
         self._more = _timing(
             options.pop("delay", None), options.pop("run_at", None), options.pop("after", None)
         )
+        if (tags := options.pop("tags", None)) is not None and (tags := checked_tags(tags)):
+            self._more["tags"] = codec.dump(tags)
+        if checked_detached(options.pop("detached", False)):
+            self._more["is_detached"] = True
         unique = options.pop("unique", None)
         self._is_unique_by_arguments = unique is True
         if unique is not None and not isinstance(unique, bool):

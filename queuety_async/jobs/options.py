@@ -12,6 +12,7 @@ from queuety_async.jobs import templates
 from queuety_async.jobs.backoff import Backoff
 from queuety_async.limits.ceilings import Need
 from queuety_async.values import codec
+from queuety_async.values.tags import checked_account
 from queuety_async.values.text import brief, checked_name
 from queuety_async.values.units import Duration, seconds, whole
 
@@ -37,6 +38,7 @@ class WorkOptions(TypedDict, total=False):
     cost_units: int | str
     rate_units: int | str
     uses: Mapping[str, int | str]
+    account: str
 
 
 class Spec(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False):
@@ -61,6 +63,13 @@ class Spec(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=
     role: str | None = None
     step_name: str | None = None
     trace: str | None = None
+    account: str | None = None
+    tags: str | None = None
+    """As JSON."""
+    parent_run_id: int | None = None
+    is_cleanup: bool = False
+    is_detached: bool = False
+    """It is not stored, but keeps the dispatch from setting `parent_run_id`."""
 
     @property
     def need(self) -> Need:
@@ -88,6 +97,7 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
     cost_units: int | str | None = None
     rate_units: int | str | None = None
     uses: Uses | None = None
+    account: str | None = None
 
     def over(self, lower: "Options") -> "Options":
         given = {name: value for name, value in msgspec.structs.asdict(self).items() if value is not None}
@@ -107,7 +117,13 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
     @property
     def _texts(self) -> list[str]:
         """Its options that may be templates."""
-        given = (self.concurrency_group, self.cost_units, self.rate_units, *chain(*self.uses or ()))
+        given = (
+            self.concurrency_group,
+            self.cost_units,
+            self.rate_units,
+            self.account,
+            *chain(*self.uses or ()),
+        )
         return [value for value in given if isinstance(value, str)]
 
     @property
@@ -125,6 +141,8 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
         full: Any = self
         if self.uses and (uses := _fill_uses(self.uses, values)):
             more.update(uses_groups=tuple(uses), uses_units=tuple(uses.values()))
+        if self.account and (account := _fill_group(self.account, values, "account")):
+            more["account"] = checked_account(account, InvalidPayload)
         return Spec(
             handler,
             full.queue,
@@ -158,6 +176,7 @@ def checked_options(
         "cost_units": lambda value, what: _units(value, what, 0 if may_be_free else 1),
         "rate_units": lambda value, what: _units(value, what, 0),
         "uses": checked_uses,
+        "account": lambda value, what: checked_account(_group(value, what)),
     }
     refuse_unknown(given, owner, takes)
     return Options(

@@ -45,21 +45,25 @@ class JobStatus(msgspec.Struct, frozen=True):
     started_at: datetime | None
     finished_at: datetime | None
     spend: int
+    account: str | None = None
+    parent_workflow_id: int | None = None
+    tags: dict[str, str] = {}
     progress: Any = None
     payload: Any = None
     result: Any = None
 
 
-VALUES = ("progress", "payload", "result")
+VALUES = ("tags", "progress", "payload", "result")
 COLUMNS = ", ".join(name for name in JobStatus.__struct_fields__ if name not in VALUES)
-LIST_STATUSES = f"SELECT {COLUMNS}, progress::text FROM queuety.job_status"
-READ_STATUS = (
-    f"SELECT {COLUMNS}, progress::text, payload::text, result::text FROM queuety.job_status WHERE id = $1"
-)
+LIST_STATUSES = f"SELECT {COLUMNS}, tags::text, progress::text FROM queuety.job_status"
+READ_STATUS = f"""
+SELECT {COLUMNS}, tags::text, progress::text, payload::text, result::text
+FROM queuety.job_status WHERE id = $1
+"""
 
 
 def job_status(row: Any) -> JobStatus:
-    fields: dict[str, Any] = dict(row, status=JobState(row["status"]))
+    fields: dict[str, Any] = dict(row, status=JobState(row["status"]), tags=row["tags"] or "{}")
     for name in VALUES:
         if fields.get(name) is not None:
             try:

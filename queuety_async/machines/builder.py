@@ -21,9 +21,14 @@ from queuety_async.workflows.storage.dispatch import dispatch_run
 class Machine(Blueprint):
     """A state machine's definition. `on`, `after` and `action` apply to the state last declared."""
 
-    async def dispatch(self, state: object = None, *, connection: AnyConnection = None) -> MachineHandle:
-        """Start a machine in its first state, with `state` as its data."""
-        run = await dispatch_run(self._registry, self._call(state, connection))
+    async def dispatch(
+        self, state: object = None, *, connection: AnyConnection = None, detached: bool = False
+    ) -> MachineHandle:
+        """Start a machine in its first state, with `state` as its data.
+
+        If a handler starts it, it joins that handler's tree, unless it is `detached`.
+        """
+        run = await dispatch_run(self._registry, self._call(state, connection, detached))
         return MachineHandle(self._registry, run.id, created=run.is_new)
 
     def state(

@@ -1,13 +1,13 @@
 """When a schedule ticks."""
 
 from datetime import UTC, datetime, timedelta
-from functools import cache
-from zoneinfo import ZoneInfo, available_timezones
+from zoneinfo import ZoneInfo
 
 import msgspec
 from cronsim import CronSim, CronSimError
 
 from queuety_async.errors import InvalidDefinition
+from queuety_async.values.time_zones import checked_zone
 from queuety_async.values.units import Duration, seconds
 
 
@@ -43,11 +43,7 @@ class Timing(msgspec.Struct, frozen=True, omit_defaults=True):
 def checked_timing(name: str, every: Duration | None, cron: str | None, timezone: str) -> Timing:
     if (every is None) == (cron is None):
         raise InvalidDefinition(f"The schedule {name!r} needs either every= or cron=.")
-    zone = _zone_named(str(timezone).strip().lower())
-    if zone is None:
-        raise InvalidDefinition(
-            f"The schedule {name!r} has the unknown time zone {timezone!r}. Use a name such as Europe/Warsaw."
-        )
+    zone = checked_zone(timezone, f"The schedule {name!r}")
     if every is not None:
         return Timing(every=max(seconds(every, f"every of the schedule {name!r}"), 0.001))
     fields = str(cron).upper().split()
@@ -61,10 +57,3 @@ def checked_timing(name: str, every: Duration | None, cron: str | None, timezone
             f"The schedule {name!r} has a wrong cron {cron!r}: {str(error) or 'it never ticks'}."
         ) from None
     return timing
-
-
-@cache
-def _zone_named(lowercase: str) -> str | None:
-    if lowercase == "utc":
-        return "UTC"
-    return next((zone for zone in available_timezones() if zone.lower() == lowercase), None)

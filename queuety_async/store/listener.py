@@ -14,7 +14,7 @@ from queuety_async.store.sql_source import in_schema
 
 log = logging.getLogger("queuety")
 
-Channel = Literal["work", "done"]
+Channel = Literal["work", "done", "spend"]
 Subscriber = Callable[[str | None], None]
 """Gets a notification's payload, or `None` when listening has just begun and some may have been missed."""
 

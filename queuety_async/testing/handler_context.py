@@ -1,11 +1,11 @@
 """A context for calling a handler directly, with no database."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ParamSpec
 
-from queuety_async.context import AttachmentKind, Context, running
+from queuety_async.context import AttachmentKind, Context, Labels, Settle, running
 from queuety_async.errors import BudgetExceeded, InvalidTransition
 from queuety_async.values import codec
 
@@ -25,23 +25,33 @@ class FakeContext(Context):
     error: str | None = None
     resources: Any = None
     trace: str | None = None
+    # A default value would hide the property that `Context` has of each name. A factory doesn't.
+    account: str | None = field(default_factory=lambda: None)
+    tags: dict[str, str] = field(default_factory=dict)
     max_spend: int | None = None
     connection: Any = None
     """What `transaction()` returns."""
     charges: list[int] = field(default_factory=list)
+    labels: list[dict[str, str]] = field(default_factory=list)
+    """Those of each charge."""
     emitted: list[Any] = field(default_factory=list)
     checkpoints: dict[str, Any] = field(default_factory=dict)
     artifacts: dict[str, Any] = field(default_factory=dict)
     last_progress: Any = None
 
-    async def _charge(self, amount: int) -> Callable[[int], Awaitable[None]]:
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(f"_{name}" if name in ("account", "tags") else name, value)
+
+    async def _charge(self, amount: int, labels: Labels) -> Settle:
         needed, position = sum(self.charges) + amount, len(self.charges)
         if self.max_spend is not None and needed > self.max_spend:
             raise BudgetExceeded("max_spend", self.max_spend, needed, f"for a charge of {amount}")
         self.charges.append(amount)
+        self.labels.append(labels or {})
 
-        async def settle(actual: int) -> None:
+        async def settle(actual: int, more_labels: Labels) -> None:
             self.charges[position] = actual
+            self.labels[position] |= more_labels or {}
 
         return settle
 

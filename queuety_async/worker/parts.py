@@ -3,6 +3,7 @@
 from queuety_async.memory.headroom import Headroom
 from queuety_async.schedules.schedule import Schedules
 from queuety_async.store.connections import DedicatedConnection
+from queuety_async.values.retention import Retention
 from queuety_async.worker.alarm import Alarm
 from queuety_async.worker.claiming.claimer import Claimer
 from queuety_async.worker.claiming.sharing import Sharing
@@ -24,7 +25,7 @@ from queuety_async.worker.watchdog import Watchdog
 
 class Parts:
     def __init__(
-        self, services: Services, schedules: Schedules, settings: WorkerSettings, retention: float | None
+        self, services: Services, schedules: Schedules, settings: WorkerSettings, retention: Retention
     ) -> None:
         session = services.session
         self.connection = connection = DedicatedConnection(session.address)

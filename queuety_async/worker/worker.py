@@ -10,12 +10,13 @@ from typing import Self
 
 import anyio
 
-from queuety_async.context import running
+from queuety_async.context import acting, running
 from queuety_async.errors import InvalidTransition
 from queuety_async.jobs.handler import Registry
 from queuety_async.schedules.schedule import Schedules
 from queuety_async.store.database import close_pool, open_pool
 from queuety_async.store.listener import Listener
+from queuety_async.values.retention import Retention
 from queuety_async.values.units import Duration, seconds
 from queuety_async.worker.alarm import Alarm
 from queuety_async.worker.parts import Parts
@@ -36,7 +37,7 @@ class Worker:
         registry: Registry,
         schedules: Schedules,
         settings: WorkerSettings,
-        retention: float | None,
+        retention: Retention,
     ) -> None:
         self.settings = settings
         self.owns_process = False
@@ -135,9 +136,10 @@ class Worker:
             self._exits = exits.pop_all()
         parts.status.is_draining = self._is_stopping
         parts.claimer.drains_when_out_of_memory = self.is_replaceable
-        # A worker that a handler starts is not a part of that handler's job.
+        # A worker that a handler starts is no part of that handler's job, and no worker acts for an account.
         context = contextvars.copy_context()
         context.run(running.set, None)
+        context.run(acting.set, None)
         # The task group lives in a task of its own. The caller's task may be cancelled at any moment, and
         # the worker must then still release its jobs.
         self._parts = parts

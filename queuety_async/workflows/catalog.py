@@ -10,9 +10,9 @@ from queuety_async.jobs.options import one_of
 from queuety_async.store.database import AnyConnection
 from queuety_async.store.paging import checked_id, fetch_page
 from queuety_async.values import codec
+from queuety_async.values.tags import checked_tags
 from queuety_async.values.text import checked_name
 from queuety_async.values.units import Duration, seconds
-from queuety_async.workflows.building.blueprint import checked_tags
 from queuety_async.workflows.handle import RunHandle
 from queuety_async.workflows.status import RunStatus
 from queuety_async.workflows.storage.dispatch import RunCall, dispatch_runs
@@ -75,6 +75,7 @@ class Runs(Generic[H, S]):
         status: str | None = None,
         name: str | None = None,
         tags: Mapping[str, str] | None = None,
+        account: str | None = None,
         parent_id: int | None = None,
         before: int | None = None,
         limit: int = 100,
@@ -85,6 +86,7 @@ class Runs(Generic[H, S]):
             "status = {}": None if status is None else one_of(status, "status", statuses),
             "name = {}": None if name is None else checked_name(name, "name"),
             "tags @> {}::text::jsonb": codec.dump(checked_tags(tags)) if tags else None,
+            "account = {}": None if account is None else checked_name(account, "account"),
             "parent_id = {}": None if parent_id is None else checked_id(parent_id, "run"),
         }
         select = self._status.select(self._handle.view, with_state=False)

@@ -13,6 +13,7 @@ from queuety_async.errors import (
 )
 from queuety_async.jobs import streams
 from queuety_async.jobs.handler import Registry
+from queuety_async.spend.owner import checked_detached
 from queuety_async.store.connections import Queries
 from queuety_async.store.database import AnyConnection, Session
 from queuety_async.store.waiters import Endings
@@ -35,6 +36,8 @@ DELETE = """
 SELECT CASE WHEN finished_at IS NULL THEN 'it has not ended; cancel it first'
     WHEN EXISTS (SELECT FROM queuety.waits WHERE run_id = $1) THEN 'another run is waiting for it'
     WHEN EXISTS (SELECT FROM queuety.jobs WHERE run_id = $1) THEN 'one of its handlers is still stopping'
+    WHEN EXISTS (SELECT FROM queuety.jobs WHERE parent_run_id = $1)
+        THEN 'a job that it dispatched is unfinished; cancel its descendants first'
     WHEN EXISTS (SELECT FROM queuety.runs WHERE id = r.parent_id) AND EXISTS (
         WITH RECURSIVE below AS (
             SELECT r.id, r.finished_at
@@ -230,10 +233,14 @@ class WorkflowHandle(RunHandle[WorkflowStatus]):
         """Restart a failed run at its failed step. Branches that succeeded are not run again."""
         await self._move(events.Retry())
 
-    async def fork(self, at: int | None = None) -> "WorkflowHandle":
-        """Start a new run from a transition, by default the last, with the counters as they were."""
+    async def fork(self, at: int | None = None, *, detached: bool = False) -> "WorkflowHandle":
+        """Start a new run from a transition, by default the last, with the counters as they were.
+
+        Its `spend` starts at 0, but what this run had spent by then counts against its limits.
+        """
         async with self._snapshot() as connection:
             number = (await self._status(connection)).budget.transitions if at is None else at
             call = await history.fork_at(connection, self.id, number)
+        call.is_detached = checked_detached(detached)
         fork = await dispatch_run(self._registry, call)
         return WorkflowHandle(self._registry, fork.id, created=True)

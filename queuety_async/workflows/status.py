@@ -54,6 +54,7 @@ class RunStatus(msgspec.Struct, frozen=True):
     idempotency_key: str | None
     parent_id: int | None
     root_id: int
+    account: str | None
     tags: dict[str, str]
     created_at: datetime
     updated_at: datetime

@@ -19,8 +19,8 @@ BEGIN
         'handler', name, 'backoff', (v_handler.options -> 'backoff')::text,
         'priority', queuety.priority_rank(v_handler.options ->> 'priority'));
     IF v_handler.is_templated THEN
-        -- It shows no group and no units until they are known.
-        v_spec := v_spec - 'concurrency_group' || '{"is_unfilled": true, "cost_units": 0, "rate_units": 0}';
+        -- It shows no group, no account and no units until they are known.
+        v_spec := v_spec - 'concurrency_group' - 'account' || '{"is_unfilled": true, "cost_units": 0, "rate_units": 0}';
     ELSE
         v_spec := jsonb_build_object('rate_units', v_spec -> 'cost_units') || v_spec;
         IF v_spec -> 'uses' <> '[]' THEN

@@ -3,7 +3,7 @@ SELECT id, name, status, error, current_step_name AS current_state, definition_v
     idempotency_key, parent_id, root_id, tags, created_at, updated_at, finished_at, wake_at,
     transitions, cost_units, spend, started_workflows, public_state_bytes, tree_cost_units, tree_spend, tree_workflows,
     max_transitions, max_cost_units, max_for_each_items, max_state_bytes, max_started_workflows, max_spend,
-    max_tree_cost_units, max_tree_spend, max_tree_workflows, state
+    max_tree_cost_units, max_tree_spend, max_tree_workflows, state, account
 FROM queuety.run_status WHERE is_machine;
 
 COMMENT ON VIEW queuety.machine_status IS 'One row for each machine. Its other columns are as in workflow_status.';

@@ -4,7 +4,7 @@ SELECT id, name, status, error, current_step, current_step_name, definition_vers
     parts_total, parts_succeeded, parts_failed,
     transitions, cost_units, spend, started_workflows, public_state_bytes, tree_cost_units, tree_spend, tree_workflows,
     max_transitions, max_cost_units, max_for_each_items, max_state_bytes, max_started_workflows, max_spend,
-    max_tree_cost_units, max_tree_spend, max_tree_workflows, state
+    max_tree_cost_units, max_tree_spend, max_tree_workflows, state, account
 FROM queuety.run_status WHERE NOT is_machine;
 
 COMMENT ON VIEW queuety.workflow_status IS 'One row for each workflow run.';
@@ -23,7 +23,7 @@ COMMENT ON COLUMN queuety.workflow_status.finished_at IS 'When it ended.';
 COMMENT ON COLUMN queuety.workflow_status.wake_at IS 'When its delay or timeout ends.';
 COMMENT ON COLUMN queuety.workflow_status.transitions IS 'The transitions that it has made.';
 COMMENT ON COLUMN queuety.workflow_status.cost_units IS 'The cost of the work that it has completed.';
-COMMENT ON COLUMN queuety.workflow_status.spend IS 'The sum of its own charges, without those of its descendants.';
+COMMENT ON COLUMN queuety.workflow_status.spend IS 'The sum of its own charges and its plain jobs'', without those of the runs below it. A fork starts at 0.';
 COMMENT ON COLUMN queuety.workflow_status.started_workflows IS 'The children that start_workflows and start_agents have made.';
 COMMENT ON COLUMN queuety.workflow_status.public_state_bytes IS 'The size of its state as compact JSON.';
 COMMENT ON COLUMN queuety.workflow_status.tree_cost_units IS 'The cost of the nearest limited tree that it counts against; NULL if there is none.';
@@ -46,3 +46,4 @@ COMMENT ON COLUMN queuety.workflow_status.deadline_at IS 'When must_complete_wit
 COMMENT ON COLUMN queuety.workflow_status.parts_total IS 'The branches or runs that its step waits for.';
 COMMENT ON COLUMN queuety.workflow_status.parts_succeeded IS 'How many of those have succeeded.';
 COMMENT ON COLUMN queuety.workflow_status.parts_failed IS 'How many of those have failed.';
+COMMENT ON COLUMN queuety.workflow_status.account IS 'The account that its charges count against.';

@@ -183,7 +183,8 @@ async def test_a_chunk_never_overtakes_an_earlier_one_that_has_not_committed(app
 
     run = await app.workflow("flow").then(talk).dispatch()
     slow_emit = """
-        SELECT queuety.emit_chunks(ARRAY[id], ARRAY[claim], ARRAY['"earlier"'])
+        SELECT queuety.emit_chunks(jsonb_build_array(jsonb_build_object(
+            'job_id', id, 'claim', claim, 'number', 0, 'data', ARRAY['"earlier"'])))
         FROM jobs WHERE status = 'processing'
     """
     async with app.worker():

@@ -55,7 +55,7 @@ async def test_purge_removes_one_status_past_an_age(app, env, note, doomed):
     assert await ids(app) == [pending.id]
 
 
-async def test_purge_removes_all_that_a_job_stored(app, conn):
+async def test_purge_removes_all_that_a_job_stored_but_its_charges(app, conn):
     @app.job
     async def busy():
         context = current()
@@ -64,14 +64,13 @@ async def test_purge_removes_all_that_a_job_stored(app, conn):
         await context.checkpoint("ask", lambda: 1)
         await context.charge(1)
 
-    stored = (
-        "SELECT (SELECT count(*) FROM chunks) + (SELECT count(*) FROM attachments) + count(*) FROM charges"
-    )
+    stored = "SELECT (SELECT count(*) FROM chunks) + count(*) FROM attachments"
     await busy.dispatch()
     await app.worker().flush()
-    assert await conn.fetchval(stored) == 4
+    assert await conn.fetchval(stored) == 3
     await app.jobs.purge()
     assert await conn.fetchval(stored) == 0
+    assert await conn.fetchval("SELECT sum(amount) FROM spend_ledger") == 1
 
 
 async def test_retention_removes_completed_jobs_after_seven_days_and_keeps_the_rest(app, env, note, doomed):

@@ -21,6 +21,8 @@ VIEWS = [
     "machine_status",
     "handler_stats",
     "worker_status",
+    "spend_ledger",
+    "account_status",
 ]
 COLUMNS = """
 SELECT attname, replace(format_type(atttypid, NULL), 'timestamp with time zone', 'timestamptz'),
@@ -55,9 +57,10 @@ async def test_the_reference_page_is_the_comments_on_every_column(conn):
     assert PAGE.read_text() == page
 
 
-async def test_a_role_that_can_only_read_the_views_can_use_all_nine(app, env, conn):
+async def test_a_role_that_can_only_read_the_views_can_use_them_all(app, env, conn):
     await conn.execute("INSERT INTO handler_minutes VALUES (now(), 'earlier', 1, 0, 1, 1, 1)")
     role = f"reporting_{secrets.token_hex(4)}"
+    await app.accounts.credit("acme", 1)
     async with busy(app):
         await conn.execute("BEGIN")
         await conn.execute(example(env, "CREATE ROLE").replace("reporting", role))
@@ -76,17 +79,29 @@ async def test_a_role_that_can_only_read_the_views_can_use_all_nine(app, env, co
         await conn.execute("ROLLBACK")
 
 
-async def test_a_tenants_spend_counts_its_runs_and_their_children_once(app, env, conn):
+async def test_an_invoice_counts_runs_children_jobs_and_forks_once(app, env, conn):
+    @app.job
+    async def later():
+        await current().charge(1, labels={"model": "small"})
+
     @app.step
     async def ask(state):
-        await current().charge(10)
+        await current().charge(10, labels={"model": "large"})
+        await later.dispatch()
 
     parent = app.workflow("parent").then(ask).run_workflow(app.workflow("child").then(ask))
-    for tenant in ("acme", "acme", "globex"):
-        await parent.tags(tenant=tenant).dispatch({})
+    runs = [await parent.account(account).dispatch({}) for account in ("acme", "globex")]
     await app.worker().flush()
-    rows = await conn.fetch(example(env, "SELECT tags"))
-    assert {row["tenant"]: row["spend"] for row in rows} == {"acme": 40, "globex": 20}
+    await runs[0].fork(at=1)
+    await app.worker().flush()
+    await app.workflows.purge()
+    rows = await conn.fetch(example(env, "SELECT account"))
+    assert {(row["account"], row["model"]): row["spend"] for row in rows} == {
+        ("acme", "large"): 30,
+        ("acme", "small"): 3,
+        ("globex", "large"): 20,
+        ("globex", "small"): 2,
+    }
 
 
 async def test_the_example_of_a_dispatch_from_sql_runs_its_job(app, env, conn):

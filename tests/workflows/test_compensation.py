@@ -170,12 +170,13 @@ async def test_a_fan_out_is_undone_once_as_a_whole(app, step, calls):
     assert calls == ["unbook"]
 
 
-async def test_compensations_are_exempt_from_the_limits_and_the_deadline(app, env, step):
+async def test_compensations_run_past_the_limits_and_the_deadline(app, env, step):
     @app.step(cost_units=9)
     async def refund(state):
         await current().charge(50)
 
     flow = app.workflow("order").max_cost_units(1).max_transitions(1).max_spend(1).max_tree_cost_units(1)
+    flow = flow.cleanup_spend(99)
     flow = flow.must_complete_within(60).then(step("charge"), compensate=refund).wait_for_signal("go")
     run = await flow.on_failure(refund).dispatch()
     await app.worker().flush()

@@ -91,7 +91,7 @@ async def test_a_fork_goes_on_from_a_transition_with_the_counters_as_they_were(a
     fork = await run.fork(at=2)
     status = await fork.status()
     assert (fork.created, status.state, status.current_step_name) == (True, {"n": 2}, "count_3")
-    assert (status.budget.transitions, status.budget.cost_units, status.budget.spend) == (2, 4, 20)
+    assert (status.budget.transitions, status.budget.cost_units, status.budget.spend) == (2, 4, 0)
     assert (status.definition_hash, status.tags) == (flow.definition_hash, {"tenant": "acme"})
     assert status.idempotency_key is None
     assert await app.worker().flush() == 1
@@ -118,7 +118,7 @@ async def test_a_fork_can_be_forked(app, count, at, n):
 
     status = await (await fork.fork(at)).status()
     assert (status.state, status.current_step) == ({"n": n}, n)
-    assert (status.budget.transitions, status.budget.spend) == (n, n * 10)
+    assert (status.budget.transitions, status.budget.spend) == (n, 0)
 
 
 async def test_a_fork_keeps_the_count_of_a_loop(app, count):

@@ -12,7 +12,7 @@ from tests.support.waiting import eventually
 WEEK = timedelta(days=7, minutes=1)
 TABLES = (
     "runs", "history", "signals", "inbox", "waits", "trees", "meters",
-    "jobs", "finished_jobs", "charges", "attachments", "chunks",
+    "jobs", "finished_jobs", "attachments", "chunks",
 )  # fmt: skip
 
 

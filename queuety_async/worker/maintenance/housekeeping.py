@@ -1,7 +1,7 @@
 """The maintenance that is too slow for an exchange, or needs Python: schedules, templates and retention."""
 
 from collections.abc import Awaitable, Callable
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from functools import partial
 
 import anyio
@@ -10,6 +10,7 @@ from anyio.abc import TaskGroup
 from queuety_async.errors import DatabaseUnavailable, QueuetyError
 from queuety_async.schedules.schedule import Schedules
 from queuety_async.store.connections import SchemaConnection
+from queuety_async.values.retention import Retention
 from queuety_async.values.text import described
 from queuety_async.worker.health import Health
 from queuety_async.worker.maintenance.templates import fill_templates
@@ -19,6 +20,7 @@ from queuety_async.worker.running.transaction import LIMIT_IDLING
 PURGE_EVERY = 60.0
 RETRY_AFTER = 1.0
 PURGE = "SELECT at, id FROM queuety.purge_expired($1, $2, $3)"
+PURGE_LEDGER = "SELECT queuety.purge_ledger($1)"
 RELEASE_OWNERLESS = "SELECT queuety.release_ownerless_jobs()"
 
 Work = Callable[[], Awaitable[None]]
@@ -31,7 +33,7 @@ class Housekeeping:
         self,
         services: Services,
         schedules: Schedules,
-        retention: float | None,
+        retention: Retention,
         health: Health,
         on_task_end: Callable[[], None],
     ) -> None:
@@ -39,7 +41,7 @@ class Housekeeping:
         """How many tasks have succeeded. Each may have added jobs."""
         self._services = services
         self._schedules = schedules
-        self._retention = None if retention is None else timedelta(seconds=retention)
+        self._retention = retention
         self._health = health
         self._on_task_end = on_task_end
         self._purged_at = 0.0
@@ -117,4 +119,7 @@ class Housekeeping:
         await self._services.fetch(RELEASE_OWNERLESS)
         after, after_id = datetime.min.replace(tzinfo=UTC), 0
         while after_id is not None:
-            [(after, after_id)] = await self._services.fetch(PURGE, self._retention, after, after_id)
+            [(after, after_id)] = await self._services.fetch(PURGE, self._retention.work, after, after_id)
+        has_more = True
+        while has_more:
+            [(has_more,)] = await self._services.fetch(PURGE_LEDGER, self._retention.ledger)

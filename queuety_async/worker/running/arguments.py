@@ -8,10 +8,12 @@ import msgspec
 
 from queuety_async.errors import Abort, DatabaseUnavailable, InvalidDefinition, InvalidPayload, RetryLater
 from queuety_async.machines.state import Event
+from queuety_async.spend.charges import job_was_lost
 from queuety_async.values import codec
 from queuety_async.worker.running.attempt import Attempt, ClaimedStep
-from queuety_async.worker.running.context import JobContext, job_was_lost
+from queuety_async.worker.running.context import JobContext
 from queuety_async.worker.running.services import Services
+from queuety_async.worker.running.tree_costs import count_in_trees
 from queuety_async.workflows.building.step_handler import SECOND_PARAMETER, AnyStep, StepHandler
 
 READ_PAYLOAD = "SELECT queuety.read_payload($1)"
@@ -22,6 +24,8 @@ async def bind_arguments(attempt: Attempt, context: JobContext, services: Servic
     """The handler's function with its arguments. What doesn't fit raises `Abort`: no retry would help."""
     job, handler = attempt.job, attempt.handler
     try:
+        if job.owner is not None and job.owner["must_count"]:
+            await count_in_trees(services.session, job.id)
         payload = job.payload or await _load(services, READ_PAYLOAD, job.id, attempt)
         if attempt.step is not None:
             return partial(
@@ -63,6 +67,7 @@ async def _state_of_branch(
         raise RetryLater(0.1)  # The run has moved on, and so has cancelled this job.
     assert fan_out.state is not None and fan_out.text is not None
     context.trace = fan_out.trace
+    context.inherit(fan_out.account, fan_out.tags)
     return fan_out.state.for_branch(handler) if role == "branch" else handler.read_state(fan_out.text)
 
 

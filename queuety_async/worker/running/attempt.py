@@ -1,6 +1,9 @@
 """A claimed job, and what has become of this attempt at it."""
 
 import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -48,6 +51,8 @@ class ClaimedJob(msgspec.Struct, gc=False):
     has_group: bool
     is_suspect: bool
     trace: str | None
+    owner: Any
+    """A `queuety.job_owner`, or `None` if the job has no account, no tags and no parent run."""
     step: Any
     """A row that `ClaimedStep` reads, or `None` in a plain job."""
 
@@ -90,6 +95,12 @@ class Attempt:
     """The outcome as its run gets it, if the run must move with it."""
     is_settled = False
     """Whether the handler's own transaction has stored the completion."""
+    pauses = 0
+    """How many of the handler's tasks are in a wait that doesn't count against its timeout."""
+    _paused_at = 0.0
+    _paused_seconds = 0.0
+    _paused_database_seconds = 0.0
+    _has_paused_lately = False
 
     def __init__(self, job: ClaimedJob, claim: Claim, handler: Handler, profile: Profile) -> None:
         self.job = job
@@ -99,7 +110,28 @@ class Attempt:
 
     @property
     def deadline(self) -> float:
-        return self.claim.started_at + self.job.timeout
+        return self.claim.started_at + self.job.timeout + self._paused_seconds
+
+    @contextmanager
+    def timeout_paused(self) -> Iterator[None]:
+        """The handler's timeout stands still for as long as any of its tasks is in such a block."""
+        if not self.pauses:
+            self._paused_at = time.monotonic()
+        self.pauses += 1
+        try:
+            yield
+        finally:
+            self.pauses -= 1
+            self._has_paused_lately = True
+            if not self.pauses:
+                self._paused_seconds += time.monotonic() - self._paused_at
+
+    def is_overdue(self, database_time: float, last_database_time: float) -> bool:
+        """By the database's clock. The time between two of its readings doesn't count if it holds a pause."""
+        if self.pauses or self._has_paused_lately:
+            self._has_paused_lately = False
+            self._paused_database_seconds += database_time - max(last_database_time, self.claim.database_time)
+        return database_time - self.claim.database_time - self._paused_database_seconds > self.job.timeout
 
     @property
     def log_fields(self) -> dict[str, object]:

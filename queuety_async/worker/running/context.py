@@ -1,27 +1,18 @@
 """What `current()` gives the handler of a claimed job."""
 
-import asyncio
-from collections.abc import Awaitable, Callable
 from typing import Any
 
-from queuety_async.context import AttachmentKind, Context
-from queuety_async.errors import BudgetExceeded, InvalidTransition
+from queuety_async.context import AttachmentKind, Context, Labels, ParentRun, Settle
+from queuety_async.errors import InvalidTransition
+from queuety_async.spend.charges import Charges, job_was_lost
 from queuety_async.values import codec
 from queuety_async.worker.running.attempt import Attempt
 from queuety_async.worker.running.services import Services
 from queuety_async.worker.running.transaction import HandlerTransaction
-
-CHARGE = "SELECT id, refusal FROM queuety.charge($1, $2, $3, $4, $5)"
-SETTLE = "SELECT queuety.settle_charge($1, $2, $3)"
-ATTACH = """
-INSERT INTO queuety.attachments SELECT $3, $4, $5, $6 WHERE queuety.holds_claim($1, $2)
-ON CONFLICT (owner_id, kind, name) DO UPDATE SET value = excluded.value RETURNING true
-"""
-FETCH = "SELECT queuety.read_attachment($1, $2, $3)"
-
-
-def job_was_lost(job_id: int) -> InvalidTransition:
-    return InvalidTransition(f"Job {job_id} was cancelled or taken back, so it can store nothing more.")
+from queuety_async.writes.attachments import read_attachment, store_attachment
+from queuety_async.writes.batch import Attachment, ChargeRequest
+from queuety_async.writes.emitter import Emitter
+from queuety_async.writes.writer import Writer
 
 
 class JobContext(Context):
@@ -30,12 +21,24 @@ class JobContext(Context):
     step_name = None
     index = None
     error = None
+    has_writes = False
+    """Whether `finish_writes` has anything to do."""
+    _run_id: int | None = None
+    """The run that it belongs to: its own, or for a plain job the one that dispatched it."""
+    _is_cleanup = False
+    _charges: Charges | None = None
+    _emitter: Emitter | None = None
 
     def __init__(self, attempt: Attempt, services: Services) -> None:
         job = attempt.job
         self.job_id, self.name, self.attempt, self.trace = job.id, job.handler, job.attempt, job.trace
+        if (owner := job.owner) is not None:
+            self._account, self._run_id = owner["account"], owner["parent_run_id"]
+            self._tags = owner["tags"] and codec.decode(owner["tags"])
+            self._is_cleanup = bool(owner["is_cleanup"])
         if (step := attempt.step) is not None:
             self.workflow_id, self.step_name, self.index = step.run_id, step.step_name, step.index
+            self._run_id, self._is_cleanup = step.run_id, step.role == "undo"
         self._attempt = attempt
         self._services = services
 
@@ -43,30 +46,48 @@ class JobContext(Context):
     def resources(self) -> Any:
         return self._services.session.resources
 
-    def _parent_in(self, db: object) -> int | None:
-        if self.workflow_id is None or db is not self._services.registry.db:
-            return None
-        if self._attempt.stop_reason is not None:
-            raise job_was_lost(self.job_id)
-        return self.workflow_id
+    @property
+    def charges(self) -> Charges:
+        if self._charges is None:
+            attempt, self.has_writes = self._attempt, True
+            self._charges = Charges(self._services.session, attempt.job.timeout, attempt.timeout_paused)
+        return self._charges
 
-    async def _charge(self, amount: int) -> Callable[[int], Awaitable[None]]:
-        services, run_id, step = self._services, self.workflow_id, self._attempt.step
-        is_checked = step is None or step.role != "undo"
-        [(charge_id, refusal)] = await services.fetch(
-            CHARGE, self.job_id, self._attempt.claim.token, run_id, amount, is_checked
+    def charge_request(self, amount: int, labels: Labels) -> ChargeRequest:
+        """A charge of this job, and so of its run, its trees and its account."""
+        return ChargeRequest(
+            amount,
+            job_id=self.job_id,
+            claim=self._attempt.claim.token,
+            run_id=self._run_id,
+            account=self.account,
+            tags=self.tags or None,
+            labels=labels,
+            is_cleanup=self._is_cleanup,
         )
-        if refusal is not None:
-            budget, limit, needed = codec.decode(refusal)
-            raise BudgetExceeded(budget, limit, needed, f"for a charge of {amount}")
-        if charge_id is None:
-            raise job_was_lost(self.job_id)
 
-        async def settle(actual: int) -> None:
-            # The money is spent, so a cancellation must not keep it from being counted.
-            await asyncio.shield(services.fetch(SETTLE, charge_id, run_id, actual))
+    def inherit(self, account: str | None, tags: dict[str, str] | None) -> None:
+        """Give a branch its run's account, unless it has its own, and its run's tags."""
+        self._account, self._tags = self._account or account, tags
 
-        return settle
+    async def finish_writes(self) -> None:
+        """Close the open charges, and wait until the settles and chunks are stored, even in an outage."""
+        with self._attempt.timeout_paused():
+            if self._charges is not None:
+                await self._charges.close()
+            if self._emitter is not None:
+                await self._emitter.flush()
+
+    def _parent_in(self, db: object) -> ParentRun | None:
+        if self._run_id is None or db is not self._services.registry.db:
+            return None
+        attempt = self._attempt
+        return ParentRun(
+            self._run_id, attempt.step is not None, self._is_cleanup, attempt.stop_reason is not None
+        )
+
+    async def _charge(self, amount: int, labels: Labels) -> Settle:
+        return (await self.charges.make(self.charge_request(amount, labels))).settle_and_wait
 
     async def _begin(self, session: Any) -> Any:
         attempt = self._attempt
@@ -77,17 +98,23 @@ class JobContext(Context):
         return await attempt.transaction.begin(self._services.session, attempt.claim.worker_id)
 
     async def _emit(self, data: str) -> None:
-        if not await self._services.emit(self.job_id, self._attempt.claim.token, data):
+        if self._emitter is None:
+            writer, self.has_writes = self._services.session.part(Writer), True
+            self._emitter = Emitter(writer, self.job_id, self._attempt.claim.token)
+        await self._emitter.emit(data)
+        # A handler that was told to stop may have lost its job, and learns that at once.
+        if self._attempt.stop_reason is not None:
+            await self._emitter.flush()
+        if self._emitter.is_refused:
             raise job_was_lost(self.job_id)
 
     async def _attach(self, kind: AttachmentKind, name: str, value: str) -> None:
-        claim = self._attempt.claim.token
-        if not await self._services.fetch(ATTACH, self.job_id, claim, *self._owner(kind), name, value):
+        attachment = Attachment(*self._owner(kind), name, value, self.job_id, self._attempt.claim.token)
+        if not await store_attachment(self._services.session, attachment):
             raise job_was_lost(self.job_id)
 
     async def _fetch(self, kind: AttachmentKind, name: str) -> str | None:
-        rows = await self._services.fetch(FETCH, *self._owner(kind), name)
-        return rows[0][0] if rows else None
+        return await read_attachment(self._services.session, Attachment(*self._owner(kind), name))
 
     def _owner(self, kind: AttachmentKind) -> tuple[int, str]:
         if kind != "artifact":

@@ -10,10 +10,11 @@ import anyio
 from queuety_async.context import running
 from queuety_async.errors import Abort, InvalidPayload
 from queuety_async.jobs.outcome import Outcome
+from queuety_async.spend.charges import job_was_lost
 from queuety_async.worker.running import failures
 from queuety_async.worker.running.arguments import bind_arguments
 from queuety_async.worker.running.attempt import Attempt
-from queuety_async.worker.running.context import JobContext, job_was_lost
+from queuety_async.worker.running.context import JobContext
 from queuety_async.worker.running.services import Services
 from queuety_async.worker.running.transaction import HandlerTransaction
 from queuety_async.workflows.building.step_handler import StepHandler
@@ -52,6 +53,8 @@ class Executor:
                 value = await (call() if is_direct else self._call_through(attempt, context, call, 0))
             finally:
                 attempt.is_interruptible = False
+                if context.has_writes:
+                    await context.finish_writes()
             if attempt.stop_reason == "timeout":
                 raise TimeoutError
             _record_success(attempt, value)

@@ -19,7 +19,7 @@ from queuety_async.worker.running.attempt import Attempt
 from queuety_async.worker.running.failure_log import log_outcome
 from queuety_async.workflows.engine.run import ExceededLimit
 
-RUN_LIMITS = ("max_spend", "max_tree_spend", "max_tree_workflows")
+RUN_LIMITS = ("max_spend", "max_tree_spend", "max_tree_workflows", "max_tree_cost_units", "allowance")
 FREE_CONFLICTS = 10
 """There is a limit, since a handler can cause one each time, as by signalling its own run from outside."""
 

@@ -22,6 +22,8 @@ class LocalFanOut:
         self.text: str | None = None
         self.state: SharedState | None = None
         self.trace: str | None = None
+        self.account: str | None = None
+        self.tags: dict[str, str] | None = None
         self.loading = asyncio.Lock()
 
 
@@ -55,6 +57,7 @@ class LocalFanOuts:
                 run, step = move.run, move.step
                 assert run.state is not None
                 fan_out.text, fan_out.trace = run.state, run.facts.trace
+                fan_out.account, fan_out.tags = run.facts.account, run.facts.tags
                 fan_out.run = Run(run.id, run.revision, run.definition, run.progress, run.state, run.trees)
                 fan_out.state = SharedState(run.state, step.items_key if isinstance(step, ForEach) else None)
         return True

@@ -35,6 +35,7 @@ class Runner:
         self._executor = Executor(services, concurrency, self._ended)
         self._not_started: list[tuple[list[ClaimedJob], Claim]] = []
         self._next_timeout = math.inf
+        self._database_time = 0.0
         self._glance_until: float | None = None
 
     @property
@@ -82,11 +83,8 @@ class Runner:
 
     def stop_overdue(self, database_time: float) -> None:
         """Timeouts follow the database's clock too, which a test can move."""
-        overdue = {
-            attempt.job.id
-            for attempt in self.running
-            if database_time - attempt.claim.database_time > attempt.job.timeout
-        }
+        last, self._database_time = self._database_time, database_time
+        overdue = {attempt.job.id for attempt in self.running if attempt.is_overdue(database_time, last)}
         if overdue:
             self.stop("timeout", overdue)
 
@@ -96,7 +94,7 @@ class Runner:
             return
         self._next_timeout = math.inf
         for attempt in self.running:
-            if now >= attempt.deadline:
+            if now >= attempt.deadline and not attempt.pauses:
                 attempt.stop("timeout", now)
             if attempt.stop_reason is not None and now >= attempt.stopped_at + SLOW_TO_STOP:
                 log.warning(

@@ -4,12 +4,9 @@ from typing import Any
 
 from queuety_async.jobs.handler import Registry
 from queuety_async.store.address import Pool
-from queuety_async.store.batcher import Batcher
 from queuety_async.store.database import Borrowed, Session
 from queuety_async.worker.running.fan_outs import LocalFanOuts
 from queuety_async.workflows.storage.planner import Definitions
-
-EMIT = "SELECT queuety.emit_chunks($1, $2, $3)"
 
 
 class Services:
@@ -27,14 +24,3 @@ class Services:
     async def fetch(self, sql: str, *args: Any) -> list[Any]:
         async with self.borrow() as connection:
             return await connection.fetch(sql, *args)
-
-    async def emit(self, job_id: int, claim: int, data: str) -> bool:
-        return await self.session.part(_emitter).submit((job_id, claim, data), len(data))
-
-
-def _emitter(session: Session) -> Batcher[tuple[int, int, str], bool]:
-    async def send(chunks: list[tuple[int, int, str]]) -> list[bool]:
-        [(refused,)] = await session.dedicated.fetch(EMIT, *map(list, zip(*chunks, strict=True)))
-        return [job_id not in refused for job_id, _, _ in chunks]
-
-    return Batcher(session, send)

@@ -38,9 +38,14 @@ from queuety_async.workflows.storage.dispatch import Bundle, dispatch_run
 class Workflow(Blueprint):
     """A workflow's definition. A run follows the one it was dispatched with, whatever is deployed later."""
 
-    async def dispatch(self, state: object = None, *, connection: AnyConnection = None) -> WorkflowHandle:
-        """Start a run from `state`, a dict or a model."""
-        run = await dispatch_run(self._registry, self._call(state, connection))
+    async def dispatch(
+        self, state: object = None, *, connection: AnyConnection = None, detached: bool = False
+    ) -> WorkflowHandle:
+        """Start a run from `state`, a dict or a model.
+
+        If a handler starts it, it joins that handler's tree, unless it is `detached`.
+        """
+        run = await dispatch_run(self._registry, self._call(state, connection, detached))
         return WorkflowHandle(self._registry, run.id, created=run.is_new)
 
     def max_for_each_items(self, limit: int) -> Self:
@@ -290,10 +295,10 @@ class Workflow(Blueprint):
             raise InvalidDefinition(
                 f"A child of {self.name!r} must be a workflow or SELF, not {definition!r}."
             )
-        if definition._key is not None or definition._tags:
+        if definition._key is not None or definition._tags or definition._account:
             raise InvalidDefinition(
-                f"The child {definition.name!r} can't have an idempotency key or tags. "
-                "Put them on the parent, whose tags pass down."
+                f"The child {definition.name!r} can't have an idempotency key, an account or tags. "
+                "Put them on the parent, whose account and tags pass down."
             )
         return definition.name, definition.definition_hash, (definition._draft.bundle,)
 

@@ -16,16 +16,15 @@ from weakref import WeakKeyDictionary
 import asyncpg
 import msgspec
 
-from queuety_async.context import Context, running
+from queuety_async.context import Context, ParentRun, running
 from queuety_async.errors import BudgetExceeded, DatabaseUnavailable, InvalidTransition
+from queuety_async.spend.charges import run_was_deleted
 from queuety_async.store.connections import DedicatedConnection, Queries, SchemaConnection
 from queuety_async.store.database import AnyConnection, Session
-from queuety_async.values import codec
 from queuety_async.workflows.engine.run import read_progress
 
 READ_PARENT = """
-SELECT coalesce(root_id, id) AS root_id, trees, tags::text, definition, progress FROM queuety.runs
-WHERE id = $1 AND status NOT IN ('failed', 'cancelled')
+SELECT coalesce(root_id, id) AS root_id, trees, status, definition, progress FROM queuety.runs WHERE id = $1
 """
 FIND_KEYS = "SELECT count(*) FROM queuety.workflow_dispatch_keys WHERE idempotency_key = ANY ($1::text[])"
 COUNT = "SELECT * FROM queuety.count_descendants($1, $2, may_wait_long => $3)"
@@ -43,12 +42,11 @@ NOTE_UNCOMMITTED = "INSERT INTO queuety.uncommitted_descendants VALUES ($1::text
 
 
 class Parent(msgspec.Struct, frozen=True):
-    """A run whose step is dispatching, with what it hands down."""
+    """The run that a dispatching handler belongs to, with what it hands down."""
 
     id: int
     root_id: int
     trees: list[int] | None
-    tags: dict[str, str]
 
 
 class DispatchedRun(msgspec.Struct, frozen=True, gc=False):
@@ -63,17 +61,25 @@ _holds: WeakKeyDictionary[Context, dict[int, str]] = WeakKeyDictionary()
 """For each running handler, by outermost tree: the transaction that holds it."""
 
 
-async def read_parent(session: Session, run_id: int, definitions: set[str]) -> Parent:
-    """The run `run_id`, if it may start runs of these definitions."""
+async def read_parent(session: Session, parent: ParentRun, definitions: set[str]) -> Parent:
+    """The run that the handler belongs to, if the handler may start runs of these definitions."""
+    run_id = parent.id
+    if parent.is_own_step and parent.is_stopping:
+        raise InvalidTransition(f"This step of run {run_id} was told to stop, so it can start no more runs.")
     for row in await session.dedicated.fetch(READ_PARENT, run_id):
+        # A plain job goes on after its run has ended, within that run's limits.
+        if parent.is_own_step and row["status"] in ("failed", "cancelled"):
+            raise InvalidTransition(
+                f"Run {run_id} has failed or was cancelled, so its steps can start no more runs."
+            )
         # Hooks are exempt from limits, so one that starts its run over would go on for ever in a full tree.
         exceeded = read_progress(row["progress"]).exceeded
         if exceeded is not None and row["trees"] and row["definition"] in definitions:
             raise BudgetExceeded(
                 exceeded.budget, exceeded.limit, exceeded.needed, f"to start run {run_id} over"
             )
-        return Parent(run_id, row["root_id"], row["trees"], codec.decode(row["tags"] or "{}"))
-    raise InvalidTransition(f"Run {run_id} has failed or was cancelled, so its steps can start no more runs.")
+        return Parent(run_id, row["root_id"], row["trees"])
+    raise run_was_deleted(run_id)
 
 
 async def note_hold(connection: SchemaConnection, trees: list[int]) -> None:
@@ -84,26 +90,34 @@ async def note_hold(connection: SchemaConnection, trees: list[int]) -> None:
 
 
 async def create_counted(
-    session: Session, trees: list[int], keys: list[str | None], given: AnyConnection, create: Create
+    session: Session, trees: list[int], keys: dict[int, str | None], given: AnyConnection, create: Create
 ) -> list[DispatchedRun]:
-    """`create` a run for each of `keys`, if the trees have room for those that are `None` or not taken."""
+    """`create` runs, if the trees have room for the new ones among those that join them.
+
+    `keys` has the position of each run that joins, and its idempotency key, if any.
+    """
     if given is None:
-        return await _count_ahead(session, trees, await _new_among(session.dedicated, keys), create)
+        return await _count_ahead(session, trees, keys, session.dedicated, create)
     async with session.borrow(given) as connection:
         if connection.connection.is_in_transaction():
             [(transaction, has_one_snapshot)] = await connection.fetch(READ_TRANSACTION)
             if has_one_snapshot or transaction == _holder(trees):
                 async with connection.transaction():
                     runs = await create()
-                    _check(await connection.fetch(COUNT, trees, sum(run.is_new for run in runs), True))
+                    _check(await connection.fetch(COUNT, trees, len(_joined(runs, keys)), True))
                 await note_hold(connection, trees)
                 return runs
-        runs = await _count_ahead(session, trees, await _new_among(connection, keys), create)
-        if (created := [run.id for run in runs if run.is_new]) and connection.connection.is_in_transaction():
+        runs = await _count_ahead(session, trees, keys, connection, create)
+        if (created := _joined(runs, keys)) and connection.connection.is_in_transaction():
             # The note is in the database, so it holds also if this process dies in the transaction.
             [(writer,)] = await connection.fetch(READ_WRITER, created[0])
             await session.dedicated.fetch(NOTE_UNCOMMITTED, writer, trees, len(created))
         return runs
+
+
+def _joined(runs: list[DispatchedRun], keys: dict[int, str | None]) -> list[int]:
+    """The ids of the new runs that have joined the trees."""
+    return [runs[position].id for position in keys if runs[position].is_new]
 
 
 async def _new_among(connection: Queries, keys: list[str | None]) -> int:
@@ -113,8 +127,9 @@ async def _new_among(connection: Queries, keys: list[str | None]) -> int:
 
 
 async def _count_ahead(
-    session: Session, trees: list[int], workflows: int, create: Create
+    session: Session, trees: list[int], keys: dict[int, str | None], queries: Queries, create: Create
 ) -> list[DispatchedRun]:
+    workflows = await _new_among(queries, list(keys.values()))
     await _count(session, trees, workflows)
     try:
         runs = await create()
@@ -123,7 +138,7 @@ async def _count_ahead(
     except Exception:
         await _count(session, trees, -workflows)
         raise
-    await _count(session, trees, min(0, sum(run.is_new for run in runs) - workflows))
+    await _count(session, trees, min(0, len(_joined(runs, keys)) - workflows))
     return runs
 
 

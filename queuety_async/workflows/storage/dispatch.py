@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
-from queuety_async.context import running
 from queuety_async.jobs.dispatch import all_or_none
 from queuety_async.jobs.handler import Registry
 from queuety_async.limits.ceilings import Ceilings, Need
+from queuety_async.spend.owner import NOBODY, Owner, current_owner
 from queuety_async.store.batcher import Batcher
 from queuety_async.store.connections import Queries
 from queuety_async.store.database import AnyConnection, Session
@@ -65,6 +65,8 @@ class RunCall(msgspec.Struct):
     spend: int = 0
     trace: str | None = None
     parent: Parent | None = None
+    account: str | None = None
+    is_detached: bool = False
 
 
 class NewRun(msgspec.Struct, omit_defaults=True, gc=False):
@@ -77,6 +79,7 @@ class NewRun(msgspec.Struct, omit_defaults=True, gc=False):
     trace: str | None = None
     parent_id: int | None = None
     root_id: int | None = None
+    account: str | None = None
     inherited_trees: list[int] | None = None
     inherited_spend: int | None = None
     """What a fork's source had spent."""
@@ -96,13 +99,13 @@ def _shared_inserts(session: Session) -> Batcher[tuple[Registry, RunCall], Dispa
 
 
 async def dispatch_run(registry: Registry, call: RunCall) -> DispatchedRun:
-    if call.key is not None or call.connection is not None or _parent_id(registry) is not None:
+    owner = current_owner(registry.db) or NOBODY
+    if call.key is not None or call.connection is not None or owner.parent is not None:
         # These may wait on a caller's transaction, so they share no insert.
         return (await dispatch_runs(registry, [call]))[0]
     session = registry.db.session
     await _prepare(session, [call.bundle])
-    if registry.tracer is not None:
-        call = msgspec.structs.replace(call, trace=registry.tracer())
+    call = _with_origin(call, owner, registry.tracer and registry.tracer())
     return await session.part(_shared_inserts).send((registry, call), len(call.payload))
 
 
@@ -110,44 +113,41 @@ async def dispatch_runs(
     registry: Registry, calls: Iterable[RunCall], connection: AnyConnection = None
 ) -> list[DispatchedRun]:
     session = registry.db.session
-    trace = registry.tracer and registry.tracer()
+    owner, trace = current_owner(registry.db) or NOBODY, registry.tracer and registry.tracer()
 
     async def insert(queries: Queries, chunk: list[RunCall]) -> list[DispatchedRun]:
         await _prepare(session, {call.bundle for call in chunk})
-        return await _create(
-            registry,
-            queries,
-            [msgspec.structs.replace(call, trace=trace) for call in chunk] if trace else chunk,
-        )
+        return await _create(registry, queries, [_with_origin(call, owner, trace) for call in chunk])
 
-    parent_id = _parent_id(registry)
-    if parent_id is not None:
-        calls = list(calls)
-    if parent_id is None or not calls or not all(isinstance(call, RunCall) for call in calls):
+    if owner.parent is None:
+        return await all_or_none(session, calls, RunCall, connection, insert, _has_key)
+    calls = list(calls)
+    children = [call for call in calls if isinstance(call, RunCall) and not call.is_detached]
+    if not children or not all(isinstance(call, RunCall) for call in calls):
         return await all_or_none(session, calls, RunCall, connection, insert, _has_key)
 
-    definitions = {call.bundle.definition.hash for call in calls}
-    parent = await descendants.read_parent(session, parent_id, definitions)
-    children = [
-        msgspec.structs.replace(call, parent=parent, tags=parent.tags | (call.tags or {}) or None)
-        for call in calls
-    ]
+    definitions = {call.bundle.definition.hash for call in children}
+    parent = await descendants.read_parent(session, owner.parent, definitions)
+    calls = [call if call.is_detached else msgspec.structs.replace(call, parent=parent) for call in calls]
+    connection = calls[0].connection if connection is None else connection
+    create = partial(all_or_none, session, calls, RunCall, connection, insert, _has_key)
     if not parent.trees:
-        return await all_or_none(session, children, RunCall, connection, insert, _has_key)
-    connection = children[0].connection if connection is None else connection
-    create = partial(all_or_none, session, children, RunCall, connection, insert, _has_key)
-    return await descendants.create_counted(
-        session, parent.trees, [call.key for call in children], connection, create
+        return await create()
+    keys = {position: call.key for position, call in enumerate(calls) if not call.is_detached}
+    return await descendants.create_counted(session, parent.trees, keys, connection, create)
+
+
+def _with_origin(call: RunCall, owner: Owner, trace: str | None) -> RunCall:
+    """The call with what it inherits from the place where it is dispatched."""
+    if owner is NOBODY and trace is None:
+        return call
+    return msgspec.structs.replace(
+        call, trace=trace, account=call.account or owner.account, tags=owner.tags_under(call.tags)
     )
 
 
 def _has_key(call: RunCall) -> bool:
     return call.key is not None
-
-
-def _parent_id(registry: Registry) -> int | None:
-    context = running.get()
-    return None if context is None else context._parent_in(registry.db)
 
 
 def _publishing(_: Session) -> asyncio.Lock:
@@ -190,7 +190,7 @@ async def _create(registry: Registry, queries: Queries, calls: list[RunCall]) ->
 
 def _new_run(call: RunCall) -> NewRun:
     run = NewRun(call.bundle.definition.hash, call.payload, call.key, call.tags, call.trace)
-    run.inherited_spend = call.spend or None
+    run.account, run.inherited_spend = call.account, call.spend or None
     if (parent := call.parent) is not None:
         run.parent_id, run.root_id, run.inherited_trees = parent.id, parent.root_id, parent.trees
     return run

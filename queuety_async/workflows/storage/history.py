@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from queuety_async.errors import NotFound
-from queuety_async.jobs.streams import READ_ARTIFACTS
+from queuety_async.spend.owner import NOBODY, current_owner
 from queuety_async.store.connections import Queries
 from queuety_async.values import codec
 from queuety_async.values.units import whole
@@ -23,7 +23,7 @@ SELECT transition, kind, step_name, at, detail, output::text FROM queuety.workfl
 WHERE workflow_id = $1 ORDER BY position
 """
 READ_RUN = """
-SELECT r.initial_state, d.document, r.tags::text, r.progress
+SELECT r.initial_state, d.document, r.account, r.tags::text, r.progress
 FROM queuety.runs AS r JOIN queuety.definitions AS d ON d.hash = r.definition WHERE r.id = $1
 """
 # A fork's history begins with the transition that it was forked at, which is also its transition 0.
@@ -35,8 +35,12 @@ WHERE run_id = $1 AND position <= (
 ORDER BY position
 """
 READ_SPEND = """
-SELECT coalesce((SELECT spend FROM queuety.meters WHERE id = $1), 0) - coalesce(sum(amount), 0)::bigint
+SELECT coalesce((SELECT spend + inherited FROM queuety.meters WHERE id = $1), 0)
+    - coalesce(sum(amount), 0)::bigint
 FROM queuety.charges WHERE run_id = $1 AND at > $2
+"""
+READ_ARTIFACTS = """
+SELECT name, value FROM queuety.attachments WHERE owner_id = $1 AND kind = 'run_artifact' ORDER BY name
 """
 READ_SIGNALS = """
 SELECT name, payload, idempotency_key, is_consumed, at FROM queuety.signals WHERE run_id = $1 ORDER BY number
@@ -74,10 +78,13 @@ async def fork_at(connection: Queries, run_id: int, number: int) -> RunCall:
             progress, transitions=last["transition"], **msgspec.structs.asdict(point)
         )
         [(spend,)] = await connection.fetch(READ_SPEND, run_id, last["at"])
+    # What the fork inherits from where it is made wins over what its source had.
+    owner = current_owner(None) or NOBODY
     return RunCall(
         Bundle(read_definition(run["document"])),
         _replayed(run["initial_state"], entries),
-        tags=codec.decode(run["tags"] or "null"),
+        account=owner.account or run["account"],
+        tags=codec.decode(run["tags"] or "{}") | (owner.tags or {}) or None,
         progress=codec.dump(progress),
         spend=spend,
     )
@@ -103,7 +110,7 @@ def _replayed(initial_state: str, entries: list[Any]) -> str:
 async def export(connection: Queries, status: RunStatus) -> dict[str, Any]:
     [run] = await connection.fetch(READ_RUN, status.id)
     signals = await connection.fetch(READ_SIGNALS, status.id)
-    artifacts = await connection.fetch(READ_ARTIFACTS, status.id, "run_artifact")
+    artifacts = await connection.fetch(READ_ARTIFACTS, status.id)
     document = {
         "format": EXPORT_FORMAT,
         **msgspec.structs.asdict(status),

@@ -4,10 +4,14 @@ CREATE TYPE queuety.claimed_step AS (
     revision bigint, definition text, progress text, state text, trees bigint[]
 );
 
+-- Whose a job is. A step has its run's account and tags here. A branch gets them when its run is loaded.
+-- `must_count` means that it is a plain job whose cost has yet to be added to the trees of its parent run.
+CREATE TYPE queuety.job_owner AS (account text, tags text, parent_run_id bigint, is_cleanup boolean, must_count boolean);
+
 CREATE TYPE queuety.claimed_job AS (
     id bigint, handler text, payload text, attempt integer, max_attempts integer, timeout double precision,
     waited double precision, units_key integer, backoff text, has_group boolean, is_suspect boolean, trace text,
-    step queuety.claimed_step
+    owner queuety.job_owner, step queuety.claimed_step
 );
 
 -- The same for jobs that use the same units, so that a worker can tell whether it reused what it freed.
@@ -37,7 +41,7 @@ BEGIN
         WHERE ctid = ANY (tids)
         RETURNING id, handler, payload, attempts, max_attempts, timeout, coalesce(run_at, created_at) AS due_at, queue,
             concurrency_group, cost_units, backoff, trace, is_suspect, run_id, role, step_name, epoch, index,
-            coalesce(place, id) AS place
+            account, tags, parent_run_id, is_cleanup, is_counted, coalesce(place, id) AS place
     )
     SELECT ARRAY(
         SELECT ROW(
@@ -46,13 +50,17 @@ BEGIN
             CASE WHEN is_limited OR j.concurrency_group IS NOT NULL
                 THEN queuety.units_key(j.queue, j.concurrency_group, j.cost_units) END,
             j.backoff, j.concurrency_group IS NOT NULL, j.is_suspect, coalesce(j.trace, r.trace),
+            CASE WHEN num_nonnulls(j.account, j.tags, j.parent_run_id, r.account, r.tags) > 0 THEN ROW(
+                coalesce(j.account, r.account), coalesce(j.tags, r.tags), j.parent_run_id, j.is_cleanup,
+                j.parent_run_id IS NOT NULL AND j.is_cleanup IS NULL AND j.is_counted IS NULL
+                    AND (SELECT trees IS NOT NULL FROM queuety.runs WHERE id = j.parent_run_id))::queuety.job_owner END,
             CASE WHEN j.run_id IS NOT NULL THEN ROW(
                 j.run_id, j.role, j.step_name, j.epoch, j.index, j.cost_units,
                 r.revision, r.definition, r.progress, r.state, r.trees)::queuety.claimed_step END
         )::queuety.claimed_job
         FROM (SELECT * FROM taken ORDER BY place) AS j
         LEFT JOIN LATERAL (
-            SELECT revision, definition, progress, trees, trace,
+            SELECT revision, definition, progress, trees, trace, account, tags,
                 CASE WHEN octet_length(coalesce(state, initial_state)) <= 65536 THEN coalesce(state, initial_state) END AS state
             FROM queuety.runs WHERE id = j.run_id AND j.run_id IS NOT NULL AND j.index IS NULL OFFSET 0
         ) AS r ON true

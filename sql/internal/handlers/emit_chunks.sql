@@ -1,19 +1,42 @@
--- Appends chunks, and returns the jobs whose claim was gone. A stream is locked from before its ids
--- are drawn until commit, so they become visible in order and a reader can resume after any of them.
-CREATE FUNCTION queuety.emit_chunks(job_ids bigint[], claims bigint[], data text[])
-RETURNS bigint[] LANGUAGE plpgsql SET enable_seqscan = off AS $$
+-- The next chunks of one attempt. `number` is how many it has emitted before these. `is_resent` means that the
+-- connection was lost while some of them were being stored.
+CREATE TYPE queuety.emission AS (job_id bigint, claim bigint, number bigint, data text[], is_resent boolean);
+
+-- What the chunks of one emission share.
+CREATE TYPE queuety.chunk_source AS (stream_id bigint, run_id bigint, step_name text, index integer, attempt integer);
+
+-- Appends chunks, and returns for each emission whether its claim still held. A stream is locked from before its
+-- ids are drawn until commit, so they become visible in order and a reader can resume after any of them.
+CREATE FUNCTION queuety.emit_chunks(emissions jsonb)
+RETURNS boolean[] LANGUAGE plpgsql AS $$
 DECLARE
-    v_chunks queuety.chunks[];
+    v_emissions queuety.emission[] := ARRAY(SELECT jsonb_populate_recordset(NULL::queuety.emission, emissions));
+    v_sources queuety.chunk_source[];
+    v_streams bigint[];
 BEGIN
-    v_chunks := ARRAY(
-        SELECT ROW(coalesce((SELECT coalesce(root_id, id) FROM queuety.runs WHERE id = j.run_id), j.id),
-            0, j.id, j.run_id, j.step_name, j.index, j.attempts, given.data)::queuety.chunks
-        FROM unnest(job_ids, claims, data) WITH ORDINALITY AS given (job_id, claim, data, k),
-            LATERAL (SELECT * FROM queuety.jobs WHERE id = given.job_id OFFSET 0) AS j
-        WHERE j.claim = given.claim AND j.stop_reason IS NULL ORDER BY k);
-    PERFORM queuety.lock_buckets('streams', ARRAY(SELECT stream_id::text FROM unnest(v_chunks)));
-    INSERT INTO queuety.chunks (stream_id, job_id, run_id, step_name, index, attempt, data)
-    SELECT c.stream_id, c.job_id, c.run_id, c.step_name, c.index, c.attempt, c.data FROM unnest(v_chunks) AS c;
-    PERFORM queuety.notify_waiters('streams', stream_id, stream_id) FROM unnest(v_chunks) GROUP BY stream_id;
-    RETURN ARRAY(SELECT unnest(job_ids) EXCEPT SELECT job_id FROM unnest(v_chunks));
+    -- An emission whose claim is gone has no source.
+    v_sources := ARRAY(
+        SELECT (
+            SELECT ROW(coalesce((SELECT coalesce(root_id, id) FROM queuety.runs WHERE id = j.run_id), j.job_id),
+                j.run_id, j.step_name, j.index, j.attempts)::queuety.chunk_source
+            FROM queuety.live_claims AS j WHERE j.job_id = e.job_id AND j.claim = e.claim)
+        FROM unnest(v_emissions) AS e);
+    v_streams := ARRAY(SELECT DISTINCT stream_id FROM unnest(v_sources) WHERE stream_id IS NOT NULL);
+    PERFORM queuety.lock_buckets('streams', v_streams::text[]);
+
+    PERFORM queuety.make_ids_safe();
+    INSERT INTO queuety.chunks (id, stream_id, job_id, run_id, step_name, index, attempt, claim, number, data)
+    SELECT nextval('queuety.chunk_ids'), (s).stream_id, (e).job_id, (s).run_id, (s).step_name, (s).index, (s).attempt,
+        (e).claim, (e).number + c.k - 1, c.data
+    FROM (
+        -- OFFSET 0 has the search for what was stored made once for an emission, not once for each chunk.
+        SELECT e, s, CASE WHEN (e).is_resent THEN (
+            SELECT number FROM queuety.chunks
+            WHERE stream_id = (s).stream_id AND job_id = (e).job_id AND claim = (e).claim ORDER BY id DESC LIMIT 1
+        ) END AS last_stored
+        FROM (SELECT unnest(v_emissions) AS e, unnest(v_sources) AS s) AS paired WHERE (s).stream_id IS NOT NULL OFFSET 0
+    ) AS held, unnest((e).data) WITH ORDINALITY AS c (data, k)
+    WHERE last_stored IS NULL OR (e).number + c.k - 1 > last_stored;
+    PERFORM queuety.notify_waiters('streams', id, id) FROM unnest(v_streams) AS id;
+    RETURN ARRAY(SELECT stream_id IS NOT NULL FROM unnest(v_sources));
 END $$;

@@ -3,7 +3,8 @@ CREATE TYPE queuety.job_spec AS (
     handler text, queue text, priority smallint, max_attempts integer, timeout double precision,
     cost_units bigint, rate_units bigint, backoff text, concurrency_group text, concurrency_limit integer,
     uses_groups text[], uses_units bigint[], delay double precision, run_at timestamptz, after_id bigint,
-    unique_key text, role text, step_name text, trace text, is_unfilled boolean
+    unique_key text, role text, step_name text, trace text, is_unfilled boolean,
+    account text, tags text, parent_run_id bigint, is_cleanup boolean
 );
 
 -- Inserts one job for each payload, and returns their ids in order. Every new job is made here.
@@ -46,13 +47,15 @@ BEGIN
         INSERT INTO queuety.jobs (
             id, created_at, status, payload, run_id, epoch, index,
             handler, queue, priority, max_attempts, timeout, cost_units, rate_units, backoff, concurrency_group,
-            concurrency_limit, uses_groups, uses_units, run_at, after_id, unique_key, role, step_name, trace)
+            concurrency_limit, uses_groups, uses_units, run_at, after_id, unique_key, role, step_name, trace,
+            account, tags, parent_run_id, is_cleanup, requested_run_at)
         SELECT coalesce(id, nextval('queuety.job_ids')), v_now,
             CASE WHEN (s).is_unfilled THEN 'unfilled' WHEN (s).run_at IS NULL THEN 'pending' ELSE 'scheduled' END,
             payload, run_id, epoch, index,
             (s).handler, (s).queue, (s).priority, (s).max_attempts, (s).timeout, (s).cost_units, (s).rate_units,
             (s).backoff, (s).concurrency_group, (s).concurrency_limit, (s).uses_groups, (s).uses_units, (s).run_at,
-            (s).after_id, (s).unique_key, (s).role, (s).step_name, (s).trace
+            (s).after_id, (s).unique_key, (s).role, (s).step_name, (s).trace,
+            (s).account, (s).tags::jsonb, (s).parent_run_id, (s).is_cleanup, CASE WHEN (s).delay IS NULL THEN (s).run_at END
         -- In a select list, the arrays are read side by side and never copied to a temporary table.
         FROM (
             SELECT unnest(payloads) AS payload, v_specs[unnest(spec_numbers)] AS s,

@@ -17,19 +17,20 @@ BEGIN
         RETURNING id, created_at, cost_units, rate_units, timeout, max_attempts, attempts, priority, handler, queue,
             payload, started_at, concurrency_group, concurrency_limit, run_id, epoch, index, role, step_name, backoff,
             after_id, unique_key, stop_reason, trace, uses_groups, uses_units, status = 'unfilled' AS is_unfilled,
-            CASE WHEN claims IS NULL THEN 1 ELSE width_bucket(id, ids) END AS k
+            account, tags, parent_run_id, is_cleanup, CASE WHEN claims IS NULL THEN 1 ELSE width_bucket(id, ids) END AS k
     ), kept AS (
         INSERT INTO queuety.finished_jobs (
             id, created_at, finished_at, cost_units, rate_units, timeout, max_attempts, attempts, priority,
             status, handler, queue, payload, started_at, result, concurrency_group, concurrency_limit,
             run_id, epoch, index, role, step_name, backoff, after_id, unique_key, error, traceback, trace,
-            uses_groups, uses_units, is_unfilled)
+            uses_groups, uses_units, is_unfilled, account, tags, parent_run_id, is_cleanup)
         SELECT id, created_at, v_now, cost_units, rate_units, timeout, max_attempts,
             least(attempts, max_attempts), priority,
             CASE WHEN stop_reason IS NULL THEN coalesce(statuses[k], 'completed') ELSE 'cancelled' END,
             handler, queue, payload, started_at, CASE WHEN stop_reason IS NULL THEN results[k] END,
             concurrency_group, concurrency_limit, run_id, epoch, index, role, step_name, backoff, after_id,
-            unique_key, coalesce(stop_reason, errors[k]), tracebacks[k], trace, uses_groups, uses_units, is_unfilled
+            unique_key, coalesce(stop_reason, errors[k]), tracebacks[k], trace, uses_groups, uses_units, is_unfilled,
+            account, tags, parent_run_id, is_cleanup
         FROM gone
         RETURNING run_id
     )

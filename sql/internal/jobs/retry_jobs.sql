@@ -9,11 +9,11 @@ BEGIN
         INSERT INTO queuety.jobs (
             id, created_at, status, run_at, cost_units, rate_units, timeout, max_attempts, priority, handler,
             queue, payload, concurrency_group, concurrency_limit, backoff, after_id, unique_key, trace,
-            uses_groups, uses_units)
+            uses_groups, uses_units, account, tags, parent_run_id, is_cleanup)
         SELECT id, created_at, CASE WHEN is_unfilled THEN 'unfilled' ELSE 'scheduled' END, queuety.now(),
             cost_units, rate_units, timeout, max_attempts, priority, handler, queue, payload,
             concurrency_group, concurrency_limit, backoff, CASE WHEN attempts = 0 THEN after_id END, unique_key, trace,
-            uses_groups, uses_units
+            uses_groups, uses_units, account, tags, parent_run_id, is_cleanup
         FROM queuety.finished_jobs
         WHERE id = ANY (ids) AND status <> 'completed' AND run_id IS NULL
         ORDER BY id FOR UPDATE

@@ -7,10 +7,16 @@ BEGIN
     WITH gone AS (DELETE FROM queuety.finished_jobs WHERE id = ANY (ids) RETURNING id, run_id)
     SELECT array_agg(id), array_agg(id) FILTER (WHERE run_id IS NULL) INTO ids, v_lone FROM gone;
     DELETE FROM queuety.attachments WHERE owner_id = ANY (ids) AND kind <> 'run_artifact';
-    DELETE FROM queuety.charges WHERE job_id = ANY (ids);
     DELETE FROM queuety.chunks WHERE stream_id = ANY (v_lone) AND run_id IS NULL;
     RETURN coalesce(cardinality(ids), 0);
 END $$;
+
+-- Whether a plain job that belongs to the run is unfinished, or buried and so may be retried. It needs the run's limits.
+CREATE FUNCTION queuety.has_live_jobs(run bigint)
+RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT EXISTS (SELECT FROM queuety.jobs WHERE parent_run_id = run)
+        OR EXISTS (SELECT FROM queuety.finished_jobs WHERE parent_run_id = run AND status = 'buried')
+$$;
 
 -- Whether an ended run must stay: a run waits for it, one of its handlers is still stopping, its parent
 -- can still come back for its result, or it leads to a run that is unfinished or may be retried.
@@ -22,13 +28,15 @@ RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN EXISTS (SELECT FROM queuety.waits WHERE run_id = run)
         OR EXISTS (SELECT FROM queuety.jobs WHERE run_id = run)
+        OR queuety.has_live_jobs(run)
         OR EXISTS (SELECT FROM queuety.runs WHERE id = parent AND status NOT IN ('completed', 'cancelled'))
         OR EXISTS (SELECT FROM queuety.runs WHERE id = root AND finished_at IS NULL)
         OR EXISTS (
             WITH RECURSIVE below AS (
                 SELECT run AS id, 0 AS depth, false AS is_live, false AS is_failed
                 UNION ALL
-                SELECT child.id, depth + 1, child.finished_at IS NULL, child.status = 'failed' FROM below, LATERAL (
+                SELECT child.id, depth + 1, child.finished_at IS NULL OR queuety.has_live_jobs(child.id),
+                    child.status = 'failed' FROM below, LATERAL (
                     SELECT id, finished_at, status FROM queuety.runs WHERE parent_id = below.id OFFSET 0
                 ) AS child WHERE depth < 8
             )

@@ -1,6 +1,6 @@
 -- The columns of a run that no move changes: NewRun in storage/dispatch.py.
 CREATE TYPE queuety.new_run AS (
-    definition text, initial_state text, idempotency_key text, tags jsonb, trace text,
+    definition text, initial_state text, idempotency_key text, account text, tags jsonb, trace text,
     parent_id bigint, root_id bigint, inherited_trees bigint[], inherited_spend bigint
 );
 
@@ -39,10 +39,10 @@ BEGIN
 
     INSERT INTO queuety.runs (
         id, created_at, updated_at, definition, status, progress, initial_state, state, step_name, finished_at,
-        wake_at, deadline_at, trees, error, idempotency_key, tags, trace, parent_id, root_id)
+        wake_at, deadline_at, trees, error, idempotency_key, account, tags, trace, parent_id, root_id)
     SELECT v_new_ids[ordinality], v_now, v_now, definition, status, progress, initial_state, state, step_name,
         CASE WHEN has_ended THEN v_now END, v_now + wake_in * interval '1 second', v_now + deadline_in * interval '1 second',
-        coalesce(inherited_trees, trees), error, idempotency_key, tags, trace, parent_id, root_id
+        coalesce(inherited_trees, trees), error, idempotency_key, account, tags, trace, parent_id, root_id
     FROM ROWS FROM (
         jsonb_populate_recordset(NULL::queuety.new_run, v_runs),
         jsonb_populate_recordset(NULL::queuety.run_change, v_moves -> 'runs')
@@ -50,8 +50,8 @@ BEGIN
     WHERE v_new_ids[ordinality] IS NOT NULL;
 
     IF v_runs @? '$[*].inherited_spend' THEN
-        INSERT INTO queuety.meters (id, spend)
-        SELECT v_new_ids[ordinality], inherited_spend FROM jsonb_populate_recordset(NULL::queuety.new_run, v_runs) WITH ORDINALITY
+        INSERT INTO queuety.meters (id, spend, inherited)
+        SELECT v_new_ids[ordinality], 0, inherited_spend FROM jsonb_populate_recordset(NULL::queuety.new_run, v_runs) WITH ORDINALITY
         WHERE inherited_spend IS NOT NULL AND v_new_ids[ordinality] IS NOT NULL;
     END IF;
     v_stored := queuety.store_moves(v_moves, v_new_ids, v_now, false);

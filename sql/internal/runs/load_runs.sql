@@ -25,7 +25,7 @@ BEGIN
         json_build_object(
             'is_due', coalesce(r.wake_at <= v_now, false),
             'is_overdue', coalesce(r.deadline_at <= v_now, false),
-            'trace', r.trace,
+            'trace', r.trace, 'account', r.account, 'tags', r.tags,
             'inbox', (
                 SELECT json_agg(message) FROM (
                     SELECT id, kind, epoch, other_id, other_status FROM queuety.inbox WHERE run_id = r.id ORDER BY inbox.id LIMIT 5000

@@ -1,6 +1,6 @@
 -- A tree is a run with tree limits, together with all its descendants. Its row holds the limits and the counters.
 
--- `tree` is a Tree (engine/run.py). Its spend begins at the run's own, which a fork has inherited.
+-- `tree` is a Tree (engine/run.py). What a fork has inherited counts against its tree's limit too.
 CREATE FUNCTION queuety.create_tree(run bigint, tree jsonb)
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
@@ -9,8 +9,8 @@ BEGIN
     SELECT t.id, run, coalesce(r.root_id, run), t.max_tree_cost_units, t.max_tree_spend, t.max_tree_workflows,
         t.cost_units, t.held_units, t.workflows
     FROM jsonb_populate_record(NULL::queuety.trees, tree) AS t, queuety.runs AS r WHERE r.id = run;
-    INSERT INTO queuety.meters (id, spend)
-    VALUES ((tree -> 'id')::bigint, coalesce((SELECT spend FROM queuety.meters WHERE id = run), 0));
+    INSERT INTO queuety.meters (id, spend, inherited)
+    VALUES ((tree -> 'id')::bigint, 0, coalesce((SELECT inherited FROM queuety.meters WHERE id = run), 0));
 END $$;
 
 -- Changes the limits that `limits` names, and keeps the others.
@@ -89,6 +89,23 @@ BEGIN
     END IF;
     PERFORM queuety.uncount_rolled_back(true, tree_ids[1]);
     RETURN queuety.count_in_trees(tree_ids, 0, 0, workflows, true);
+END $$;
+
+-- Adds a plain job's cost to the trees of the run that it belongs to, as the job first starts. It waits for no tree.
+CREATE FUNCTION queuety.count_job_in_trees(job bigint)
+RETURNS queuety.tree_count LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+    v_job record;
+    v_count queuety.tree_count;
+BEGIN
+    SELECT cost_units, is_counted, (SELECT trees FROM queuety.runs WHERE id = j.parent_run_id) AS trees INTO v_job
+    FROM queuety.jobs AS j WHERE id = job FOR NO KEY UPDATE SKIP LOCKED;
+    IF NOT FOUND OR v_job.is_counted OR v_job.trees IS NULL THEN
+        RETURN (FOUND, NULL, NULL, NULL)::queuety.tree_count;
+    END IF;
+    v_count := queuety.count_in_trees(v_job.trees, v_job.cost_units, 0, 0, false);
+    UPDATE queuety.jobs SET is_counted = true WHERE id = job AND v_count.is_counted;
+    RETURN v_count;
 END $$;
 
 -- Gives trees back the descendants whose dispatch was rolled back, and forgets those that committed.

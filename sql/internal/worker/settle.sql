@@ -77,15 +77,17 @@ RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     v_job record;
 BEGIN
-    SELECT claim, worker_id, queue, concurrency_group, stop_reason, trace INTO v_job FROM queuety.jobs
-    WHERE id = outcome.id FOR UPDATE;
+    SELECT claim, worker_id, queue, concurrency_group, stop_reason, trace, account, tags, parent_run_id INTO v_job
+    FROM queuety.jobs WHERE id = outcome.id FOR UPDATE;
     IF v_job.claim IS DISTINCT FROM outcome.claim THEN
         RETURN;
     END IF;
     IF outcome.status = 'buried' THEN
         IF v_job.stop_reason IS NULL THEN
             PERFORM queuety.notify_workers('j', (queuety.add_jobs(
-                jsonb_build_array(outcome.hook || jsonb_build_object('queue', v_job.queue, 'trace', v_job.trace)),
+                jsonb_build_array(outcome.hook || jsonb_build_object(
+                    'queue', v_job.queue, 'trace', v_job.trace, 'account', v_job.account, 'tags', v_job.tags::text,
+                    'parent_run_id', v_job.parent_run_id, 'is_cleanup', true)),
                 jsonb_build_array(jsonb_build_array(1, format('{"job_id":%s}', outcome.id)))))[1]::text);
         END IF;
         RETURN;

@@ -1,0 +1,1 @@
+"""Whose work it is, what it may spend, and what it has spent."""

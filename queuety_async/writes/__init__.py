@@ -1,0 +1,1 @@
+"""The one statement, and one commit, that the writes of a process's handlers share."""
