@@ -9,6 +9,7 @@ another handler's jobs give that memory back as they end.
 import math
 from collections.abc import Collection
 from statistics import median_low
+from typing import Protocol
 
 from queuety_async.memory.profile import Profile
 from queuety_async.memory.readings import highest_process_memory, process_memory
@@ -18,12 +19,22 @@ NOISE = 2 * MB
 SAMPLE_EVERY = 0.02
 
 
+class ChildProcesses(Protocol):
+    """Processes that run jobs for this one. Their memory counts as its own."""
+
+    @property
+    def is_starting(self) -> bool: ...
+
+    def memory(self) -> int: ...
+
+
 class Gauge:
     def __init__(self, profiles: Collection[Profile]) -> None:
         self.rss = process_memory()
         self.baseline = self.rss
         """What the process holds apart from its running jobs."""
         self.sampled_at = self.grew_at = -math.inf
+        self.children: ChildProcesses | None = None
         self._profiles = profiles
         self._highest = highest_process_memory()
 
@@ -33,6 +44,10 @@ class Gauge:
 
     def sample(self, now: float) -> None:
         before, self.rss, self.sampled_at = self.rss, process_memory(), now
+        if self.children is not None:
+            self.rss += self.children.memory()
+            if self.children.is_starting:
+                self.grew_at = now  # Its job has not begun, so nothing says yet that it is light.
         record, self._highest = self._highest, highest_process_memory()
         # If the process's highest memory has risen, a peak may have come and gone since the last sample.
         top = max(self.rss, self._highest) if self._highest > record + NOISE else self.rss

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from queuety_async.memory.container import Container, Share
-from queuety_async.memory.gauge import MB, SAMPLE_EVERY, Gauge
+from queuety_async.memory.gauge import MB, SAMPLE_EVERY, ChildProcesses, Gauge
 from queuety_async.memory.profile import Profile
 
 __all__ = ["IDLE_EVERY", "SAMPLE_EVERY", "Headroom", "Offer"]
@@ -62,6 +62,9 @@ class Headroom:
     def is_learning(self) -> bool:
         """Whether a job is running whose handler's memory is not known yet."""
         return bool(self._ramping())
+
+    def count_children(self, children: ChildProcesses) -> None:
+        self._gauge.children = children
 
     def glance(self, now: float) -> None:
         """Read the memory and learn from it."""
@@ -130,11 +133,11 @@ class Headroom:
                 needs.append(None)
             else:
                 needs.append(need)
-        if not any(need is not None for need in needs):
+        memory = None if free == math.inf else max(1, int(free) - unmetered)
+        if memory is None or not any(need is not None for need in needs):
             return Offer(
-                room, caps if any(cap is not None for cap in caps) else None, None, None, is_contended
+                room, caps if any(cap is not None for cap in caps) else None, None, memory, is_contended
             )
-        memory = max(1, int(free) - unmetered)
         # With nothing running, one job is admitted whatever it needs, so that none waits for ever.
         needs = [min(need, memory) if need and is_idle else need for need in needs]
         return Offer(room, caps, needs, memory, is_contended)
