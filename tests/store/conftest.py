@@ -2,26 +2,9 @@ import secrets
 
 import pytest
 
-from queuety_async.localdb import throwaway
-from tests.support.proxy import proxy
+from tests.faults.conftest import network, queuety_dsn, server
 
-
-@pytest.fixture(scope="package")
-def server():
-    """A server of these tests' own, since they need its socket and make roles."""
-    with throwaway(settings={"fsync": "off"}) as server:
-        yield server
-
-
-@pytest.fixture
-def queuety_dsn(server):
-    return server.dsn
-
-
-@pytest.fixture
-async def network(server):
-    async with proxy(server.socket_path) as running:
-        yield running
+__all__ = ["network", "queuety_dsn", "server"]
 
 
 @pytest.fixture
