@@ -77,11 +77,13 @@ class PoolHosts:
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._loop = asyncio.get_running_loop()
+        self._loop: asyncio.AbstractEventLoop
         self._targets: list[dict[str, Any]] = []
 
     async def connect(self, **options: Any) -> SocketConnection:
         if not self._targets:
+            # The first connection is made as the app opens, which is on the pool's own loop.
+            self._loop = asyncio.get_running_loop()
             await self._ask_pool(reconnect=False)
         try:
             return await self._connect_as_before(options)

@@ -101,6 +101,11 @@ async def test_a_lease_is_kept_with_a_connector_that_works_on_one_loop(env, netw
             assert await elsewhere.result(20) == 42
 
 
+async def test_a_pool_that_was_never_opened_is_named(env):
+    with pytest.raises(DatabaseUnavailable, match="pool is not initialized"):
+        await Queuety(pool=asyncpg.create_pool(env.dsn), schema=env.schema).__aenter__()
+
+
 async def test_a_pool_whose_credentials_work_only_once_is_told_to_add_a_dsn(env, network):
     async def connect(*_, **options):
         network.password = password

@@ -83,8 +83,9 @@ async def test_a_role_with_ten_connections_runs_many_transactions_once_each(role
         return await many_transactions(Queuety(pool=own, schema="own"), seconds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seconds", DURATIONS)
-@pytest.mark.parametrize("listens", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("listens", [True, False])
 async def test_transactions_leave_a_pooler_a_server_for_all_else(server, database, role, listens, seconds):
     with pgbouncer(server, database, pool_size=6, user=role.name) as pooler:
         app = Queuety(pooler.dsn, schema="own", pool_size=30, listen_dsn=role.dsn if listens else None)
@@ -108,6 +109,7 @@ async def test_the_lease_goes_by_listen_dsn_while_others_hold_all_of_a_poolers_s
             await other.close()
 
 
+@pytest.mark.slow
 async def test_the_lease_is_renewed_when_listen_dsn_is_down(role):
     app = Queuety(role.dsn, schema="own", listen_dsn="postgresql:///none?host=/nowhere")
     async with app, app.worker(lease=LEASE):

@@ -90,6 +90,7 @@ async def test_keepalive_is_on_by_default_and_follows_the_url(network, options, 
     assert found[: len(expected)] == expected
 
 
+@pytest.mark.slow
 async def test_connect_timeout_ends_the_wait_for_a_silent_host():
     with silent_port() as port, pytest.raises(DatabaseUnavailable, match="did not answer in time"):
         await asyncio.wait_for(ask(f"postgresql://user@127.0.0.1:{port}/shop?connect_timeout=1"), 8)
