@@ -71,6 +71,11 @@ class Spec(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=
     is_detached: bool = False
     """It is not stored, but keeps the dispatch from setting `parent_run_id`."""
 
+    def __post_init__(self) -> None:
+        # The database adds up what a job takes of one group.
+        if self.uses_units and max(self.uses_units) + max(self.cost_units, self.rate_units) >= 2**63:
+            raise InvalidPayload(f"The units of {self.handler!r} add up to more than 64 bits hold.")
+
     @property
     def need(self) -> Need:
         groups = tuple(zip(self.uses_groups or (), self.uses_units or (), self.uses_units or (), strict=True))
@@ -220,8 +225,6 @@ def _fill_uses(uses: Uses, values: Mapping[str, Any] | None) -> dict[str, int]:
     for template, units in uses:
         if (group := _fill_group(template, values, "A group in uses")) is not None:
             filled[group] = filled.get(group, 0) + _fill_units(units, values, 0)
-            if filled[group] >= 2**63:
-                raise InvalidPayload(f"The units of {group!r} in uses add up to more than 64 bits hold.")
     return filled
 
 

@@ -12,7 +12,8 @@ from queuety_async.store.database import Session
 # A limit lowered by another process within this time shows only later: the job then waits, and says so.
 FRESH_FOR = 0.25
 FIND = """
-SELECT key, budget, rate FROM generate_series(1, cardinality($1::text[]), 50) AS k,
+SELECT key, budget, (SELECT min(units) FROM jsonb_to_recordset(rates) AS rate (units bigint))
+FROM generate_series(1, cardinality($1::text[]), 50) AS k,
     unnest(queuety.find_limits(($1::text[])[k : k + 49], queuety.now()))
 """
 

@@ -1,18 +1,19 @@
 """Budgets, rates and pauses, as an app declares them and as an operator sets them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from queuety_async.errors import InvalidDefinition
 from queuety_async.limits.ceilings import Ceilings
 from queuety_async.store.database import Database, Session
 from queuety_async.values import codec
-from queuety_async.values.text import checked_name
+from queuety_async.values.text import brief, checked_name
 from queuety_async.values.units import Duration, seconds, whole
 
 ScopeKind = Literal["queue", "group", "handler"]
 LimitChange = dict[str, Any]
+MOST_RATES = 8
 
 
 @dataclass(frozen=True, init=False)
@@ -25,6 +26,10 @@ class Rate:
     def __init__(self, units: int, per: Duration = 1) -> None:
         object.__setattr__(self, "units", whole(units, "a Rate's units"))
         object.__setattr__(self, "per", seconds(per, "a Rate's per"))
+
+
+Rates: TypeAlias = Rate | Sequence[Rate]
+"""One rate, or several that all hold."""
 
 
 def _scope(kind: ScopeKind, name: str) -> LimitChange:
@@ -41,22 +46,26 @@ def budget_change(kind: ScopeKind, name: str, units: int | None, layer: str = "d
     }
 
 
-def _checked_rate(kind: ScopeKind, name: str, rate: object) -> Rate:
-    if not isinstance(rate, Rate):
+def _checked_rates(kind: ScopeKind, name: str, given: object) -> list[Rate]:
+    """The shortest window first."""
+    rates: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
+    if not rates or not all(isinstance(rate, Rate) for rate in rates):
         raise InvalidDefinition(
-            f"The rate of {kind} {name!r} must be a Rate, such as Rate(100, per=60), not {rate!r}."
+            f"The rate of {kind} {name!r} must be a Rate, such as Rate(100, per=60), or a list of them, "
+            f"not {brief(given)}."
         )
-    return rate
+    if len(rates) > MOST_RATES:
+        raise InvalidDefinition(f"The {kind} {name!r} has {len(rates)} rates; the limit is {MOST_RATES}.")
+    return sorted(set(rates), key=lambda rate: (rate.per, rate.units))
 
 
-def rate_change(kind: ScopeKind, name: str, rate: Rate | None, layer: str = "declared") -> LimitChange:
-    if rate is not None:
-        _checked_rate(kind, name, rate)
-    return _scope(kind, name) | {f"{layer}_rate": rate and rate.units, f"{layer}_per": rate and rate.per}
+def rate_change(kind: ScopeKind, name: str, rates: Rates | None, layer: str = "declared") -> LimitChange:
+    checked = None if rates is None else _checked_rates(kind, name, rates)
+    return _scope(kind, name) | {f"{layer}_rates": checked, f"{layer}_rate": checked and checked[0].units}
 
 
 def declared(
-    kind: ScopeKind, budgets: Mapping[str, int] | None, rates: Mapping[str, Rate] | None
+    kind: ScopeKind, budgets: Mapping[str, int] | None, rates: Mapping[str, Rates] | None
 ) -> list[LimitChange]:
     for setting, given in (("cost_budgets", budgets), ("rate_limits", rates)):
         if not isinstance(given, Mapping | None):
@@ -66,7 +75,7 @@ def declared(
             budget_change(kind, name, whole(units, f"the budget of {kind} {name!r}"))
             for name, units in (budgets or {}).items()
         ),
-        *(rate_change(kind, name, _checked_rate(kind, name, rate)) for name, rate in (rates or {}).items()),
+        *(rate_change(kind, name, _checked_rates(kind, name, rate)) for name, rate in (rates or {}).items()),
     ]
 
 
@@ -90,8 +99,8 @@ class Scopes:
         """Override the declared budget; `None` returns to it."""
         await self._write(budget_change(self._kind, name, units, "live"))
 
-    async def set_rate(self, name: str, rate: Rate | None) -> None:
-        """Override the declared rate; `None` returns to it."""
+    async def set_rate(self, name: str, rate: Rates | None) -> None:
+        """Override the declared rates with one rate or several; `None` returns to them."""
         await self._write(rate_change(self._kind, name, rate, "live"))
 
     async def pause(self, name: str) -> None:

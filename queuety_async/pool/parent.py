@@ -30,7 +30,7 @@ STEADY_AFTER = 10.0
 """A child that has lived this long was not crashing as it started."""
 REAP = "SELECT queuety.reap_worker($1)"
 COUNT_RUNNING = "SELECT worker_id, count(*) FROM queuety.active_jobs WHERE worker_id = ANY ($1) GROUP BY 1"
-FIND_WAITING = "SELECT is_found, next_cursors::text FROM queuety.find_waiting_work($1, $2, $3::text::jsonb)"
+FIND_WAITING = "SELECT is_found, next_key FROM queuety.find_waiting_work($1, $2, $3)"
 DATABASE_ERRORS = (DatabaseUnavailable, TimeoutError, asyncpg.PostgresError)
 
 
@@ -58,7 +58,7 @@ class Parent:
         self._sizing = Sizing(pool, settings.concurrency)
         self._children: list[Child] = []
         self._running: dict[int | None, int] = {}
-        self._cursors = "{}"
+        self._next_lane: str | None = None
         self._crashes = 0
         self._start_at = 0.0
         self._stop_order: Order | None = None
@@ -164,8 +164,8 @@ class Parent:
         has_waiting_work = False
         # While any worker is idle, a further one can't help: the idle one would have taken the work.
         if len(self._running) == sum(map(bool, ids)):
-            [(has_waiting_work, self._cursors)] = await self._dedicated.fetch(
-                FIND_WAITING, self._settings.queues, self._handlers, self._cursors
+            [(has_waiting_work, self._next_lane)] = await self._dedicated.fetch(
+                FIND_WAITING, self._settings.queues, self._handlers, self._next_lane
             )
         have_all_started = all(ids) and len(ids) == self._sizing.size
         can_grow = has_waiting_work and have_all_started and self._has_memory_to_grow(system)

@@ -66,11 +66,12 @@ class Parts:
         if kind == "t":
             self.maintainer.hurry(float(detail))
         elif int(sender) == self.registration.worker_id:
-            return
+            if kind == "j":
+                self.claimer.hear_of_own_jobs(int(detail))
         elif kind == "j":
             self.claimer.hear_of_jobs(int(detail))
         else:
-            self.claimer.hear_of_freed_units()
+            self.claimer.hear_of_freed_units(detail.split(","))
 
     def _held_jobs(self) -> HeldJobs:
         held = [*self.runner.held_jobs(), *self.settler.held_jobs()]

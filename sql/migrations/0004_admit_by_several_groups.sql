@@ -5,3 +5,50 @@ ALTER TABLE queuety.jobs ADD uses_groups text[] COLLATE "C", ADD uses_units bigi
 ALTER TABLE queuety.finished_jobs ADD uses_groups text[] COLLATE "C", ADD uses_units bigint[],
     ADD is_unfilled boolean NOT NULL DEFAULT false;     -- it ended before a worker had filled in its templates
 UPDATE queuety.finished_jobs SET is_unfilled = true WHERE status <> 'completed' AND run_id IS NULL AND cost_units = 0;
+
+-- A lane holds jobs that are admitted alike, so one look at its head speaks for a backlog of any depth. Its key is
+-- one value, because a btree scan stops exactly only at a single column's bound. The key has three parts, divided
+-- by \x01: the queue; the priority and the group by which the job takes turns; and a hash of all else that admission
+-- reads. No name is empty, so the jobs that have no queue sort before all others.
+DROP INDEX queuety.jobs_pending;
+DROP FUNCTION queuety.lane_key;
+CREATE FUNCTION queuety.lane_key(
+    queue text, priority smallint, concurrency_group text, uses_groups text[], handler text, concurrency_limit integer,
+    is_suspect boolean, declined_by bigint[]
+) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT coalesce(queue, '') || E'\x01' || priority::text || coalesce(concurrency_group, uses_groups[1], '') || E'\x01'
+        || hash_record_extended(ROW(handler, concurrency_group, uses_groups, concurrency_limit, is_suspect, declined_by), 0)::text
+$$;
+CREATE INDEX jobs_pending ON queuety.jobs (
+    queuety.lane_key(
+        queue, priority, concurrency_group, uses_groups, handler, concurrency_limit, is_suspect, declined_by) COLLATE "C",
+    coalesce(place, id)
+) WHERE status = 'pending';
+-- Finds the jobs that have lately become pending again. The primary key finds the new ones.
+CREATE INDEX jobs_returned ON queuety.jobs (place) WHERE status = 'pending' AND place IS NOT NULL;
+
+-- A scope can have several rates: a JSON list of {"units": ..., "per": ...}.
+ALTER TABLE queuety.limits
+    ADD declared_rates jsonb CHECK (jsonb_array_length(declared_rates) > 0),
+    ADD live_rates jsonb CHECK (jsonb_array_length(live_rates) > 0);
+UPDATE queuety.limits SET
+    declared_rates = CASE WHEN declared_rate IS NOT NULL
+        THEN jsonb_build_array(jsonb_build_object('units', declared_rate, 'per', declared_per)) END,
+    live_rates = CASE WHEN live_rate IS NOT NULL
+        THEN jsonb_build_array(jsonb_build_object('units', live_rate, 'per', live_per)) END;
+ALTER TABLE queuety.limits DROP declared_rate, DROP declared_per, DROP live_rate, DROP live_per;
+
+-- The units that started under a scope's rates, added up in short spans of time. All of a span's units count as if
+-- they had started with its last start. The times are those of steady_now().
+CREATE TABLE queuety.rate_spans (
+    scope text COLLATE "C" NOT NULL,
+    ends_at timestamptz NOT NULL,
+    last_start timestamptz NOT NULL,
+    units numeric NOT NULL CHECK (units >= 0),
+    expires_at timestamptz NOT NULL,
+    PRIMARY KEY (scope, ends_at)
+) WITH (fillfactor = 70);
+INSERT INTO queuety.rate_spans
+SELECT scope, at, at, sum(units), max(expires_at) FROM queuety.rate_starts WHERE expires_at > queuety.now() GROUP BY scope, at;
+CREATE INDEX rate_spans_expiry ON queuety.rate_spans (expires_at);
+DROP TABLE queuety.rate_starts;

@@ -10,7 +10,7 @@ COMMENT ON COLUMN queuety.budget_usage.active_units IS 'The cost of its running 
 COMMENT ON COLUMN queuety.budget_usage.reserved_units IS 'The cost units held free for waiting jobs.';
 COMMENT ON COLUMN queuety.budget_usage.active_jobs IS 'Its running jobs; 0 for a handler.';
 COMMENT ON COLUMN queuety.budget_usage.concurrency_limit IS 'The highest concurrency limit among a group''s running jobs.';
-COMMENT ON COLUMN queuety.budget_usage.rate IS 'The units that may start in any window.';
+COMMENT ON COLUMN queuety.budget_usage.rate IS 'The units that may start in any window. Of several rates, this is the one with the largest share used.';
 COMMENT ON COLUMN queuety.budget_usage.rate_per IS 'The length of that window, in seconds.';
 COMMENT ON COLUMN queuety.budget_usage.rate_used IS 'The units started in the window that ends now.';
 COMMENT ON COLUMN queuety.budget_usage.rate_reserved IS 'The rate units held free for waiting jobs.';
@@ -21,3 +21,4 @@ COMMENT ON COLUMN queuety.budget_usage.declared_budget IS 'The budget that an ap
 COMMENT ON COLUMN queuety.budget_usage.live_budget IS 'The budget that was set under this very name, which wins over the declared one.';
 COMMENT ON COLUMN queuety.budget_usage.declared_rate IS 'The units of the rate that an app declared under this very name.';
 COMMENT ON COLUMN queuety.budget_usage.live_rate IS 'The units of the rate that was set under this very name.';
+COMMENT ON COLUMN queuety.budget_usage.rates IS 'Each rate in force, as a JSON list of objects with units, per and used.';

@@ -52,13 +52,13 @@ async def test_a_reservation(app, gates, start_worker, explained):
 
 @pytest.mark.parametrize("kind", ["queue", "group", "handler"])
 async def test_a_rate(env, app, explained, kind):
-    rate = Rate(10, per=600)
+    units, allowed = (1, 1) if kind == "handler" else (7, 10)
+    rate = Rate(allowed, per=600)
 
     @app.job(
         queue="it",
         concurrency_group="it",
-        rate_units=7,
-        **({"rate_limit": rate} if kind == "handler" else {}),
+        **({"rate_limit": rate} if kind == "handler" else {"rate_units": 7}),
     )
     async def it(): ...
 
@@ -67,7 +67,10 @@ async def test_a_rate(env, app, explained, kind):
     _, job = await app.jobs.dispatch_many([it.bind(), it.bind()])
     await app.worker().flush()
     why = await explained(job, f"{kind}_rate")
-    assert str(why) == f"{kind} it has started 7 of 10 units in the last 600 seconds; this job needs 7"
+    assert (
+        str(why)
+        == f"{kind} it has started {units} of {allowed} units in the last 600 seconds; this job needs {units}"
+    )
     assert 550 < (why.until - await env.now()).total_seconds() <= 600
 
 

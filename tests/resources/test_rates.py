@@ -6,21 +6,22 @@ from datetime import timedelta
 import pytest
 
 from queuety_async import Rate, RetryLater
+from queuety_async.testing.environment import CLOCK
 from tests.resources.gates import waits_for
 from tests.support.waiting import eventually, reaches
 
 
-@pytest.mark.parametrize("kind", ["queue", "group", "handler"])
+@pytest.mark.parametrize("kind", ["queue", "group", "uses"])
 async def test_no_window_holds_more_than_the_rate_on_several_workers(app, conn, start_worker, kind):
     rate = Rate(100, per=0.15)
 
     @app.job(
-        concurrency_group="g", rate_units="{tokens}", **({"rate_limit": rate} if kind == "handler" else {})
+        rate_units="{tokens}",
+        **({"uses": {"g": "{tokens}"}} if kind == "uses" else {"concurrency_group": "g"}),
     )
     async def embed(tokens: int): ...
 
-    if kind != "handler":
-        await getattr(app, f"{kind}s").set_rate({"queue": "default", "group": "g"}[kind], rate)
+    await (app.queues.set_rate("default", rate) if kind == "queue" else app.groups.set_rate("g", rate))
     for _ in range(3):
         await start_worker(concurrency=2)
     chance = random.Random(5)
@@ -30,6 +31,54 @@ async def test_no_window_holds_more_than_the_rate_on_several_workers(app, conn, 
     window = timedelta(seconds=rate.per)
     fullest = max(sum(units for at, units in starts if first <= at < first + window) for first, _ in starts)
     assert 75 < fullest <= 100
+
+
+async def test_a_handlers_rate_counts_starts_whatever_they_cost(app):
+    @app.job(rate_limit=Rate(3, per=600), cost_units=5)
+    async def call(): ...
+
+    await app.jobs.dispatch_many([call.bind()] * 5)
+    assert await app.worker().flush() == 3
+
+
+async def test_every_one_of_several_rates_holds(env, open_app):
+    app = await open_app(group_rate_limits={"api": [Rate(5, per=3600), Rate(2, per=60)]})
+
+    @app.job(uses={"api": 1})
+    async def call(): ...
+
+    *_, last = await app.jobs.dispatch_many([call.bind()] * 9)
+    for starts, allowed in ((2, 2), (2, 2), (1, 5), (0, 5)):
+        assert await app.worker().flush() == starts
+        assert (await last.explain()).allowed == allowed
+        await env.advance(61)
+    await env.advance(3600)
+    assert await app.worker().flush() == 2
+
+
+async def test_a_long_window_beside_a_short_one_stays_small_and_loses_no_start(env, app, conn, gates):
+    gates.open_all()
+    await app.groups.set_rate("api", [Rate(100, per=1), Rate(1005, per=86_400)])
+    await conn.execute(
+        """INSERT INTO rate_spans SELECT 'group:api', at, at, 1, at + interval '1 day'
+        FROM generate_series(1, 1000) AS n,
+            LATERAL (SELECT now() - n * interval '1 minute' AS at) AS started"""
+    )
+    await gates.dispatch_many("call", 10, uses={"api": 1})
+    assert await app.worker().flush() == 5
+    rows, units = await conn.fetchrow("SELECT count(*), sum(units) FROM rate_spans")
+    assert (rows < 128, units) == (True, 1005)
+
+
+async def test_a_rate_holds_when_the_clock_steps_back(env, app, gates):
+    gates.open_all()
+    await app.queues.set_rate("default", Rate(10, per=60))
+    await gates.dispatch_many("first", 4)
+    assert await app.worker().flush() == 4
+    async with app.db.session.borrow() as connection:
+        await connection.run_script(CLOCK.format(offset=-2.0))
+    await gates.dispatch_many("later", 50)
+    assert await app.worker(concurrency=2).flush() == 6
 
 
 async def test_a_rates_window_slides(env, app, gates):

@@ -9,9 +9,9 @@ from typing import Any
 from queuety_async.memory.headroom import Headroom
 from queuety_async.store.listener import POLL
 from queuety_async.worker.alarm import Alarm
-from queuety_async.worker.claiming.messages import ClaimReply, ClaimRequest
+from queuety_async.worker.claiming.lane_search import LaneSearch
+from queuety_async.worker.claiming.messages import ClaimReply, ClaimRequest, LaneReport, WorkerRoom
 from queuety_async.worker.claiming.sharing import Sharing
-from queuety_async.worker.claiming.walk import Walk
 from queuety_async.worker.lease import Lease
 from queuety_async.worker.maintenance.status import StatusReporter
 from queuety_async.worker.running.attempt import Claim, ClaimedJob
@@ -53,8 +53,10 @@ class Claimer:
         self._settler = settler
         self._sharing = sharing
         self._alarm = alarm
-        self._walk = Walk()
-        self._due_at = self._sent_at = self._walk_afresh_at = 0.0
+        self._search = LaneSearch(settings.queues)
+        self._handler_count = 0
+        self._runs_large_values = False
+        self._due_at = self._recheck_at = 0.0
         self._in_flight: ClaimRequest | None = None
         self._is_contended = False
 
@@ -63,17 +65,24 @@ class Claimer:
         self._alarm.ring()
 
     def hear_of_jobs(self, lowest_place: int) -> None:
-        self._walk.news(lowest_place)
+        self._search.note_jobs(lowest_place)
         self.hurry()
 
-    def hear_of_freed_units(self) -> None:
+    def hear_of_own_jobs(self, lowest_place: int) -> None:
+        """The claim that came with them has seen them, unless it skipped their lanes."""
+        if self._search.skips_lanes:
+            self.hear_of_jobs(lowest_place)
+
+    def hear_of_freed_units(self, digests: list[str]) -> None:
         # A claim that is under way may yet turn out to be blocked.
-        if self._sharing.is_blocked or self._in_flight is not None:
-            self._walk.news()
+        is_under_way = self._in_flight is not None
+        if self._search.note_freed(digests, is_under_way) or self._sharing.is_blocked or is_under_way:
             self.hurry()
 
     def announce_freed_units(self) -> None:
         assert self._lease.worker_id is not None
+        if self._search.skips_lanes and self._search.note_freed(self._sharing.freed_scopes(), False):
+            self.hurry()
         self._sharing.announce(self._lease.worker_id)
 
     def due_at(self, now: float) -> float:
@@ -85,10 +94,14 @@ class Claimer:
         if not (room := self._count_room(now)):
             self._due_at = 0.0
             return None
-        self._due_at, self._sent_at = now + POLL, now
-        if now >= self._walk_afresh_at:
-            self._walk_afresh_at = now + POLL * 0.9
-            self._walk.news()
+        self._due_at = now + POLL
+        handlers = self._status.handlers.names
+        if len(handlers) != self._handler_count:
+            self._handler_count = len(handlers)
+            self._search.note_jobs(0)
+        if now >= self._recheck_at:
+            self._recheck_at = now + POLL * 0.9
+            self._search.recheck()
         seconds_left = None if self.jobs_must_end_by is None else self.jobs_must_end_by - now
         offer = self._headroom.offer(room, self._runner.is_idle, seconds_left, now)
         self._drain_if_out_of_memory()  # The offer has read the memory afresh.
@@ -96,20 +109,17 @@ class Claimer:
             self._headroom.end_claim()
             return None
         self._is_contended = offer.is_contended
-        cursors, hint_keys, hint_heads = self._walk.arguments(now)
-        self._in_flight = ClaimRequest(
-            room=offer.room,
-            queues=self._settings.queues,
-            handlers=self._status.handlers.names,
+        runner = self._runner
+        own_room = WorkerRoom(
+            slots=offer.room,
             caps=offer.caps,
             needs=offer.needs,
-            memory=offer.memory,
-            takes_suspect=not self._runner.suspects and not self._runner.starting,
-            waits_for_locks=self._sharing.waits_for_locks,
-            cursors=cursors,
-            hint_keys=hint_keys,
-            hint_heads=hint_heads,
+            memory=offer.memory and offer.memory - self._memory_of_large_values(),
+            takes_suspect=not runner.suspects and not runner.starting,
+            takes_any_size=runner.is_idle,
         )
+        plan = self._search.plan(offer.room, now)
+        self._in_flight = ClaimRequest(own_room, handlers, *plan, self._sharing.waits_for_locks)
         return self._in_flight
 
     def receive(self, reply: Any, now: float) -> None:
@@ -127,23 +137,25 @@ class Claimer:
         if reply is None or request is None:
             return  # The database holds that this worker's lease has ended, and made no claim.
         answer = ClaimReply(*reply)
-        self._sharing.is_blocked = answer.is_blocked
-        if answer.gave_way:
-            self.hurry(self._sharing.give_way())
+        self._search.learn_arrivals(answer)
+        if answer.lanes is None:
+            self.hurry(0 if answer.arrivals else self._sharing.give_way())
             return
         jobs = [ClaimedJob(*row) for row in answer.jobs or ()]
         self._sharing.claimed(jobs)
         if jobs:
-            self._walk.news()
             self._start(jobs, answer, request, now)
-        has_more = self._walk.learn(answer, now) or answer.has_more
-        if len(jobs) == request.room or (jobs and answer.is_deferred):
+
+        lanes = [LaneReport(*row) for row in answer.lanes]
+        refused = [lane for lane in lanes if lane.reason is not None]
+        self._sharing.is_blocked = any(lane.scope is not None for lane in refused)
+        is_full = len(jobs) == request.room.slots
+        has_more = self._search.learn(answer, lanes, is_full, now) or answer.has_more
+        if is_full or has_more or (jobs and any(lane.reason == "worker" for lane in refused)):
             self.hurry()
-        elif has_more:
-            # After an empty claim it pauses for as long as that took, to leave the database time for others.
-            self.hurry(0 if jobs else now - self._sent_at)
-        if answer.frees_in is not None:
-            self.hurry(max(answer.frees_in, 0.001))
+        waits = [lane.frees_in for lane in refused if lane.frees_in is not None]
+        if (frees_in := min([self._search.next_wake - now, *waits])) < math.inf:
+            self.hurry(max(frees_in, 0.001))
         self.found_nothing = not jobs and not has_more
         if self._runner.started + self._runner.starting >= (self._settings.max_jobs or math.inf):
             self._status.is_draining = True
@@ -163,6 +175,14 @@ class Claimer:
         # It claims half of its slots at a time, so that handlers run while the database works on the rest.
         return max(0, min(room, max(WORTH_OVERLAPPING, (settings.concurrency + 1) // 2), MOST_AT_ONCE))
 
+    def _memory_of_large_values(self) -> int:
+        """What the running jobs' large payloads and states take. They may not have been fetched yet."""
+        if not self._runs_large_values:
+            return 0
+        total = sum(attempt.job.large_value_memory or 0 for attempt in self._runner.running)
+        self._runs_large_values = total > 0
+        return total
+
     def _drain_if_out_of_memory(self) -> None:
         if (
             self.drains_when_out_of_memory
@@ -176,7 +196,8 @@ class Claimer:
     def _start(self, jobs: list[ClaimedJob], answer: ClaimReply, request: ClaimRequest, now: float) -> None:
         assert self._lease.worker_id is not None
         claim = Claim(answer.token, self._lease.worker_id, now, answer.database_time)
-        if len(jobs) >= WORTH_OVERLAPPING and self._are_light(jobs, request):
+        self._runs_large_values |= any(job.large_value_memory for job in jobs)
+        if len(jobs) >= WORTH_OVERLAPPING and not self._runs_large_values and self._are_light(jobs, request):
             self._runner.start_soon(jobs, claim)
         else:
             self._runner.start(jobs, claim)
@@ -186,6 +207,6 @@ class Claimer:
     def _are_light(self, jobs: list[ClaimedJob], request: ClaimRequest) -> bool:
         """Whether the next claim can do without counting the memory of these jobs."""
         profiles = self._headroom.profiles
-        return request.needs is None and all(
+        return request.room.needs is None and all(
             profiles[name].is_known for name in {job.handler for job in jobs}
         )

@@ -5,36 +5,65 @@ from typing import Any, NamedTuple
 import msgspec
 
 
-class ClaimRequest(NamedTuple):
-    """`queuety.claim_request`. `caps` and `needs` have an entry for each of `handlers`."""
+class WorkerRoom(NamedTuple):
+    """`queuety.worker_room`. `caps` and `needs` have an entry for each of the worker's handlers."""
 
-    room: int
-    queues: list[str] | None
-    handlers: list[str]
+    slots: int
     caps: list[int | None] | None
     needs: list[int | None] | None
     memory: int | None
     takes_suspect: bool
+    takes_any_size: bool
+
+
+class LaneRange(NamedTuple):
+    """`queuety.lane_range`."""
+
+    first_key: str
+    end_key: str
+    first_place: int = 0
+
+
+class ClaimRequest(NamedTuple):
+    """`queuety.claim_request`. `LaneSearch` chooses the fields from `ranges` to `reserve_for`."""
+
+    room: WorkerRoom
+    handlers: list[str]
+    ranges: list[LaneRange]
+    most_lanes: int
+    is_in_order: bool
+    recently_served: list[str]
+    arrivals_from: int | None
+    stops_for_arrivals: bool
+    reserve_for: float
     waits_for_locks: bool
-    cursors: str
-    hint_keys: list[str] | None
-    hint_heads: list[int] | None
+
+
+class LaneReport(msgspec.Struct, gc=False):
+    """`queuety.lane_report`."""
+
+    key: str
+    head: int
+    range_number: int
+    handler: str
+    last_served: int | None
+    reason: str | None
+    scope: str | None
+    has_reservation: bool
+    frees_in: float | None
 
 
 class ClaimReply(msgspec.Struct):
-    """`queuety.claim_reply`. `jobs` has rows that `ClaimedJob` reads, and the texts are JSON objects."""
+    """`queuety.claim_reply`. `jobs` and `lanes` have rows that `ClaimedJob` and `LaneReport` read."""
 
     token: int
     database_time: float
     jobs: list[Any] | None
+    lanes: list[Any] | None
+    stop_range: int | None
+    stop_key: str | None
+    search_seconds: float
+    arrivals: list[str] | None
+    arrivals_until: int
+    next_place: int
     has_more: bool
-    is_blocked: bool
-    gave_way: bool
-    is_deferred: bool
-    frees_in: float | None
-    cursors: str | None
-    served: str | None
-    cut: list[str] | None
-    walk_seconds: float
-    lanes: int
-    heads: str | None

@@ -1,14 +1,35 @@
 """How a worker shares limited units with the others."""
 
 import asyncio
+import hashlib
 from collections import Counter
+from collections.abc import Iterable
+from functools import lru_cache
 
 from queuety_async.store.batcher import Batcher
 from queuety_async.store.database import Session
 from queuety_async.worker.running.attempt import Attempt, ClaimedJob
 
-NOTIFY_FREED = "SELECT queuety.notify_workers('f', '0', $1)"
+NOTIFY_FREED = "SELECT queuety.notify_workers('f', $2, $1)"
 PAUSES = (0.001, 0.002, 0.004, 0.008)
+MOST_IN_HINT = 400
+"""A notification holds 8,000 bytes."""
+
+
+@lru_cache(maxsize=4096)
+def digest(scope: str) -> str:
+    """A scope as hints name it. It is short, and tells no tenant's name to whoever listens."""
+    return hashlib.blake2b(scope.encode(), digest_size=8).hexdigest()
+
+
+def _digests(units_keys: Iterable[str]) -> list[str]:
+    """Those of the scopes that these values of `queuety.units_key` name."""
+    scopes = set()
+    for key in units_keys:
+        _, queue, *groups = key.split("\x01")
+        scopes.add("queue:" + queue)
+        scopes.update("group:" + group for group in groups)
+    return [digest(scope) for scope in scopes]
 
 
 class Sharing:
@@ -23,8 +44,8 @@ class Sharing:
         """Whether a shared limit refused a job in the last claim."""
         self._session = session
         self._pauses = 0
-        self._freed: list[int] = []
-        self._reused: list[int | None] = []
+        self._freed: list[str] = []
+        self._reused: list[str | None] = []
         self._is_giving_way = False
 
     @property
@@ -33,6 +54,10 @@ class Sharing:
 
     def freed(self, settled: list[Attempt]) -> None:
         self._freed += [key for attempt in settled if (key := attempt.job.units_key) is not None]
+
+    def freed_scopes(self) -> list[str]:
+        """The digests of the scopes whose units this worker has freed since it last told the others."""
+        return _digests(set(self._freed))
 
     def claimed(self, jobs: list[ClaimedJob]) -> None:
         if self._freed:
@@ -51,15 +76,24 @@ class Sharing:
             return
         self._pauses = 0
         freed, reused, self._freed, self._reused = self._freed, self._reused, [], []
-        if freed and freed != reused and Counter[int | None](freed) - Counter(reused):
+        if freed and freed != reused and (left := Counter(freed) - Counter(filter(None, reused))):
             # On another connection, so that the next exchange need not wait. Polls make up for a failure.
-            self._session.part(_hints).submit(worker_id).add_done_callback(asyncio.Future.exception)
+            self._session.part(_hints).submit((worker_id, _digests(left))).add_done_callback(
+                asyncio.Future.exception
+            )
 
 
-def _hints(session: Session) -> Batcher[int, None]:
-    async def send(worker_ids: list[int]) -> list[None]:
-        for worker_id in set(worker_ids):
-            await session.dedicated.fetch(NOTIFY_FREED, worker_id)
-        return [None] * len(worker_ids)
+def _hints(session: Session) -> Batcher[tuple[int, list[str]], None]:
+    async def send(hints: list[tuple[int, list[str]]]) -> list[None]:
+        by_worker: dict[int, set[str]] = {}
+        for worker_id, digests in hints:
+            by_worker.setdefault(worker_id, set()).update(digests)
+        for worker_id, freed in by_worker.items():
+            names = list(freed)
+            for first in range(0, len(names), MOST_IN_HINT):
+                await session.dedicated.fetch(
+                    NOTIFY_FREED, worker_id, ",".join(names[first : first + MOST_IN_HINT])
+                )
+        return [None] * len(hints)
 
     return Batcher(session, send)

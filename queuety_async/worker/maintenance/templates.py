@@ -17,8 +17,10 @@ ORDER BY id LIMIT 200 FOR UPDATE SKIP LOCKED
 """
 FILL = """
 WITH filled AS (
-    UPDATE queuety.jobs SET status = 'pending', (concurrency_group, cost_units, rate_units, account) = (
-        SELECT spec.concurrency_group, spec.cost_units, spec.rate_units, spec.account
+    UPDATE queuety.jobs SET status = 'pending',
+        (concurrency_group, cost_units, rate_units, uses_groups, uses_units, account) = (
+        SELECT spec.concurrency_group, spec.cost_units, spec.rate_units, spec.uses_groups, spec.uses_units,
+            spec.account
         FROM jsonb_populate_record(NULL::queuety.job_spec, $2::text::jsonb -> id::text) AS spec)
     WHERE id = ANY ($1::bigint[]) RETURNING id
 )

@@ -46,7 +46,8 @@ class ClaimedJob(msgspec.Struct, gc=False):
     max_attempts: int
     timeout: float
     waited: float
-    units_key: int | None
+    units_key: str | None
+    large_value_memory: int | None
     backoff: str | None
     has_group: bool
     is_suspect: bool

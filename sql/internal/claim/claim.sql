@@ -1,49 +1,211 @@
--- What a worker has room for. `caps`, `needs` and `memory` are its own limits: the most jobs of each handler,
--- the bytes that each takes, and the bytes to share out. Each is NULL where it can't bind.
+-- What a worker asks for. `ClaimRequest` is its twin, and explains how the worker chooses the ranges.
 CREATE TYPE queuety.claim_request AS (
-    room integer, queues text[], handlers text[], caps integer[], needs bigint[], memory bigint, takes_suspect boolean,
-    waits_for_locks boolean, cursors jsonb, hint_keys text[], hint_heads bigint[]
+    room queuety.worker_room,
+    handlers text[],
+    ranges queuety.lane_range[],    -- where to look for lanes, in the order in which they are served
+    most_lanes integer,
+    is_in_order boolean,            -- whether each queue goes strictly before the next
+    recently_served text[],         -- names of queues and keys of groups, the latest last
+    arrivals_from bigint,           -- if given, lanes outside the ranges with jobs from this place on are reported
+    stops_for_arrivals boolean,     -- whether to claim nothing if there are any
+    reserve_for double precision,   -- the seconds that its reservations last
+    waits_for_locks boolean
+);
+
+-- What became of a lane in a claim. `reason` is that of a refusal, or other_code if the worker can't run the lane.
+CREATE TYPE queuety.lane_report AS (
+    key text, head bigint, range_number integer, handler text,
+    last_served integer,            -- the rank of its last admitted job in the claim
+    reason text,
+    scope text,
+    has_reservation boolean,
+    frees_in double precision       -- the seconds until a rate or a pause lets it through
 );
 
 CREATE TYPE queuety.claim_reply AS (
     token bigint,                   -- fences all that the claimed jobs write
     database_time double precision,
     jobs queuety.claimed_job[],
-    has_more boolean,               -- another claim may find more at once
-    is_blocked boolean,             -- a shared limit refused a job
-    gave_way boolean,               -- another claim held a lock, so none was made
-    is_deferred boolean,            -- the worker's own limits held a job back
-    frees_in double precision,      -- seconds until a rate or a pause lets a job through
-    cursors jsonb, served jsonb, cut text[], walk_seconds double precision, lanes integer, heads json
+    lanes queuety.lane_report[],    -- NULL if no claim was made, for the sake of arrivals or of another claim's lock
+    stop_range integer, stop_key text,  -- as in find_lanes
+    search_seconds double precision,
+    arrivals text[],
+    arrivals_until bigint,          -- the place from which to look for arrivals next time
+    next_place bigint,              -- the place that the next job will get
+    has_more boolean                -- another claim may find more in the same lanes
 );
 
--- Claims as many jobs as the limits allow and the worker has room for.
+-- Claims as many jobs as the limits allow and the worker has room for. Its stages are:
+--
+-- 1. find_lanes: see which lanes have jobs, without reading any backlog.
+-- 2. find_limited_scopes and lock_scopes. Lanes with no limit take no lock.
+-- 3. find_usage: sum what is in use, in a statement of its own, whose snapshot is taken after the locks.
+-- 4. serve_lanes: offer jobs in rounds, have admit_jobs decide, and take those that it admits.
+-- 5. record_starts and store_reservations.
 CREATE FUNCTION queuety.claim(worker bigint, request queuety.claim_request)
 RETURNS queuety.claim_reply LANGUAGE plpgsql AS $$
 DECLARE
-    v_token bigint := queuety.next_id('queuety.claims');
-    v_began timestamptz := clock_timestamp();
-    v_walk record := queuety.find_lanes(request.queues, request.cursors, request.hint_keys, request.hint_heads);
-    v_lanes queuety.lane[] := v_walk.lanes;
-    v_reply queuety.claim_reply := ROW(v_token, NULL, NULL, false, false, false, false, NULL, NULL, NULL, NULL,
-        date_part('epoch', clock_timestamp() - v_began), cardinality(v_lanes), NULL);
-    v_room integer;
+    v_most_arrivals constant integer := 5000;
+    v_reply queuety.claim_reply;
+    v_began timestamptz;
+    v_found record;
+    v_lanes queuety.lane[];
+    v_scopes queuety.scope[];
+    v_served record;
+    v_now timestamptz;
 BEGIN
-    IF cardinality(v_lanes) = 1 THEN
-        v_room := queuety.room_in_lane(v_lanes[1], request.room, array_position(request.handlers, (v_lanes[1]).handler),
-            request.caps, request.needs, request.waits_for_locks);
+    v_reply.token := queuety.next_id('queuety.claims');
+    v_reply.next_place := coalesce(pg_sequence_last_value('queuety.job_ids'), 0) + 1;
+    v_reply.arrivals_until := least(v_reply.next_place, request.arrivals_from + v_most_arrivals);
+    v_reply.has_more := v_reply.arrivals_until < v_reply.next_place;
+    IF request.arrivals_from < v_reply.next_place THEN
+        v_reply.arrivals := nullif(queuety.find_arrivals(request.ranges, request.arrivals_from, v_reply.arrivals_until - 1), '{}');
+        IF v_reply.arrivals IS NOT NULL AND request.stops_for_arrivals THEN
+            RETURN v_reply;
+        END IF;
     END IF;
-    IF v_room IS NOT NULL THEN
-        v_reply.jobs := queuety.take_jobs(NULL, v_lanes[1], v_room, worker, v_token, queuety.now(), false);
-        v_reply.is_blocked := v_room < request.room AND cardinality(v_reply.jobs) = v_room;
-    ELSIF cardinality(v_lanes) > 0 THEN
-        v_reply := queuety.claim_jobs(
-            v_reply, worker, v_token, request.room, request.queues IS NOT NULL, request.handlers, request.caps, request.needs,
-            request.memory, request.takes_suspect, request.waits_for_locks, v_lanes, v_walk.cut);
+
+    v_began := clock_timestamp();
+    v_found := queuety.find_lanes(request.ranges, request.most_lanes);
+    v_reply.search_seconds := date_part('epoch', clock_timestamp() - v_began);
+    v_reply.stop_range := v_found.stop_range;
+    v_reply.stop_key := v_found.stop_key;
+    v_lanes := v_found.lanes;
+    IF cardinality(v_lanes) = 0 THEN
+        v_reply.lanes := '{}';
+        RETURN v_reply;
+    ELSIF cardinality(v_lanes) > 1 THEN
+        v_lanes := queuety.sort_lanes(v_lanes, request.recently_served, request.is_in_order);
     END IF;
-    IF request.hint_keys IS NOT NULL OR v_reply.walk_seconds > 0.0004 THEN
-        v_reply.heads := (SELECT json_object_agg(key, head) FROM unnest(v_lanes[:64]));
+
+    v_scopes := queuety.find_limited_scopes(v_lanes);
+    IF v_scopes IS NOT NULL THEN
+        IF NOT queuety.lock_scopes(queuety.keys_of(v_scopes), request.waits_for_locks) THEN
+            RETURN v_reply;
+        END IF;
+        v_scopes := queuety.find_usage(v_scopes, queuety.now());
     END IF;
+
+    v_now := queuety.now();
+    v_served := queuety.serve_lanes(worker, v_reply.token, v_now, request, v_lanes, v_scopes);
+    IF v_scopes IS NOT NULL THEN
+        PERFORM queuety.record_starts(v_served.scopes),
+            queuety.store_reservations(v_served.scopes, worker, v_now, request.reserve_for);
+    END IF;
+
+    v_reply.jobs := v_served.jobs;
+    v_reply.has_more := v_reply.has_more OR v_served.has_more;
+    v_reply.lanes := queuety.report_lanes(v_lanes, v_served.scopes, v_served.last_served, v_served.refusals, v_now);
     v_reply.database_time := date_part('epoch', queuety.now());
     RETURN v_reply;
+END $$;
+
+-- Takes jobs from the lanes, which are in serving order, round by round until the room is full or no lane is open.
+CREATE FUNCTION queuety.serve_lanes(
+    worker bigint, token bigint, at timestamptz, request queuety.claim_request, lanes queuety.lane[],
+    INOUT scopes queuety.scope[], OUT jobs queuety.claimed_job[], OUT last_served integer[],
+    OUT refusals queuety.refusal[], OUT has_more boolean
+) LANGUAGE plpgsql AS $$
+DECLARE
+    v_most_rounds constant integer := 40;
+    v_rules queuety.lane_rules[] := queuety.find_rules(lanes, scopes, request.handlers);
+    v_room queuety.worker_room := request.room;
+    v_is_open boolean[];
+    v_next_places bigint[];
+    v_turns queuety.turn[];
+    v_offered record;
+    v_decided record;
+    v_refusal queuety.refusal;
+    v_taken queuety.claimed_job[];
+    v_admitted integer := 0;
+BEGIN
+    has_more := false;
+    FOR k IN 1 .. cardinality(lanes) LOOP
+        v_next_places[k] := (lanes[k]).head;
+        v_is_open[k] := (v_rules[k]).handler_number IS NOT NULL AND NOT coalesce(worker = ANY ((lanes[k]).declined_by), false);
+        CONTINUE WHEN v_is_open[k];
+        refusals := refusals || ROW(k, NULL, 'other_code', NULL, NULL, NULL)::queuety.refusal;
+    END LOOP;
+
+    FOR round IN 1 .. v_most_rounds LOOP
+        EXIT WHEN v_room.slots <= 0 OR true <> ALL (v_is_open);
+        has_more := has_more OR round = v_most_rounds;
+        v_turns := queuety.plan_round(lanes, v_rules, v_is_open, v_room.slots, request.is_in_order, round = 1);
+        v_offered := queuety.list_candidates(v_turns, lanes, v_next_places, v_is_open);
+        v_is_open := v_offered.is_open;
+        CONTINUE WHEN v_offered.candidates IS NULL;
+
+        v_decided := queuety.admit_jobs(
+            v_offered.candidates, v_rules, worker, v_admitted, scopes, v_room, v_next_places, last_served);
+        scopes := v_decided.scopes;
+        v_room := v_decided.room;
+        v_next_places := v_decided.next_places;
+        last_served := v_decided.last_served;
+        FOREACH v_refusal IN ARRAY coalesce(v_decided.refusals, '{}') LOOP
+            v_is_open[v_refusal.lane_number] := false;
+            refusals := refusals || v_refusal;
+            CONTINUE WHEN NOT starts_with(v_refusal.reason, 'oversized');
+            -- The jobs behind the oversized ones must not be overtaken, so the next claim starts afresh.
+            PERFORM queuety.park_oversized(lanes[v_refusal.lane_number], v_rules[v_refusal.lane_number], scopes);
+            has_more := true;
+        END LOOP;
+
+        IF v_decided.admitted IS NOT NULL THEN
+            v_taken := queuety.take_jobs(v_decided.admitted, worker, token, at, scopes IS NOT NULL);
+            jobs := jobs || v_taken;
+            v_admitted := v_admitted + cardinality(v_decided.admitted);
+            v_room.slots := v_room.slots - cardinality(v_taken);
+            -- A job that another worker took meanwhile was counted against the limits here, and may have kept one out.
+            has_more := has_more OR cardinality(v_taken) < cardinality(v_decided.admitted) AND refusals IS NOT NULL;
+        END IF;
+        EXIT WHEN has_more;
+    END LOOP;
+END $$;
+
+-- Takes the jobs that need more than a whole budget or rate out of their lane, a batch at a time.
+-- set_limits puts them back. Appending '' hides the status from the planner, so that it reads the rows by ctid.
+CREATE FUNCTION queuety.park_oversized(from_lane queuety.lane, rules queuety.lane_rules, scopes queuety.scope[])
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE queuety.jobs SET status = 'oversized' WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM queuety.jobs WHERE status || '' = 'pending' AND ctid = ANY (ARRAY(
+            SELECT tid FROM (
+                SELECT tid, ROW(NULL, id, tid, place, cost_units, rate_units, uses_units, NULL)::queuety.candidate AS job
+                FROM queuety.pending_jobs WHERE lane = from_lane.key AND place >= from_lane.head ORDER BY place LIMIT 2000
+            ) AS oldest
+            WHERE starts_with((queuety.find_lasting_refusal(scopes, rules, job)).reason, 'oversized')))
+        FOR UPDATE SKIP LOCKED));
+END $$;
+
+CREATE FUNCTION queuety.report_lanes(
+    lanes queuety.lane[], scopes queuety.scope[], last_served integer[], refusals queuety.refusal[], at timestamptz
+) RETURNS queuety.lane_report[] LANGUAGE plpgsql AS $$
+DECLARE
+    v_lane queuety.lane;
+    v_reports queuety.lane_report[];
+    v_report queuety.lane_report;
+    v_refusal queuety.refusal;
+    v_scope queuety.scope;
+    v_is_timed boolean[];
+BEGIN
+    FOR k IN 1 .. cardinality(lanes) LOOP
+        v_lane := lanes[k];
+        v_reports[k] := ROW(v_lane.key, v_lane.head, v_lane.range_number, v_lane.handler, last_served[k], NULL, NULL, false, NULL);
+    END LOOP;
+    FOREACH v_refusal IN ARRAY coalesce(refusals, '{}') LOOP
+        v_report := v_reports[v_refusal.lane_number];
+        v_scope := scopes[v_refusal.scope_number];
+        v_report.reason := v_refusal.reason;
+        v_report.scope := v_scope.key;
+        v_report.has_reservation := coalesce((v_scope.to_reserve).job_id = v_refusal.job_id, false);
+        IF v_refusal.reason = 'paused' AND v_scope.paused_until < 'infinity' THEN
+            v_report.frees_in := date_part('epoch', v_scope.paused_until - at);
+        ELSIF v_refusal.reason = 'rate' AND (v_report.has_reservation OR v_is_timed[v_refusal.scope_number] IS NULL) THEN
+            -- The other lanes that this rate refuses wait behind these.
+            v_is_timed[v_refusal.scope_number] := true;
+            v_report.frees_in := (queuety.find_rate_wait(v_scope, v_refusal.reserved + v_refusal.needed)).seconds;
+        END IF;
+        v_reports[v_refusal.lane_number] := v_report;
+    END LOOP;
+    RETURN v_reports;
 END $$;

@@ -1,6 +1,10 @@
--- The claim index, by the names of its two columns.
+-- The claim's index, by the names of its two columns: a job's lane, and its place in line.
 CREATE VIEW queuety.pending_jobs AS
-SELECT queuety.lane_key(queue, priority, concurrency_group, handler, concurrency_limit, is_suspect) COLLATE "C" AS lane,
-    coalesce(place, id) AS place, ctid AS tid, id, queue, priority, concurrency_group, handler, concurrency_limit,
-    is_suspect, cost_units, rate_units, greatest(created_at, run_at) AS due_at
+SELECT
+    queuety.lane_key(
+        queue, priority, concurrency_group, uses_groups, handler, concurrency_limit, is_suspect, declined_by
+    ) COLLATE "C" AS lane,
+    coalesce(place, id) AS place, place AS new_place, ctid AS tid, id, queue, priority, handler, concurrency_group,
+    concurrency_limit, uses_groups, uses_units, is_suspect, declined_by, cost_units, rate_units, run_id, index,
+    octet_length(payload) AS payload_bytes, greatest(created_at, run_at) AS due_at
 FROM queuety.jobs WHERE status = 'pending';

@@ -10,46 +10,44 @@ CREATE TYPE queuety.job_owner AS (account text, tags text, parent_run_id bigint,
 
 CREATE TYPE queuety.claimed_job AS (
     id bigint, handler text, payload text, attempt integer, max_attempts integer, timeout double precision,
-    waited double precision, units_key integer, backoff text, has_group boolean, is_suspect boolean, trace text,
+    waited double precision, units_key text, large_value_memory bigint,
+    backoff text, has_group boolean, is_suspect boolean, trace text,
     owner queuety.job_owner, step queuety.claimed_step
 );
 
--- The same for jobs that use the same units, so that a worker can tell whether it reused what it freed.
-CREATE FUNCTION queuety.units_key(queue text, concurrency_group text, cost_units bigint)
-RETURNS integer LANGUAGE sql IMMUTABLE AS $$
-    SELECT hashtext(queue || coalesce(concurrency_group, '') || cost_units::text)
+-- Names what a job holds: its amounts, its queue and its groups, divided by \x01. With it, a worker can tell whether it
+-- has used again what it freed, and which scopes have more room.
+CREATE FUNCTION queuety.units_key(cost_units bigint, uses_units bigint[], queue text, concurrency_group text, uses_groups text[])
+RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT concat_ws(E'\x01', concat(cost_units, uses_units), queue, concurrency_group, array_to_string(uses_groups, E'\x01'))
 $$;
 
--- Claims the admitted rows, or else the first `room` of a lane, that no other worker is claiming.
+-- Claims those of the admitted rows that no other worker is claiming.
 -- A large payload or state is left for the job to fetch, and a fan-out's state is fetched once for all its branches.
 CREATE FUNCTION queuety.take_jobs(
-    tids tid[], from_lane queuety.lane, room integer, worker bigint, new_claim bigint, at timestamptz, is_limited boolean
+    tids tid[], worker bigint, new_claim bigint, at timestamptz, is_limited boolean
 ) RETURNS queuety.claimed_job[] LANGUAGE plpgsql AS $$
 DECLARE
     v_jobs queuety.claimed_job[];
 BEGIN
-    IF tids IS NULL THEN
-        tids := ARRAY(
-            SELECT tid FROM queuety.pending_jobs WHERE lane = from_lane.key AND place >= from_lane.head
-            ORDER BY place LIMIT room FOR UPDATE SKIP LOCKED);
-    ELSE
-        tids := ARRAY(SELECT ctid FROM queuety.jobs WHERE ctid = ANY (tids) AND status || '' = 'pending' FOR UPDATE SKIP LOCKED);
-    END IF;
     WITH taken AS (
         UPDATE queuety.jobs SET
             status = 'processing', worker_id = worker, claim = new_claim, started_at = at, attempts = attempts + 1
-        WHERE ctid = ANY (tids)
+        -- Appending '' hides the status from the planner, which would otherwise read the index of pending jobs.
+        WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM queuety.jobs WHERE ctid = ANY (tids) AND status || '' = 'pending' FOR UPDATE SKIP LOCKED))
         RETURNING id, handler, payload, attempts, max_attempts, timeout, coalesce(run_at, created_at) AS due_at, queue,
             concurrency_group, cost_units, backoff, trace, is_suspect, run_id, role, step_name, epoch, index,
-            account, tags, parent_run_id, is_cleanup, is_counted, coalesce(place, id) AS place
+            account, tags, parent_run_id, is_cleanup, is_counted, uses_groups, uses_units, coalesce(place, id) AS place
     )
     SELECT ARRAY(
         SELECT ROW(
-            j.id, j.handler, CASE WHEN octet_length(j.payload) <= 65536 THEN j.payload END, j.attempts,
+            j.id, j.handler, CASE WHEN octet_length(j.payload) <= queuety.largest_sent_value() THEN j.payload END, j.attempts,
             j.max_attempts, j.timeout, date_part('epoch', at - j.due_at),
-            CASE WHEN is_limited OR j.concurrency_group IS NOT NULL
-                THEN queuety.units_key(j.queue, j.concurrency_group, j.cost_units) END,
-            j.backoff, j.concurrency_group IS NOT NULL, j.is_suspect, coalesce(j.trace, r.trace),
+            CASE WHEN is_limited OR j.concurrency_group IS NOT NULL OR j.uses_groups IS NOT NULL
+                THEN queuety.units_key(j.cost_units, j.uses_units, j.queue, j.concurrency_group, j.uses_groups) END,
+            queuety.memory_for(octet_length(j.payload) + coalesce(r.state_bytes, 0)),
+            j.backoff, coalesce(j.concurrency_group, j.uses_groups[1]) IS NOT NULL, j.is_suspect, coalesce(j.trace, r.trace),
             CASE WHEN num_nonnulls(j.account, j.tags, j.parent_run_id, r.account, r.tags) > 0 THEN ROW(
                 coalesce(j.account, r.account), coalesce(j.tags, r.tags), j.parent_run_id, j.is_cleanup,
                 j.parent_run_id IS NOT NULL AND j.is_cleanup IS NULL AND j.is_counted IS NULL
@@ -59,9 +57,11 @@ BEGIN
                 r.revision, r.definition, r.progress, r.state, r.trees)::queuety.claimed_step END
         )::queuety.claimed_job
         FROM (SELECT * FROM taken ORDER BY place) AS j
+        -- OFFSET 0 keeps the subquery apart, so that it is one lookup by key, and none for a plain job.
         LEFT JOIN LATERAL (
             SELECT revision, definition, progress, trees, trace, account, tags,
-                CASE WHEN octet_length(coalesce(state, initial_state)) <= 65536 THEN coalesce(state, initial_state) END AS state
+                CASE WHEN octet_length(coalesce(state, initial_state)) <= queuety.largest_sent_value() THEN coalesce(state, initial_state) END AS state,
+                octet_length(coalesce(state, initial_state)) AS state_bytes
             FROM queuety.runs WHERE id = j.run_id AND j.run_id IS NOT NULL AND j.index IS NULL OFFSET 0
         ) AS r ON true
         ORDER BY j.place

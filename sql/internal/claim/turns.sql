@@ -1,144 +1,118 @@
--- One group's lanes in one band, in the course of a claim.
+-- Groups take turns. A turn is what one group gets in one round of a claim, in one queue and at one priority.
 CREATE TYPE queuety.turn AS (
-    first_lane integer, last_lane integer, queue_scope integer, group_scope integer, priority smallint,
-    concurrency_limit integer,  -- the lowest of its lanes'
-    goes_whole boolean,         -- its jobs need not be weighed one by one
-    is_open boolean,            -- it may have more jobs that can start
-    is_served boolean,
-    next_place bigint
+    first_lane integer, last_lane integer,  -- the group's lanes, by their numbers in the claim
+    wanted integer,                         -- how many of its oldest jobs to look at
+    last_place bigint,                      -- if given, none of those can have a later place
+    position integer, stride integer        -- its first job's rank in its queue, and the step to each further one
 );
 
--- Groups take turns. A turn is one group's lanes in one band.
-
--- Sorts the lanes that a worker can run into turns. `keys` names every scope that they touch, and the
--- turns and `handler_scopes` (one for each lane) point into it. `locks` has the groups with a
--- concurrency limit.
-CREATE FUNCTION queuety.plan_turns(
-    seen queuety.lane[], handlers text[], caps integer[], needs bigint[],
-    OUT lanes queuety.lane[], OUT handler_scopes integer[], OUT turns queuety.turn[], OUT keys text[], OUT locks text[]
-) LANGUAGE plpgsql IMMUTABLE AS $$
-DECLARE
-    v_lane queuety.lane;
-    v_turn queuety.turn;
-    v_lane_count integer := 0;
-    v_turn_count integer := 0;
-    v_group_end text;
-    v_group_key text;
-    v_handler integer;
+-- Sorts lanes into the order in which they are served: by queue, then by priority, then by group. Queues and groups
+-- that are not in `recently_served` come first, as they were found. Then come those that were served longest ago.
+CREATE FUNCTION queuety.sort_lanes(lanes queuety.lane[], recently_served text[], is_in_order boolean)
+RETURNS queuety.lane[] LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    keys := '{}';
-    turns := '{}';
-    FOREACH v_lane IN ARRAY seen LOOP
-        v_handler := array_position(handlers, v_lane.handler);
-        CONTINUE WHEN v_handler IS NULL;
-        v_lane_count := v_lane_count + 1;
-        lanes[v_lane_count] := v_lane;
-        IF 'handler:' || v_lane.handler <> ALL (keys) THEN
-            keys := keys || ('handler:' || v_lane.handler);
-        END IF;
-        handler_scopes[v_lane_count] := array_position(keys, 'handler:' || v_lane.handler);
-
-        IF queuety.group_end(v_lane) IS DISTINCT FROM v_group_end THEN
-            v_group_end := queuety.group_end(v_lane);
-            v_turn_count := v_turn_count + 1;
-            IF 'queue:' || v_lane.queue <> ALL (keys) THEN
-                keys := keys || ('queue:' || v_lane.queue);
-            END IF;
-            -- Jobs with no group share the scope '', which no limit matches.
-            v_group_key := coalesce('group:' || v_lane.concurrency_group, '');
-            IF v_group_key <> ALL (keys) THEN
-                keys := keys || v_group_key;
-            END IF;
-            v_turn := ROW(v_lane_count, NULL, array_position(keys, 'queue:' || v_lane.queue),
-                array_position(keys, v_group_key), v_lane.priority, NULL, true, true, false, 0);
-        END IF;
-
-        v_turn.last_lane := v_lane_count;
-        IF v_lane.is_suspect OR coalesce(caps[v_handler], needs[v_handler]) IS NOT NULL THEN
-            v_turn.goes_whole := false;
-        END IF;
-        IF v_lane.concurrency_limit IS NOT NULL THEN
-            v_turn.concurrency_limit := least(v_turn.concurrency_limit, v_lane.concurrency_limit);
-            locks := locks || v_group_key;
-        END IF;
-        turns[v_turn_count] := v_turn;
-    END LOOP;
+    RETURN ARRAY(
+        SELECT lane FROM (SELECT unnest(lanes) AS lane, generate_subscripts(lanes, 1) AS number) AS numbered
+        ORDER BY CASE WHEN NOT is_in_order THEN array_position(recently_served, (lane).queue) END NULLS FIRST,
+            min(number) OVER (PARTITION BY (lane).queue), (lane).priority,
+            array_position(recently_served, queuety.group_key(lane)) NULLS FIRST, number);
 END $$;
 
--- The turns of one round: those of the best open band of each queue, or only of the first open queue if
--- the queues are served in order. `peers` counts them, by their queue's scope.
-CREATE FUNCTION queuety.next_round(
-    turns queuety.turn[], is_in_order boolean, OUT members integer[], OUT peers integer[], OUT queue_count integer
-) LANGUAGE plpgsql IMMUTABLE AS $$
+-- The turns of the next round, or NULL if no lane is open. Of each queue, only the highest priority that has an open
+-- lane takes part. If the queues are served in order, only the first such queue does.
+CREATE FUNCTION queuety.plan_round(
+    lanes queuety.lane[], rules queuety.lane_rules[], is_open boolean[], room integer, is_in_order boolean,
+    is_first_round boolean
+) RETURNS queuety.turn[] LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    v_turn queuety.turn;
-    v_queue integer := 0;
+    v_lane queuety.lane;
+    v_queue text;
     v_priority smallint;
+    v_group text;
+    v_queue_count integer := 0;
+    v_turn_count integer := 0;
+    v_turn queuety.turn;
+    v_turns queuety.turn[];
+    v_queue_of_turn integer[];
+    v_turns_in_queue integer[];
 BEGIN
-    queue_count := 0;
-    FOR k IN 1 .. cardinality(turns) LOOP
-        v_turn := turns[k];
-        CONTINUE WHEN NOT v_turn.is_open;
-        IF v_turn.queue_scope <> v_queue THEN
-            EXIT WHEN is_in_order AND queue_count > 0;
-            v_queue := v_turn.queue_scope;
-            v_priority := v_turn.priority;
-            queue_count := queue_count + 1;
+    FOR k IN 1 .. cardinality(lanes) LOOP
+        CONTINUE WHEN NOT is_open[k];
+        v_lane := lanes[k];
+        IF v_queue_count = 0 OR v_lane.queue <> v_queue THEN
+            EXIT WHEN is_in_order AND v_queue_count > 0;
+            v_queue := v_lane.queue;
+            v_priority := v_lane.priority;
+            v_queue_count := v_queue_count + 1;
+            v_turns_in_queue[v_queue_count] := 0;
         END IF;
-        CONTINUE WHEN v_turn.priority <> v_priority;
-        members := members || k;
-        peers[v_queue] := coalesce(peers[v_queue], 0) + 1;
+        CONTINUE WHEN v_lane.priority <> v_priority;
+        IF queuety.group_key(v_lane) IS DISTINCT FROM v_group THEN
+            v_group := queuety.group_key(v_lane);
+            v_turn_count := v_turn_count + 1;
+            v_queue_of_turn[v_turn_count] := v_queue_count;
+            v_turns_in_queue[v_queue_count] := v_turns_in_queue[v_queue_count] + 1;
+            v_turn := ROW(k, k, 0, NULL, v_turns_in_queue[v_queue_count], NULL);
+        END IF;
+        v_turn.last_lane := k;
+        -- One job more than can fit is looked at, so that it is refused and gets its reservation.
+        v_turn.wanted := greatest(v_turn.wanted, least(room, (rules[k]).most_jobs + 1));
+        v_turns[v_turn_count] := v_turn;
     END LOOP;
+
+    FOR k IN 1 .. v_turn_count LOOP
+        v_turn := v_turns[k];
+        v_turn.stride := v_turns_in_queue[v_queue_of_turn[k]];
+        v_turn.wanted := least(v_turn.wanted, 1 + (room - 1) / (v_queue_count * v_turn.stride));
+        -- In a group with more lanes than it wants jobs, the oldest heads alone are enough jobs.
+        IF is_first_round AND v_turn.last_lane - v_turn.first_lane >= greatest(v_turn.wanted, 8) THEN
+            SELECT (lanes[n]).head INTO v_turn.last_place FROM generate_series(v_turn.first_lane, v_turn.last_lane) AS n
+            WHERE is_open[n] ORDER BY 1 OFFSET v_turn.wanted - 1 LIMIT 1;
+        END IF;
+        v_turns[k] := v_turn;
+    END LOOP;
+    RETURN v_turns;
 END $$;
 
--- The next claim starts after the last group and queue that were served. Where the walk was cut short
--- and all that it found is done with, the next one goes on from there: `served` then says whose turn it
--- is should that lap be in vain, and `unseen` which bands are worth going on with.
-CREATE FUNCTION queuety.move_cursors(
-    seen queuety.lane[], cut text[], lanes queuety.lane[], turns queuety.turn[], full_queues text[],
-    is_in_order boolean, has_room boolean, OUT cursors jsonb, OUT served jsonb, OUT unseen text[]
-) LANGUAGE plpgsql IMMUTABLE AS $$
+-- The jobs that a round offers for admission: the oldest of each turn's open lanes, from `next_places` on. They are
+-- dealt out like cards, one from each queue at a time, and within a queue one from each group.
+--
+-- `is_open` comes back false for the lanes that have no jobs beyond these.
+CREATE FUNCTION queuety.list_candidates(
+    turns queuety.turn[], lanes queuety.lane[], next_places bigint[], INOUT is_open boolean[],
+    OUT candidates queuety.candidate[]
+) LANGUAGE plpgsql STABLE AS $$
 DECLARE
+    v_full_turns integer[];
     v_turn queuety.turn;
-    v_lane queuety.lane;
-    v_open_bands text[] := '{}';
-    v_last_queue text;
-    v_queues_alternate boolean := NOT is_in_order
-        AND ((turns[1]).queue_scope <> (turns[cardinality(turns)]).queue_scope OR '' = ANY (cut));
 BEGIN
-    cursors := '{}';
-    IF cardinality(turns) <= 1 AND cut IS NULL THEN
-        RETURN;
-    END IF;
-    FOREACH v_turn IN ARRAY turns LOOP
-        v_lane := lanes[v_turn.first_lane];
-        IF v_turn.is_open AND cut IS NOT NULL THEN
-            v_open_bands := v_open_bands || queuety.band(v_lane);
-        END IF;
-        CONTINUE WHEN NOT v_turn.is_served;
-        cursors := cursors || jsonb_build_object(queuety.band(v_lane), queuety.group_end(v_lane));
-        IF v_queues_alternate THEN
-            v_last_queue := v_lane.queue;
-        END IF;
-    END LOOP;
+    SELECT
+        array_agg(
+            ROW(lane_number, id, tid, place, cost_units, rate_units, uses_units,
+                -- The branches of a fan-out share one copy of the state.
+                payload_bytes + CASE WHEN run_id IS NULL OR index IS NOT NULL THEN 0 ELSE coalesce((
+                    SELECT octet_length(coalesce(state, initial_state)) FROM queuety.runs WHERE runs.id = run_id), 0) END
+            )::queuety.candidate
+            ORDER BY t.position + (rank - 1) * t.stride, t.first_lane),
+        array_agg(t.first_lane) FILTER (WHERE rank = t.wanted)
+    INTO candidates, v_full_turns
+    FROM unnest(turns) AS t, LATERAL (
+        SELECT *, row_number() OVER () AS rank FROM (
+            SELECT lane_number, j.* FROM generate_series(t.first_lane, t.last_lane) AS lane_number, LATERAL (
+                SELECT id, tid, place, cost_units, rate_units, uses_units, payload_bytes, run_id, index
+                FROM queuety.pending_jobs
+                WHERE lane = (lanes[lane_number]).key AND place >= next_places[lane_number]
+                    AND place <= coalesce(t.last_place, 9223372036854775807)
+                ORDER BY place LIMIT t.wanted
+            ) AS j
+            WHERE is_open[lane_number] ORDER BY place LIMIT t.wanted
+        ) AS oldest
+    ) AS ranked;
 
-    IF cut IS NOT NULL THEN
-        served := jsonb_strip_nulls(cursors || jsonb_build_object('', v_last_queue || E'\x02'));
-        FOREACH v_lane IN ARRAY seen LOOP
-            IF v_lane.queue = ANY (full_queues) THEN
-                cut := array_remove(cut, queuety.band(v_lane));
-            ELSIF queuety.band(v_lane) = ANY (cut) AND (has_room OR queuety.band(v_lane) <> ALL (v_open_bands)) THEN
-                cursors := cursors || jsonb_build_object(queuety.band(v_lane), queuety.group_end(v_lane));
-            END IF;
+    FOREACH v_turn IN ARRAY turns LOOP
+        CONTINUE WHEN v_turn.first_lane = ANY (v_full_turns) OR v_turn.last_place IS NOT NULL;
+        FOR k IN v_turn.first_lane .. v_turn.last_lane LOOP
+            is_open[k] := false;
         END LOOP;
-        IF has_room THEN
-            unseen := cut;
-            IF '' = ANY (cut) THEN
-                v_last_queue := v_lane.queue;
-            END IF;
-        END IF;
-    END IF;
-    IF v_last_queue IS NOT NULL THEN
-        cursors := cursors || jsonb_build_object('', v_last_queue || E'\x02');
-    END IF;
+    END LOOP;
 END $$;

@@ -1,5 +1,5 @@
 -- Hints for workers; polling alone stays correct. 'j PLACE': jobs are pending, from that place in
--- line on. 'f 0': limited units were freed. 't SECONDS': something is due then.
+-- line on. 'f DIGESTS': units of those scopes were freed. 't SECONDS': something is due then.
 CREATE FUNCTION queuety.notify_workers(kind text, detail text, sender bigint DEFAULT 0)
 RETURNS void LANGUAGE sql AS $$
     SELECT pg_notify('queuety.work', kind || ' ' || detail || ' ' || sender::text)

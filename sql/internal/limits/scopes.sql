@@ -1,10 +1,24 @@
-CREATE TYPE queuety.reservation AS (job_id bigint, priority smallint, cost_units bigint, rate_units bigint);
-
--- A scope's limits, and its use.
+-- A scope is a queue, a group or a handler, with its limits and its use.
 CREATE TYPE queuety.scope AS (
-    key text COLLATE "C", budget bigint, rate bigint, per double precision, paused_until timestamptz,
-    active_jobs bigint, active_units numeric, rate_used numeric, rate_total numeric,
-    reservations queuety.reservation[]
+    key text COLLATE "C",
+    -- From find_limits
+    budget bigint,
+    rates jsonb,
+    paused_until timestamptz,
+    has_pattern boolean,            -- whether any of its limits could come from a pattern
+    counts_jobs boolean,            -- whether a concurrency limit needs `active_jobs`
+    -- From find_usage
+    active_jobs bigint,
+    active_units numeric,
+    free_units bigint,              -- of its budget; NULL with none
+    free_rate bigint,               -- of the rate that has the least left; NULL with none
+    smallest_rate bigint,
+    span_count bigint,              -- its rows in rate_spans
+    reservations queuety.reservation[],
+    -- What a claim has yet to store
+    started_rate bigint,
+    to_reserve queuety.reservation,
+    is_given_up boolean             -- whether the worker's reservation is to be deleted
 );
 
 -- The limits of each scope. A live setting wins over a declared one of the same name; then an exact
@@ -12,19 +26,21 @@ CREATE TYPE queuety.scope AS (
 CREATE FUNCTION queuety.find_limits(keys text[], at timestamptz)
 RETURNS queuety.scope[] LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    v_scopes queuety.scope[];
-    v_scope queuety.scope := ROW(NULL, NULL, NULL, NULL, NULL, 0, 0, 0, 0, NULL);
+    v_scopes queuety.scope[] := '{}';
+    v_scope queuety.scope;
     v_limit record;
-    k integer;
+    v_first integer;
 BEGIN
+    v_scope.active_jobs := 0;
+    v_scope.active_units := 0;
+    v_scope.started_rate := 0;
     FOR k IN 1 .. cardinality(keys) LOOP
         v_scope.key := keys[k];
         v_scopes[k] := v_scope;
     END LOOP;
     FOR v_limit IN
         SELECT scope, is_pattern, coalesce(live_budget, declared_budget) AS budget,
-            coalesce(live_rate, declared_rate) AS rate, coalesce(live_per, declared_per) AS per,
-            CASE WHEN paused_until > at THEN paused_until END AS paused_until
+            coalesce(live_rates, declared_rates) AS rates, CASE WHEN paused_until > at THEN paused_until END AS paused_until
         FROM (
             SELECT * FROM queuety.limits WHERE is_pattern
             UNION ALL
@@ -32,105 +48,115 @@ BEGIN
         ) AS found
         ORDER BY is_pattern DESC, length(scope)
     LOOP
-        k := CASE WHEN v_limit.is_pattern THEN 1 ELSE array_position(keys, v_limit.scope) END;
-        FOR k IN k .. CASE WHEN v_limit.is_pattern THEN cardinality(keys) ELSE k END LOOP
+        v_first := CASE WHEN v_limit.is_pattern THEN 1 ELSE array_position(keys, v_limit.scope) END;
+        FOR k IN v_first .. CASE WHEN v_limit.is_pattern THEN cardinality(keys) ELSE v_first END LOOP
             CONTINUE WHEN NOT starts_with(keys[k], v_limit.scope);
             v_scope := v_scopes[k];
             v_scope.budget := coalesce(v_limit.budget, v_scope.budget);
-            v_scope.rate := coalesce(v_limit.rate, v_scope.rate);
-            v_scope.per := coalesce(v_limit.per, v_scope.per);
+            v_scope.rates := coalesce(v_limit.rates, v_scope.rates);
             v_scope.paused_until := greatest(v_limit.paused_until, v_scope.paused_until);
+            v_scope.has_pattern := v_scope.has_pattern OR v_limit.is_pattern;
+            v_scope.free_units := v_scope.budget;
             v_scopes[k] := v_scope;
         END LOOP;
     END LOOP;
     RETURN v_scopes;
 END $$;
 
--- Adds the processing jobs and their cost to each scope, in one aggregate. A claim calls this after it
--- has locked the scopes, so that the snapshot holds every claim that went before.
-CREATE FUNCTION queuety.find_active(scopes queuety.scope[], keys text[])
-RETURNS queuety.scope[] LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION queuety.keys_of(scopes queuety.scope[])
+RETURNS text[] LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
-    v_row record;
-    k integer;
-BEGIN
-    FOR v_row IN
-        SELECT coalesce('queue:' || queue, 'group:' || concurrency_group) AS key, count(*) AS jobs,
-            sum(cost_units) AS units
-        FROM queuety.active_jobs GROUP BY GROUPING SETS (queue, concurrency_group)
-        HAVING coalesce('queue:' || queue, 'group:' || concurrency_group) = ANY (keys)
-    LOOP
-        k := array_position(keys, v_row.key);
-        scopes[k].active_jobs := v_row.jobs;
-        scopes[k].active_units := v_row.units;
-    END LOOP;
-    RETURN scopes;
-END $$;
-
--- Adds all of each scope's use to its limits: what is active, what is reserved, and its rate's window.
-CREATE FUNCTION queuety.find_usage(scopes queuety.scope[], keys text[], at timestamptz)
-RETURNS queuety.scope[] LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    v_scope queuety.scope;
-    v_row record;
-    k integer;
-BEGIN
-    scopes := queuety.find_active(scopes, keys);
-    FOR v_row IN
-        SELECT scope, ROW(job_id, priority, cost_units, rate_units)::queuety.reservation AS reservation
-        FROM queuety.live_reservations WHERE scope = ANY (keys) AND expires_at > at
-        ORDER BY priority, made_at, worker_id
-    LOOP
-        k := array_position(keys, v_row.scope);
-        scopes[k].reservations := (scopes[k]).reservations || v_row.reservation;
-    END LOOP;
-
-    FOR k IN 1 .. cardinality(keys) LOOP
-        CONTINUE WHEN (scopes[k]).rate IS NULL;
-        v_scope := scopes[k];
-        v_scope.rate_total := coalesce((
-            SELECT s.total FROM queuety.rate_starts AS s WHERE s.scope = v_scope.key
-            ORDER BY s.at DESC, s.total DESC LIMIT 1), 0);
-        v_scope.rate_used := v_scope.rate_total - coalesce((
-            SELECT s.total - s.units FROM queuety.rate_starts AS s
-            WHERE s.scope = v_scope.key AND s.at > find_usage.at - v_scope.per * interval '1 second'
-            ORDER BY s.at, s.total LIMIT 1), v_scope.rate_total);
-        scopes[k] := v_scope;
-    END LOOP;
-    RETURN scopes;
-END $$;
-
--- When a scope that refused a job for its rate or a pause will next have room.
-CREATE FUNCTION queuety.frees_at(s queuety.scope, refusal queuety.refusal, at timestamptz)
-RETURNS timestamptz LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    IF refusal.reason LIKE '%paused' THEN
-        RETURN nullif(s.paused_until, 'infinity');
-    ELSIF refusal.reason LIKE '%rate' THEN
-        RETURN s.per * interval '1 second' + coalesce((
-            SELECT r.at FROM queuety.rate_starts AS r
-            WHERE r.scope = s.key AND r.at > frees_at.at - s.per * interval '1 second'
-                AND r.total >= s.rate_total + refusal.reserved + refusal.needed - s.rate
-            ORDER BY r.at, r.total LIMIT 1), at);
-    END IF;
-    RETURN NULL;
-END $$;
-
-CREATE FUNCTION queuety.is_limited(s queuety.scope)
-RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
-    SELECT coalesce(s.budget, s.rate) IS NOT NULL OR s.paused_until IS NOT NULL
-$$;
-
--- Adds to each rate's window what a claim admitted, which is how its scopes differ from `before`.
-CREATE FUNCTION queuety.record_starts(scopes queuety.scope[], before queuety.scope[], at timestamptz)
-RETURNS void LANGUAGE plpgsql AS $$
-DECLARE
-    v_scope queuety.scope;
+    v_keys text[] := '{}';
 BEGIN
     FOR k IN 1 .. cardinality(scopes) LOOP
-        v_scope := scopes[k];
-        CONTINUE WHEN v_scope.rate IS NULL OR v_scope.rate_total = (before[k]).rate_total;
-        INSERT INTO queuety.rate_starts VALUES (v_scope.key, at, v_scope.rate_total - (before[k]).rate_total,
-            v_scope.rate_total, at + v_scope.per * interval '1 second');
+        v_keys[k] := (scopes[k]).key;
     END LOOP;
+    RETURN v_keys;
+END $$;
+
+-- Each scope's position in the array, by its key. JSON is the only map that PL/pgSQL has.
+CREATE FUNCTION queuety.number_scopes(scopes queuety.scope[])
+RETURNS jsonb LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    v_pairs text[] := '{}';
+BEGIN
+    FOR k IN 1 .. cardinality(scopes) LOOP
+        v_pairs[2 * k - 1] := (scopes[k]).key;
+        v_pairs[2 * k] := k;
+    END LOOP;
+    RETURN jsonb_object(v_pairs);
+END $$;
+
+-- What the processing jobs hold of each queue and group: the one aggregate by which budgets are enforced.
+-- A job that names its concurrency_group in `uses` too holds both amounts, and is one job.
+CREATE VIEW queuety.active_units AS
+SELECT CASE WHEN is_queue THEN 'queue:' ELSE 'group:' END || name AS scope,
+    count(*) FILTER (WHERE NOT coalesce(is_own IS NULL AND name = concurrency_group, false)) AS jobs, sum(units) AS units
+FROM (
+    -- In a select list, the arrays are read side by side, and the shorter ones end in NULLs.
+    SELECT unnest(ARRAY[queue, concurrency_group] || uses_groups) AS name,
+        unnest(ARRAY[cost_units, cost_units] || uses_units) AS units,
+        unnest('{true}'::boolean[]) AS is_queue, unnest('{true, true}'::boolean[]) AS is_own, concurrency_group
+    FROM queuety.active_jobs
+) AS held
+WHERE name IS NOT NULL GROUP BY is_queue, name;
+
+-- Adds each scope's use to its limits: what is processing, what has started under its rates, and what is reserved.
+-- A claim calls this after it has locked the scopes, so that the snapshot holds every claim that went before.
+CREATE FUNCTION queuety.find_usage(scopes queuety.scope[], at timestamptz)
+RETURNS queuety.scope[] LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    v_numbers jsonb := queuety.number_scopes(scopes);
+    v_needs_active boolean := false;
+    v_has_rates boolean := false;
+    v_steady_now timestamptz;
+    v_can_reserve text[];
+    v_scope queuety.scope;
+    v_row record;
+    k integer;
+BEGIN
+    FOREACH v_scope IN ARRAY scopes LOOP
+        v_needs_active := v_needs_active OR v_scope.budget IS NOT NULL OR v_scope.counts_jobs IS NOT false;
+        v_has_rates := v_has_rates OR v_scope.rates IS NOT NULL;
+        CONTINUE WHEN v_scope.budget IS NULL AND v_scope.rates IS NULL;
+        v_can_reserve := v_can_reserve || v_scope.key;
+    END LOOP;
+
+    IF v_needs_active THEN
+        FOR v_row IN SELECT (v_numbers ->> scope)::integer AS number, jobs, units FROM queuety.active_units LOOP
+            CONTINUE WHEN v_row.number IS NULL;
+            v_scope := scopes[v_row.number];
+            v_scope.active_jobs := v_row.jobs;
+            v_scope.active_units := v_row.units;
+            v_scope.free_units := v_scope.budget - least(v_row.units, v_scope.budget);
+            scopes[v_row.number] := v_scope;
+        END LOOP;
+    END IF;
+
+    IF v_has_rates THEN
+        v_steady_now := queuety.steady_now();
+        FOR v_row IN
+            SELECT s.ordinality AS number, w.* FROM unnest(scopes) WITH ORDINALITY AS s, LATERAL (
+                SELECT greatest(0, min(units - used)) AS free, min(units) AS smallest, max(span_count) AS span_count
+                FROM queuety.rate_windows(s.key, s.rates, v_steady_now)
+            ) AS w WHERE s.rates IS NOT NULL
+        LOOP
+            v_scope := scopes[v_row.number];
+            v_scope.free_rate := v_row.free;
+            v_scope.smallest_rate := v_row.smallest;
+            v_scope.span_count := v_row.span_count;
+            scopes[v_row.number] := v_scope;
+        END LOOP;
+    END IF;
+
+    IF v_can_reserve IS NOT NULL THEN
+        FOR v_row IN
+            SELECT scope, ROW(worker_id, job_id, priority, cost_units, rate_units, made_at, expires_at)::queuety.reservation
+            FROM queuety.live_reservations WHERE scope = ANY (v_can_reserve) AND expires_at > at
+        LOOP
+            k := v_numbers ->> v_row.scope;
+            scopes[k].reservations := (scopes[k]).reservations || v_row.row;
+        END LOOP;
+    END IF;
+    RETURN scopes;
 END $$;

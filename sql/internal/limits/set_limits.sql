@@ -20,9 +20,10 @@ BEGIN
 
         DELETE FROM queuety.limits WHERE scope = v_new.scope AND is_pattern = v_new.is_pattern;
         INSERT INTO queuety.limits SELECT v_new.*
-        WHERE num_nonnulls(v_new.declared_budget, v_new.live_budget, v_new.declared_rate, v_new.live_rate, v_new.paused_until) > 0;
+        WHERE num_nonnulls(v_new.declared_budget, v_new.live_budget, v_new.declared_rates, v_new.live_rates, v_new.paused_until) > 0;
         UPDATE queuety.jobs SET status = 'pending' WHERE status = 'oversized' AND (
             starts_with('queue:' || queue, v_new.scope) OR starts_with('group:' || concurrency_group, v_new.scope)
+            OR EXISTS (SELECT FROM unnest(uses_groups) AS used WHERE starts_with('group:' || used, v_new.scope))
             OR starts_with('handler:' || handler, v_new.scope));
         PERFORM queuety.notify_workers('j', '0');
     END LOOP;

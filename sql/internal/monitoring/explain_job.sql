@@ -7,15 +7,9 @@ CREATE FUNCTION queuety.explain_job(
 DECLARE
     v_now timestamptz := queuety.now();
     j record;
-    v_keys text[];
-    v_scopes queuety.scope[];
-    s queuety.scope;
-    r queuety.refusal;
-    v_name text;
     w record;
 BEGIN
-    SELECT status, handler, queue, concurrency_group, concurrency_limit, priority, cost_units, rate_units, run_at,
-        after_id, attempts, is_suspect
+    SELECT status, handler, queue, run_at, after_id, attempts, is_suspect, declined_by, error, worker_id
     INTO j FROM queuety.jobs WHERE id = job_id;
     IF j.status IN ('scheduled', 'blocked') AND j.run_at > v_now THEN
         reason := CASE WHEN j.attempts > 0 THEN 'backoff' ELSE 'scheduled' END;
@@ -28,51 +22,27 @@ BEGIN
         RETURN;
     END IF;
 
-    v_keys := ARRAY['handler:' || j.handler, coalesce('group:' || j.concurrency_group, ''), 'queue:' || j.queue];
-    v_scopes := queuety.find_usage(queuety.find_limits(v_keys, v_now), v_keys, v_now);
-    r := queuety.check_admission(v_scopes, job_id, j.priority, j.concurrency_limit, 1, j.cost_units, j.rate_units);
-    -- The jobs of a dead worker keep their units until another worker takes them back. If no worker is left to do
-    -- that, the cure is a worker and not a larger budget.
-    IF r.reason IN ('queue_budget', 'group_budget', 'group_limit') AND EXISTS (SELECT FROM queuety.active_jobs)
-        AND NOT EXISTS (SELECT FROM queuety.workers WHERE status <> 'stopped' AND lease_until > v_now)
-    THEN
-        r := NULL;
-    END IF;
-    IF r.reason IS NOT NULL THEN
-        s := v_scopes[array_position(v_keys, r.scope)];
-        v_name := regexp_replace(r.scope, ':', ' ');
-        SELECT r.scope, r.used, r.reserved, r.allowed, r.needed INTO scope, used, reserved, allowed, needed;
-        reason := CASE WHEN r.reason LIKE 'oversized%' THEN 'oversized' ELSE r.reason END;
-        until := queuety.frees_at(s, r, v_now);
-        detail := CASE
-            WHEN r.reason = 'oversized_cost' THEN format('%s has a whole budget of %s units; this job needs %s', v_name, allowed, needed)
-            WHEN r.reason = 'oversized_rate_units' THEN format(
-                '%s has a whole rate of %s units per %s seconds; this job needs %s', v_name, allowed, s.per, needed)
-            WHEN r.reason LIKE '%paused' THEN format('%s is paused', v_name)
-                || coalesce(' for another ' || queuety.in_words(until - v_now), '')
-            WHEN r.reason = 'group_limit' THEN format('%s has %s of %s jobs running', v_name, used, allowed)
-            ELSE CASE WHEN r.reason LIKE '%rate'
-                THEN format('%s has started %s of %s units in the last %s seconds', v_name, used, allowed, s.per)
-                ELSE format('%s has %s of %s units in use', v_name, used, allowed) END
-                || CASE WHEN reserved > 0 THEN format(', and %s reserved for jobs ahead of it', reserved) ELSE '' END
-                || format('; this job needs %s', needed)
-        END;
+    SELECT * INTO reason, detail, scope, used, reserved, allowed, needed, until FROM queuety.explain_refusal(job_id, v_now);
+    IF reason IS NOT NULL THEN
         RETURN;
     END IF;
 
     -- Of the workers that have its handler, the one nearest to starting it speaks for all.
     SELECT k.id, k.concurrency, k.deferrals -> j.handler AS deferral, a.running >= k.concurrency AS is_full,
-        j.is_suspect AND a.has_suspect AS has_suspect
+        j.is_suspect AND a.has_suspect AS has_suspect, coalesce(k.id = ANY (j.declined_by), false) AS has_declined
     INTO w FROM queuety.workers AS k, LATERAL (
         SELECT count(*) AS running, count(*) FILTER (WHERE is_suspect) > 0 AS has_suspect
         FROM queuety.active_jobs WHERE worker_id = k.id
     ) AS a
     WHERE k.status = 'working' AND k.lease_until > v_now AND j.handler = ANY (k.handlers)
         AND (k.queues IS NULL OR j.queue = ANY (k.queues))
-    ORDER BY k.deferrals ? j.handler, 4, 5 LIMIT 1;
+    ORDER BY has_declined, k.deferrals ? j.handler, 4, 5 LIMIT 1;
     IF NOT FOUND THEN
         reason := 'no_worker';
         detail := format('no live worker has the handler %s and serves the queue %s', j.handler, j.queue);
+    ELSIF w.has_declined THEN
+        reason := 'needs_other_code';
+        detail := j.error;
     ELSIF j.status = 'unfilled' THEN
         reason := 'unfilled';
         detail := 'a worker is about to fill in its templates';
@@ -89,6 +59,77 @@ BEGIN
         reason := 'ready';
         detail := 'nothing holds it back; it waits for its turn';
     END IF;
+END $$;
+
+-- Asks admit_jobs about one job, as a claim would, and puts its refusal in words. All is NULL if the job is admitted.
+CREATE FUNCTION queuety.explain_refusal(
+    job_id bigint, at timestamptz, OUT reason text, OUT detail text, OUT scope text, OUT used numeric,
+    OUT reserved numeric, OUT allowed bigint, OUT needed numeric, OUT until timestamptz
+) LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    v_lanes queuety.lane[];
+    v_candidates queuety.candidate[];
+    v_scopes queuety.scope[];
+    v_refusal queuety.refusal;
+    s queuety.scope;
+    v_name text;
+    v_wait record;
+BEGIN
+    SELECT
+        ARRAY[ROW(NULL, NULL, queue, priority, handler, concurrency_group, concurrency_limit, uses_groups, false, NULL, NULL)::queuety.lane],
+        ARRAY[ROW(1, id, ctid, id, cost_units, rate_units, uses_units, 0)::queuety.candidate]
+    INTO v_lanes, v_candidates FROM queuety.jobs WHERE id = job_id;
+    v_scopes := CASE WHEN FOUND THEN queuety.find_limited_scopes(v_lanes) END;
+    IF v_scopes IS NULL THEN
+        RETURN;
+    END IF;
+    v_scopes := queuety.find_usage(v_scopes, at);
+    v_refusal := (queuety.admit_jobs(
+        v_candidates, queuety.find_rules(v_lanes, v_scopes, NULL), NULL, 0, v_scopes, NULL, NULL, NULL)).refusals[1];
+    IF v_refusal.reason IS NULL THEN
+        RETURN;
+    END IF;
+
+    s := v_scopes[v_refusal.scope_number];
+    scope := s.key;
+    v_name := regexp_replace(scope, ':', ' ');
+    reason := split_part(scope, ':', 1) || '_' || v_refusal.reason;
+    used := 0;
+    reserved := v_refusal.reserved;
+    needed := v_refusal.needed;
+    CASE v_refusal.reason
+    WHEN 'oversized_cost' THEN
+        reason := 'oversized';
+        allowed := s.budget;
+        detail := format('%s has a whole budget of %s units', v_name, allowed);
+    WHEN 'oversized_rate' THEN
+        reason := 'oversized';
+        allowed := s.smallest_rate;
+        detail := format('%s has a whole rate of %s units per %s seconds', v_name, allowed,
+            (SELECT max(per) FROM queuety.rate_windows(scope, s.rates, at) WHERE units = allowed));
+    WHEN 'paused' THEN
+        allowed := 0;
+        until := nullif(s.paused_until, 'infinity');
+        detail := format('%s is paused', v_name) || coalesce(' for another ' || queuety.in_words(until - at), '');
+        RETURN;
+    WHEN 'limit' THEN
+        used := s.active_jobs;
+        allowed := (v_lanes[1]).concurrency_limit;
+        detail := format('%s has %s of %s jobs running', v_name, used, allowed);
+        RETURN;
+    WHEN 'rate' THEN
+        v_wait := queuety.find_rate_wait(s, reserved + needed);
+        used := v_wait.used;
+        allowed := v_wait.units;
+        until := queuety.now() + v_wait.seconds * interval '1 second';
+        detail := format('%s has started %s of %s units in the last %s seconds', v_name, used, allowed, v_wait.per);
+    WHEN 'budget' THEN
+        used := s.active_units;
+        allowed := s.budget;
+        detail := format('%s has %s of %s units in use', v_name, used, allowed);
+    END CASE;
+    detail := detail || CASE WHEN reserved > 0 THEN format(', and %s reserved for jobs ahead of it', reserved) ELSE '' END
+        || format('; this job needs %s', needed);
 END $$;
 
 CREATE FUNCTION queuety.in_words(span interval)

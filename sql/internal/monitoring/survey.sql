@@ -14,11 +14,9 @@ RETURNS SETOF queuety.scope LANGUAGE plpgsql STABLE SECURITY DEFINER ROWS 20
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     v_now timestamptz := queuety.now();
-    v_keys text[];
 BEGIN
-    FOR k IN 1 .. cardinality(keys) BY 100 LOOP
-        v_keys := keys[k : k + 99];
-        RETURN QUERY SELECT * FROM unnest(queuety.find_usage(queuety.find_limits(v_keys, v_now), v_keys, v_now));
+    FOR k IN 1 .. cardinality(keys) BY 500 LOOP
+        RETURN QUERY SELECT * FROM unnest(queuety.find_usage(queuety.find_limits(keys[k : k + 499], v_now), v_now));
     END LOOP;
 END $$;
 
@@ -32,18 +30,18 @@ DECLARE
 BEGIN
     RETURN ARRAY(
         WITH RECURSIVE rated (scope) AS (
-            SELECT min(scope) FROM queuety.rate_starts
+            SELECT min(scope) FROM queuety.rate_spans
             UNION ALL
-            SELECT (SELECT min(scope) FROM queuety.rate_starts WHERE scope > rated.scope) FROM rated WHERE scope IS NOT NULL
+            SELECT (SELECT min(scope) FROM queuety.rate_spans WHERE scope > rated.scope) FROM rated WHERE scope IS NOT NULL
         ), found AS (
             SELECT scope || CASE WHEN is_pattern THEN '*' ELSE '' END AS scope,
                 NOT is_pattern AND coalesce(paused_until <= v_now, true) AS is_idle
             FROM queuety.limits
-            WHERE num_nonnulls(declared_budget, live_budget, declared_rate, live_rate) > 0 OR paused_until > v_now
-            UNION ALL SELECT unnest(ARRAY['queue:' || queue, 'group:' || concurrency_group]), false FROM queuety.active_jobs
+            WHERE num_nonnulls(declared_budget, live_budget, declared_rates, live_rates) > 0 OR paused_until > v_now
+            UNION ALL SELECT scope, false FROM queuety.active_units
             UNION ALL SELECT scope, false FROM queuety.live_reservations WHERE expires_at > v_now
-            UNION ALL SELECT scope, false FROM rated WHERE v_now < (
-                SELECT expires_at FROM queuety.rate_starts WHERE scope = rated.scope ORDER BY at DESC LIMIT 1)
+            UNION ALL SELECT scope, false FROM rated WHERE (SELECT queuety.steady_now()) < (
+                SELECT expires_at FROM queuety.rate_spans WHERE scope = rated.scope ORDER BY ends_at DESC LIMIT 1)
         ), matching AS (
             SELECT * FROM found WHERE scope IS NOT NULL AND queuety.has_text(search, substr(scope, strpos(scope, ':') + 1))
         )
@@ -60,7 +58,7 @@ DECLARE
     v_queue text := '';
 BEGIN
     LOOP
-        v_queue := (queuety.walk_lanes(v_queue || E'\x02', repeat(chr(1114111), 3), 0, '{}', '{}'))[1].queue;
+        v_queue := (queuety.list_lanes(ARRAY[queuety.range_from(v_queue || E'\x02')], 1))[1].queue;
         EXIT WHEN v_queue IS NULL;
         v_queues := v_queues || v_queue;
     END LOOP;
@@ -85,7 +83,7 @@ DECLARE
     v_cap integer;
 BEGIN
     FOREACH queue IN ARRAY v_queues LOOP
-        v_lanes := queuety.walk_lanes(queue || E'\x01', queue || E'\x02', v_most_lanes, '{}', '{}');
+        v_lanes := queuety.list_lanes(ARRAY[queuety.range_under(queue)], v_most_lanes);
         v_left := v_most_jobs;
         FOREACH v_lane IN ARRAY v_lanes LOOP
             v_cap := greatest(v_left, 100);
@@ -96,7 +94,9 @@ BEGIN
             jobs := least(jobs, v_cap);
             v_left := v_left - jobs;
             SELECT id, due_at INTO job_id, since FROM queuety.pending_jobs WHERE lane = v_lane.key AND place = v_lane.head;
-            priority := v_lane.priority; concurrency_group := v_lane.concurrency_group; handler := v_lane.handler;
+            priority := v_lane.priority;
+            handler := v_lane.handler;
+            concurrency_group := coalesce(v_lane.concurrency_group, v_lane.uses_groups[1]);
             RETURN NEXT;
         END LOOP;
         CONTINUE WHEN cardinality(v_lanes) < v_most_lanes;
@@ -105,7 +105,7 @@ BEGIN
         SELECT survey_lanes.queue, NULL::smallint, NULL, NULL, NULL::bigint, least(count(*), v_cap), count(*) > v_cap, min(due_at)
         FROM (
             SELECT due_at FROM queuety.pending_jobs
-            WHERE lane > queuety.group_end(v_lane) AND lane < survey_lanes.queue || E'\x02' LIMIT v_cap + 1
+            WHERE lane > v_lane.key AND lane < survey_lanes.queue || E'\x02' LIMIT v_cap + 1
         ) AS rest HAVING count(*) > 0;
     END LOOP;
 END $$;

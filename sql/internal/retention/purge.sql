@@ -107,15 +107,15 @@ BEGIN
     IF NOT pg_try_advisory_xact_lock(hashtext('queuety.retention'), 0) THEN
         RETURN;
     END IF;
-    DELETE FROM queuety.rate_starts WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM queuety.rate_starts WHERE expires_at < v_now LIMIT 5000));
+    DELETE FROM queuety.rate_spans WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM queuety.rate_spans WHERE expires_at < (SELECT queuety.steady_now()) LIMIT 5000 FOR UPDATE SKIP LOCKED));
     GET DIAGNOSTICS v_starts = ROW_COUNT;
     DELETE FROM queuety.reservations WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM queuety.reservations WHERE expires_at < v_now - interval '1 minute' FOR UPDATE SKIP LOCKED));
     DELETE FROM queuety.handler_minutes WHERE minute < v_now - interval '7 days';
     DELETE FROM queuety.limits WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM queuety.limits
-        WHERE paused_until < v_now AND num_nonnulls(declared_budget, live_budget, declared_rate, live_rate) = 0
+        WHERE paused_until < v_now AND num_nonnulls(declared_budget, live_budget, declared_rates, live_rates) = 0
         FOR UPDATE SKIP LOCKED));
 
     v_jobs := queuety.delete_jobs(ARRAY(

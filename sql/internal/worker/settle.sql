@@ -77,7 +77,8 @@ RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     v_job record;
 BEGIN
-    SELECT claim, worker_id, queue, concurrency_group, stop_reason, trace, account, tags, parent_run_id INTO v_job
+    SELECT claim, worker_id, queue, coalesce(concurrency_group, uses_groups[1]) AS first_group, stop_reason, trace, account,
+        tags, parent_run_id INTO v_job
     FROM queuety.jobs WHERE id = outcome.id FOR UPDATE;
     IF v_job.claim IS DISTINCT FROM outcome.claim THEN
         RETURN;
@@ -103,7 +104,7 @@ BEGIN
         outcome.id, outcome.claim, outcome.status = 'retry', outcome.delay, outcome.error, outcome.traceback);
     IF outcome.pause IS NOT NULL THEN
         INSERT INTO queuety.limits AS l (scope, is_pattern, paused_until)
-        VALUES (CASE outcome.pause WHEN 'group' THEN 'group:' || v_job.concurrency_group ELSE 'queue:' || v_job.queue END,
+        VALUES (CASE outcome.pause WHEN 'group' THEN 'group:' || v_job.first_group ELSE 'queue:' || v_job.queue END,
             false, queuety.now() + outcome.delay * interval '1 second')
         ON CONFLICT (is_pattern, scope) DO UPDATE SET paused_until = greatest(l.paused_until, excluded.paused_until);
     END IF;

@@ -1,0 +1,91 @@
+"""Whose turn it is, among a worker's queues and among the groups of each queue and priority.
+
+The database serves the lanes that one claim sees in the order in which they were last served. Where there
+are more than one claim sees, a cursor says where the next claim starts to look.
+"""
+
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
+
+from queuety_async.worker.claiming.keys import (
+    FIRST_KEY,
+    LAST_KEY,
+    KeyRanges,
+    end_of,
+    end_of_level,
+    group_of,
+    level_of,
+    queue_of,
+)
+from queuety_async.worker.claiming.messages import LaneReport
+
+MOST_REMEMBERED = 64
+MOST_CURSORS = 512
+NEEDS_NO_CURSOR = 8
+"""Every claim sees at least this many lanes."""
+
+
+class Turns:
+    def __init__(self, queues: Sequence[str] | None) -> None:
+        self._queues = queues
+        self._served: dict[str, None] = {}
+        self._queue_cursor = FIRST_KEY
+        self._group_cursors: dict[str, str] = {}
+        """By level: a queue's lanes of one priority."""
+
+    @property
+    def recently_served(self) -> list[str]:
+        return list(self._served)
+
+    @property
+    def most_ranges(self) -> int:
+        return len(self._queues or ()) + 2 + 3 * len(self._group_cursors)
+
+    def ranges(self) -> Iterator[tuple[str, str]]:
+        """All the keys that the worker serves, in the order in which to search them."""
+        if self._queues is None:
+            spans = [(self._queue_cursor, LAST_KEY), (FIRST_KEY, self._queue_cursor)]
+        else:
+            spans = [(queue + "\x01", end_of(queue)) for queue in self._queues]
+        cursors = sorted(self._group_cursors.items())
+        for start, end in spans:
+            for level, cursor in cursors:
+                if start <= level < end:
+                    yield from ((start, level), (cursor, end_of_level(level)), (level, cursor))
+                    start = end_of_level(level)
+            yield start, end
+
+    def learn(self, lanes: list[LaneReport], saw_all: bool, skipped: KeyRanges) -> None:
+        """`lanes` are those that a claim saw, in the order in which it found them."""
+        served = [lane for lane in lanes if lane.last_served is not None]
+        for lane in sorted(served, key=attrgetter("last_served")):
+            for name in (group_of(lane.key), queue_of(lane.key)):
+                self._served.pop(name, None)
+                self._served[name] = None
+        if len(self._served) > MOST_REMEMBERED:
+            self._served = dict.fromkeys(list(self._served)[-MOST_REMEMBERED:])
+
+        if saw_all and len(lanes) <= NEEDS_NO_CURSOR and not skipped:
+            self._queue_cursor, self._group_cursors = FIRST_KEY, {}
+        elif served:
+            self._queue_cursor = end_of(queue_of(served[-1].key))
+            self._move_group_cursors(lanes, served, saw_all, skipped)
+
+    def _move_group_cursors(
+        self, lanes: list[LaneReport], served: list[LaneReport], saw_all: bool, skipped: KeyRanges
+    ) -> None:
+        counts: dict[str, int] = {}
+        for lane in lanes:
+            level = level_of(lane.key)
+            counts[level] = counts.get(level, 0) + 1
+        unfinished = None if saw_all else level_of(lanes[-1].key)
+        for level, key in {level_of(lane.key): lane.key for lane in served}.items():
+            self._group_cursors.pop(level, None)
+            if (
+                counts[level] > NEEDS_NO_CURSOR
+                or level == unfinished
+                or skipped.overlaps(level, end_of_level(level))
+            ):
+                self._group_cursors[level] = end_of(group_of(key))
+        while len(self._group_cursors) > MOST_CURSORS:
+            del self._group_cursors[next(iter(self._group_cursors))]
