@@ -18,9 +18,10 @@ from queuety_async.app import Queuety
 from queuety_async.dashboard.fields import Fields
 from queuety_async.errors import InvalidPayload
 from queuety_async.monitoring.run_limits import RUN_LIMITS
-from queuety_async.operations import jobs, runs, signals
+from queuety_async.operations import accounts, jobs, runs, signals
 from queuety_async.operations.result import Result, counted
 from queuety_async.operations.scopes import Scope
+from queuety_async.spend.allowance import PERIODS, Allowance
 from queuety_async.workflows.handle import RunHandle
 
 Action: TypeAlias = Callable[[Queuety, Fields], Awaitable[Result[Any]]]
@@ -150,6 +151,29 @@ async def resume_scope(app: Queuety, form: Fields) -> Result[Any]:
     return await _scope(app, form).resume()
 
 
+@action("/accounts/set-allowance")
+async def set_allowance(app: Queuety, form: Fields) -> Result[Any]:
+    amount = form.required_number("amount", "The allowance")
+    per: Any = form.required_choice("per", "The period", [*PERIODS, "ever"])
+    allowance = Allowance(amount, None if per == "ever" else per, form.text("timezone") or "UTC")
+    return await accounts.set_allowance(app, _name(form), allowance, seen=_seen_number(form))
+
+
+@action("/accounts/unset-allowance")
+async def unset_allowance(app: Queuety, form: Fields) -> Result[Any]:
+    return await accounts.unset_allowance(app, _name(form), seen=_seen_number(form))
+
+
+@action("/accounts/credit")
+async def credit(app: Queuety, form: Fields) -> Result[Any]:
+    amount = form.required_number("amount", "The credit", minimum=1)
+    return await accounts.credit(app, _name(form), amount, form.text("once"))
+
+
+def _name(form: Fields) -> str:
+    return form.exact("name") or form.required_name("typed_name", "The name")
+
+
 def _id(form: Fields) -> int:
     return form.required_number("id", "The id")
 
@@ -178,6 +202,5 @@ async def _change_limit(app: Queuety, form: Fields, limit: int | None) -> Result
 
 
 def _scope(app: Queuety, form: Fields) -> Scope:
-    name = form.exact("name") or form.required_name("typed_name", "The name")
     is_queue = form.required_choice("kind", "The kind", ("queue", "group")) == "queue"
-    return Scope(app, "queue" if is_queue else "group", name)
+    return Scope(app, "queue" if is_queue else "group", _name(form))

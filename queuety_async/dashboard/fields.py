@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 import msgspec
@@ -83,10 +83,14 @@ class Fields:
         return {name.strip(): value.strip()}
 
     def moment(self, field: str, what: str) -> datetime | None:
+        """A date or a time, in UTC unless it says otherwise."""
+        if (text := self.text(field)) is None:
+            return None
         try:
-            return datetime.fromisoformat(text) if (text := self.text(field)) else None
-        except ValueError:
-            raise InvalidPayload(f"{what} is not a time.") from None
+            moment = datetime.fromisoformat(text.upper().removesuffix(" UTC"))
+            return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+        except (ValueError, OverflowError):
+            raise InvalidPayload(f"{what} must be a date or a time, such as 2027-01-31 09:00.") from None
 
     def json(self, field: str, what: str) -> Any:
         try:

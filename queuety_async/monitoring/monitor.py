@@ -190,6 +190,12 @@ class Monitor:
             return tree_of(rows)
         raise _no_run(run_id)
 
+    async def run_names(self, run_ids: Iterable[int]) -> dict[int, str]:
+        """The names of those of these runs that are not purged."""
+        return dict(
+            await self._db.fetch("SELECT id, name FROM queuety.run_status WHERE id = ANY ($1)", list(run_ids))
+        )
+
     async def names_in_use(self, kind: ScopeKind, search: str) -> list[str]:
         """Names that contain `search`, of queues or groups that a handler, a limit or a recent job has."""
         return [name for (name,) in await self._db.fetch(NAMES_IN_USE, kind, _search(search))]

@@ -48,6 +48,13 @@ class Branch(msgspec.Struct):
     def live_descendants(self) -> Count:
         return Count(self.live_below, self.is_capped)
 
+    def runs(self) -> Iterator["Branch"]:
+        """This run and every run below it."""
+        unseen = [self]
+        while unseen:
+            yield (branch := unseen.pop())
+            unseen += branch.children
+
     def sorted_children(self, order: str = "spend") -> list["Branch"]:
         """`order` is a key of `ORDERS`."""
         return sorted(self.children, key=ORDERS[order])

@@ -1,5 +1,6 @@
 """What an operation answers."""
 
+from collections.abc import Sequence
 from typing import Generic, TypeVar
 
 import msgspec
@@ -7,6 +8,8 @@ import msgspec
 from queuety_async.errors import InvalidTransition
 
 T = TypeVar("T")
+
+MOST_SUGGESTIONS = 3
 
 
 class Result(msgspec.Struct, Generic[T], frozen=True):
@@ -21,6 +24,11 @@ def refuse_if_changed(seen: object, found: object, news: str) -> None:
     """Refuse a late or repeated request. `news` says what has changed. An `UNSET` one expects nothing."""
     if seen is not msgspec.UNSET and seen != found:
         raise InvalidTransition(f"{news}, so nothing was changed. Look again, and repeat it if need be.")
+
+
+def spelling_warning(doubt: str, similar_names: Sequence[str]) -> str:
+    suggestion = f" Did you mean {' or '.join(similar_names[:MOST_SUGGESTIONS])}?" if similar_names else ""
+    return f"{doubt}, so check its spelling.{suggestion}"
 
 
 def counted(number: int, noun: str) -> str:

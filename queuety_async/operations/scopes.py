@@ -9,9 +9,7 @@ from queuety_async.errors import InvalidTransition
 from queuety_async.limits.scopes import Rate
 from queuety_async.monitoring import BudgetUsage, Monitor
 from queuety_async.monitoring.durations import period
-from queuety_async.operations.result import Result, refuse_if_changed
-
-MOST_SUGGESTIONS = 3
+from queuety_async.operations.result import Result, refuse_if_changed, spelling_warning
 
 
 class Scope:
@@ -101,8 +99,7 @@ class Scope:
         is_used = any(name.startswith(stem) for name in names) if stem != self._name else stem in names
         if is_used or await self._patterns():
             return None
-        doubt = f"No handler, job or declared limit has the {self._title}, so check its spelling."
-        return f"{doubt} Did you mean {' or '.join(names[:MOST_SUGGESTIONS])}?" if names else doubt
+        return spelling_warning(f"No handler, job or declared limit has the {self._title}", names)
 
     async def _changed(self, how: str, warning: str | None = None) -> Result[BudgetUsage]:
         usage = await self._usage()

@@ -72,3 +72,10 @@ async def test_spend_is_summed_as_asked(queuety, charged):
 )
 async def test_a_mistake_is_named(queuety, arguments, cause):
     assert cause in await queuety.refusal(*arguments)
+
+
+async def test_single_charges_are_listed_and_exported(queuety, charged):
+    found = await queuety.json("account", "charges", "tenant:acme", "--label", "model=large")
+    assert [each["amount"] for each in found] == [40, 30]
+    assert "tenant:globex 100 no" in (await queuety("account", "charges", "--unsettled")).row("globex")
+    assert len((await queuety("account", "charges", "--csv", "--since", "2099-02")).out.splitlines()) == 3

@@ -3,12 +3,25 @@
 import asyncio
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
+from urllib.parse import urlencode
 
-from queuety_async import Abort, Rate, current
+from queuety_async import Abort, Allowance, Rate, current
 from tests.support.waiting import eventually, reaches
 
 MARKUP = """"'></title><img src=x onerror=alert(1)>"""
-SECTIONS = ["", "budgets", "waiting", "jobs", "workflows", "machines", "schedules", "workers", "handlers"]
+SECTIONS = [
+    "",
+    "budgets",
+    "accounts",
+    "charges",
+    "waiting",
+    "jobs",
+    "workflows",
+    "machines",
+    "schedules",
+    "workers",
+    "handlers",
+]
 
 
 @asynccontextmanager
@@ -32,9 +45,11 @@ async def busy(app, mark=""):
 
     @app.step(name=f"research{mark}", concurrency_group="openai", cost_units=5)
     async def research(state, item):
-        await current().charge(8200)
+        model = "large" if current().index % 2 else "small"
+        charge = await current().charge(8200, labels={"model": f"{model}{mark}", "topic": item})
         if current().index > 2:
             await release.wait()
+        await charge.settle(8200)
 
     @app.step
     async def publish(state):
@@ -76,10 +91,19 @@ async def busy(app, mark=""):
     await app.groups.set_budget("openai", 24)
     await app.groups.set_rate("openai", Rate(60, per=600))
 
+    await app.accounts.set_allowance("tenant:*", Allowance(50_000, per="month"))
+    await app.db.fetch("SELECT setval('queuety.job_ids', $1), setval('queuety.run_ids', $1)", 2**52)
+
     async with app.worker():
         try:
             buried = await export_report.dispatch(f"reports/q3.csv{mark}")
-            run = await brief.tags(tenant=f"acme{mark}").idempotency_key(f"brief:42{mark}").dispatch({})
+            account = f"tenant:acme{mark}"
+            run = (
+                await brief.account(account)
+                .tags(tenant=f"acme{mark}")
+                .idempotency_key(f"brief:42{mark}")
+                .dispatch({})
+            )
             machine = await chat.dispatch({"thread": f"42{mark}"})
             await machine.send(f"message{mark}", {"text": f"Hello{mark}"})
             later = await export_report.options(delay=3600).dispatch("later")
@@ -94,6 +118,7 @@ async def busy(app, mark=""):
 
             await eventually(is_still)
             details = [f"jobs/{buried.id}", f"jobs/{waiting.id}", f"runs/{run.id}", f"runs/{machine.id}"]
+            details += [f"runs/{run.id}/children", f"account?{urlencode({'name': account})}"]
             yield SimpleNamespace(
                 buried=buried,
                 waiting=waiting,

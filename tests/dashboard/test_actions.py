@@ -4,19 +4,6 @@ from queuety_async import Abort
 from queuety_async.monitoring import Monitor
 
 
-@pytest.fixture
-async def post(mount):
-    client = await mount(actions=True)
-
-    async def post(path, status=200, **form):
-        response = await client.post(path, data=form, headers={"sec-fetch-site": "same-origin"})
-        assert response.status_code == status, response.text
-        assert response.headers["content-type"].startswith("text/plain")
-        return response.text
-
-    return post
-
-
 async def test_a_job_is_cancelled_and_retried(app, post):
     @app.job
     async def work(): ...

@@ -6,25 +6,8 @@ import pytest
 
 from queuety_async import Abort, Queuety, current
 from queuety_async.dashboard import Dashboard
+from tests.dashboard.reading import follow, listed, steps, words
 from tests.dashboard.scene import MARKUP, SECTIONS, busy
-
-
-def words(response, status=200):
-    assert response.status_code == status, response.text
-    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", response.text)).split())
-
-
-def listed(response):
-    return [int(id) for id in re.findall(r'<tr id="(?:job|run)-(\d+)"', response.text)]
-
-
-async def follow(client, response, direction):
-    [href] = re.findall(rf'rel="{direction}"[^>]* href="([^"]*)"', response.text)
-    return await client.get(f"http://localhost{html.unescape(href)}")
-
-
-def steps(response):
-    return re.findall(r'<g class="step ([^"]*)"', response.text)
 
 
 async def test_every_page_of_an_empty_schema_says_so_under_a_strict_policy(mount):

@@ -1,17 +1,23 @@
 """`queuety account`."""
 
+import sys
 from typing import Annotated, Any
 
 import typer
 
 from queuety_async.app import Queuety
+from queuety_async.cli.commands.spend import Since, Until, read_moment
 from queuety_async.cli.connected import connected
-from queuety_async.cli.display.output import Report, fields, table
-from queuety_async.cli.inputs import Key, Limit
-from queuety_async.cli.mistakes import Mistake
+from queuety_async.cli.display.output import Report, fields, reported, table
+from queuety_async.cli.inputs import Key, Limit, id_option, read_tags
 from queuety_async.cli.typers import group
+from queuety_async.monitoring import Monitor
+from queuety_async.monitoring.ledger import Charges
+from queuety_async.monitoring.ledger_csv import ledger_csv
+from queuety_async.operations import accounts as operations
 from queuety_async.spend.accounts import Balance
-from queuety_async.spend.allowance import Allowance, AllowanceRow, read_allowances
+from queuety_async.spend.allowance import Allowance, read_allowances
+from queuety_async.values.tags import checked_account
 
 cli = group()
 
@@ -75,43 +81,76 @@ async def set_allowance(
 ) -> Report:
     """Set the most that an account may spend in a period, over the declared allowance."""
     period: Any = None if per.strip().lower() in ("ever", "none") else per
-    allowance = Allowance(amount, period, timezone)
-    await app.accounts.set_allowance(name, allowance)
-    how_often = "in all" if allowance.per is None else f"per {allowance.per} ({allowance.timezone})"
-    return Report(allowance, f"Set the allowance of {name!r} to {allowance.amount} {how_often}.")
+    return reported(await operations.set_allowance(app, name, Allowance(amount, period, timezone)))
 
 
 @connected(cli)
 async def unset_allowance(app: Queuety, name: Name) -> Report:
     """Return to the declared allowance."""
-    if all(each.is_declared for each in await _stored(app, name)):
-        raise Mistake(f"{name!r} has no allowance that was set. See `queuety account allowances`.")
-    await app.accounts.set_allowance(name, None)
-    return Report({"unset": name}, f"Unset the allowance of {name!r}.")
+    return reported(await operations.unset_allowance(app, name))
 
 
 @connected(cli)
 async def remove_allowance(app: Queuety, name: Name) -> Report:
     """Remove the set and the declared allowance."""
-    if not await _stored(app, name):
-        raise Mistake(f"{name!r} has no allowance of its own. See `queuety account allowances`.")
-    await app.accounts.remove_allowance(name)
-    return Report({"removed": name}, f"Removed the allowance of {name!r}.")
+    return reported(await operations.remove_allowance(app, name))
 
 
 @connected(cli)
 async def credit(app: Queuety, account: Account, amount: Amount, key: Key = None) -> Report:
     """Raise an account's limit for the present period, or for good if its allowance has no period."""
-    is_added = await app.accounts.credit(account, amount, idempotency_key=key)
-    balance = await app.accounts.balance(account)
-    notes = [f"Credited {amount}." if is_added else "That key was used before, so nothing was added."]
-    if balance.limit is None:
-        notes.append("The account has no allowance, so nothing limits it. Check its spelling.")
-    return _shown(balance, *notes)
+    result = await operations.credit(app, account, amount, key)
+    return _shown(result.subject, *filter(None, (result.text, result.warning)))
 
 
-async def _stored(app: Queuety, name: str) -> list[AllowanceRow]:
-    return [each for each in await read_allowances(app.db) if each.given_name == name]
+@connected(cli)
+async def charges(
+    app: Queuety,
+    account: Annotated[str | None, typer.Argument(metavar="[ACCOUNT]", show_default=False)] = None,
+    run: Annotated[int | None, id_option("--run", "Only those of this run and of the runs below it.")] = None,
+    job: Annotated[int | None, id_option("--job", "Only those of this job.")] = None,
+    label: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Only those with it.")] = None,
+    unsettled: Annotated[bool, typer.Option("--unsettled", help="Only those that are not settled.")] = False,
+    since: Since = None,
+    until: Until = None,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print all of them, as CSV.")] = False,
+    limit: Limit = 50,
+) -> Report:
+    """List single charges, newest first."""
+    now = await Monitor(app).now()
+    matching = Charges(
+        app.db,
+        account=account and checked_account(account),
+        job_id=job,
+        since=read_moment(since, "--since", "UTC", now),
+        until=read_moment(until, "--until", "UTC", now),
+        labels=read_tags(label),
+        only_unsettled=unsettled,
+    )
+    if run is not None:
+        matching = await matching.of_tree(run)
+    if as_csv:
+        async for piece in ledger_csv(matching):
+            sys.stdout.buffer.write(piece.encode())
+        raise typer.Exit
+    found, start = await matching.page(limit)
+    while start is not None and len(found) < limit:
+        older, start = await matching.page(limit - len(found), start)
+        found += older
+    rows = (
+        (
+            each.at,
+            each.account,
+            each.amount,
+            each.is_settled,
+            each.job_id,
+            each.workflow_id,
+            each.labels or None,
+        )
+        for each in found
+    )
+    headers = "Time", "Account", "Amount", "Settled", "Job", "Run", "Labels"
+    return Report(found, table(headers, rows, "No charges.", spare=("Job", "Run")))
 
 
 def _shown(balance: Balance, *notes: str) -> Report:

@@ -22,6 +22,8 @@ from queuety_async.values.units import parse_duration
 cli = commands()
 
 MOMENT = "a date such as 2027-01-31, a month such as 2027-01, or a time ago such as 7d"
+Since = Annotated[str | None, typer.Option(metavar="WHEN", help=f"From this moment on: {MOMENT}.")]
+Until = Annotated[str | None, typer.Option(metavar="WHEN", help="Up to this moment, and without it.")]
 
 
 @connected(cli, "spend")
@@ -39,10 +41,8 @@ async def spend(
     tag: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="Only work with this tag. Repeatable.")
     ] = None,
-    since: Annotated[str | None, typer.Option(metavar="WHEN", help=f"From this moment on: {MOMENT}.")] = None,
-    until: Annotated[
-        str | None, typer.Option(metavar="WHEN", help="Up to this moment, and without it.")
-    ] = None,
+    since: Since = None,
+    until: Until = None,
     timezone: Annotated[str, typer.Option(metavar="ZONE", help="That of dates, days and months.")] = "UTC",
 ) -> Report:
     """Sum the ledger."""
@@ -55,8 +55,8 @@ async def spend(
         groupings,
         account=account,
         tags=read_tags(tag),
-        since=_moment(since, "--since", zone, now),
-        until=_moment(until, "--until", zone, now),
+        since=read_moment(since, "--since", zone, now),
+        until=read_moment(until, "--until", zone, now),
         zone=zone,
     )
     rows = [
@@ -78,7 +78,7 @@ def _grouping(text: str) -> str:
     return kind.lower() + colon + name
 
 
-def _moment(text: str | None, option: str, zone: str, now: datetime) -> datetime | None:
+def read_moment(text: str | None, option: str, zone: str, now: datetime) -> datetime | None:
     if text is None:
         return None
     text = text.strip()

@@ -5,7 +5,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from queuety_async.app import Queuety
-from queuety_async.dashboard.pages import jobs, limits, overview, run, runs
+from queuety_async.dashboard.pages import jobs, limits, money, overview, run, runs
 from queuety_async.dashboard.pages.visit import Page, Visit
 from queuety_async.dashboard.rendering import Renderer
 from queuety_async.monitoring import Monitor
@@ -13,6 +13,9 @@ from queuety_async.monitoring import Monitor
 PAGES: dict[str, tuple[str, Page]] = {
     "/": ("overview", overview.overview),
     "/budgets": ("budgets", limits.budgets),
+    "/accounts": ("accounts", money.accounts),
+    "/account": ("account", money.account),
+    "/charges": ("charges", money.charges),
     "/waiting": ("waiting", limits.waiting),
     "/jobs": ("jobs", jobs.jobs),
     "/jobs/{id}": ("job", jobs.job),
@@ -37,4 +40,7 @@ def page_routes(app: Queuety, renderer: Renderer) -> list[Route]:
 
         return Route(path, endpoint)
 
-    return [route(path, template, page) for path, (template, page) in PAGES.items()]
+    async def export(request: Request) -> Response:
+        return await money.export(Visit(app, request, await Monitor(app).now()))
+
+    return [Route("/charges.csv", export), *(route(path, *each) for path, each in PAGES.items())]

@@ -7,7 +7,6 @@ from queuety_async.monitoring import Count
 
 SHOWN_BUDGETS = 5
 JOBS_NOT_PURGED = "SELECT id FROM queuety.job_status WHERE id = ANY ($1)"
-RUNS_NOT_PURGED = "SELECT id FROM queuety.runs WHERE id = ANY ($1)"
 
 
 async def overview(visit: Visit) -> Values:
@@ -32,12 +31,13 @@ async def schedules(visit: Visit) -> Values:
     search = (query["name"] or "").lower()
     listing = visit.sliced([each for each in await visit.app.schedules.list() if search in each.name.lower()])
     jobs = await visit.app.db.fetch(JOBS_NOT_PURGED, [each.last_job_id for each in listing.rows])
-    runs = await visit.app.db.fetch(RUNS_NOT_PURGED, [each.last_run_id for each in listing.rows])
     return {
         "query": query,
         "listing": listing,
         "kept_jobs": {row["id"] for row in jobs},
-        "kept_runs": {row["id"] for row in runs},
+        "kept_runs": await visit.monitor.run_names(
+            each.last_run_id for each in listing.rows if each.last_run_id
+        ),
     }
 
 

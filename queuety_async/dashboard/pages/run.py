@@ -5,11 +5,13 @@ from typing import Any
 
 from queuety_async.dashboard import excerpts
 from queuety_async.dashboard.excerpts import StepHistory
+from queuety_async.dashboard.pages.money import spent_on
 from queuety_async.dashboard.pages.visit import Values, Visit
 from queuety_async.dashboard.picture import draw
 from queuety_async.errors import NotFound
 from queuety_async.machines.handle import MachineStatus
 from queuety_async.monitoring import Diagram
+from queuety_async.monitoring.ledger import Charges
 from queuety_async.monitoring.run_limits import run_limits
 from queuety_async.operations import signals
 from queuety_async.workflows.catalog import Runs
@@ -34,6 +36,7 @@ async def run(visit: Visit) -> Values:
     jobs = await app.jobs.list(workflow_id=run_id, limit=SHOWN_JOBS + 1)
     return (
         await excerpts.run_values(app.db, run_id)
+        | await spent_on(visit, Charges(app.db, run_ids=[each.id for each in tree.runs() if each.spend]))
         | _signal_form(definition, status)
         | {
             "run": status,

@@ -62,15 +62,19 @@ class Visit:
         return self.fields.number("skip", "The page") or 0
 
     def newest_first(self, rows: Sequence[Any]) -> Listing[Any]:
-        """A page of the `PAGE + 1` newest rows below `before`. `trail` has the `before` of newer pages."""
+        """A page of the `PAGE + 1` newest rows below `before`."""
+        return self.paged(rows[:PAGE], rows[PAGE].id if len(rows) > PAGE else None)
+
+    def paged(self, rows: Sequence[Any], next_id: int | None) -> Listing[Any]:
+        """`next_id` is that of the next page's first row. `trail` has the `before` of each newer page."""
         trail = self.fields.exact("trail").split()[-LONGEST_TRAIL:]
         previous: dict[str, object] | None = None
         if self.before is not None:
             previous = {"before": trail[-1], "trail": " ".join(trail[:-1])} if trail else {}
             trail.append(str(self.before))
-        older = {"before": rows[PAGE - 1].id, "trail": " ".join(trail)} if len(rows) > PAGE else None
+        older = None if next_id is None else {"before": next_id + 1, "trail": " ".join(trail)}
         same: dict[str, object] = {"before": rows[0].id + 1} if rows else {}
-        return Listing(rows[:PAGE], previous, older, same)
+        return Listing(rows, previous, older, same)
 
     def sliced(self, rows: Sequence[T], *, skipped: int = 0) -> Listing[T]:
         """The page of `rows` that `skip` asks for. `skipped` rows were left out before the first."""
