@@ -12,14 +12,11 @@ from queuety_async import Rate, current
 from queuety_async.localdb import throwaway
 from queuety_async.worker.clock import Clock
 from tests.resources.gates import Gates
-from tests.support.waiting import eventually, holds_someone_up, reaches
+from tests.support.waiting import eventually, reaches
 from tests.support.workers import worker_processes
 
 HOUR = 3600
-LOCK_ALL_SCOPES = """
-SELECT pg_advisory_xact_lock(hashtext(current_schema || '.scopes'), bucket)
-FROM generate_series(0, 31) AS bucket
-"""
+BLOCKED_CLAIM = "SELECT FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND query LIKE '%to_claim%'"
 either_way = pytest.mark.parametrize("step", [HOUR, -HOUR])
 slow = pytest.mark.slow
 
@@ -79,15 +76,15 @@ async def test_a_rate_keeps_its_window(app, clock, step):
 async def test_a_step_in_the_middle_of_a_claim_passes_no_rate(app, conn, clock, gates, noticed):
     gates.open_all()
     await app.groups.set_rate("api", Rate(1, per=600))
+    await gates.dispatch_many("call", 2, concurrency_group="api")
+    await app.worker().flush()
+    await conn.execute("BEGIN; LOCK TABLE rate_spans")
     async with app.worker():
-        await gates.start("first", concurrency_group="api")
-        async with conn.transaction():
-            await conn.execute(LOCK_ALL_SCOPES)
-            await gates.dispatch("second", concurrency_group="api")
-            await holds_someone_up(conn)
-            clock.step(HOUR)
+        await eventually(lambda: app.db.fetch(BLOCKED_CLAIM))
+        clock.step(HOUR)
+        await conn.execute("COMMIT")
         await noticed()
-    assert gates.started == ["first"]
+    assert gates.started == ["call"]
 
 
 async def test_a_worker_that_was_suspended_takes_that_for_no_step(app, gates, monkeypatch):

@@ -8,7 +8,7 @@
 CREATE TYPE queuety.expected_time AS (earliest double precision, latest double precision);
 
 CREATE FUNCTION queuety.steady_seconds(at timestamptz, stepped interval)
-RETURNS double precision LANGUAGE sql IMMUTABLE AS $$
+RETURNS double precision LANGUAGE sql STABLE AS $$
     SELECT date_part('epoch', at) - date_part('epoch', stepped)
 $$;
 
