@@ -38,7 +38,8 @@ CREATE TYPE queuety.claim_reply AS (
 -- Claims as many jobs as the limits allow and the worker has room for. Its stages are:
 --
 -- 1. find_lanes: see which lanes have jobs, without reading any backlog.
--- 2. find_limited_scopes and lock_scopes. Lanes with no limit take no lock.
+-- 2. find_limited_scopes and lock_scopes. Lanes with no limit take no lock, and one such lane by itself
+--    needs no further stage.
 -- 3. find_usage: sum what is in use, in a statement of its own, whose snapshot is taken after the locks.
 -- 4. serve_lanes: offer jobs in rounds, have admit_jobs decide, and take those that it admits.
 -- 5. record_starts and store_reservations.
@@ -51,6 +52,7 @@ DECLARE
     v_found record;
     v_lanes queuety.lane[];
     v_scopes queuety.scope[];
+    v_tids tid[];
     v_served record;
     v_now timestamptz;
 BEGIN
@@ -84,6 +86,14 @@ BEGIN
             RETURN v_reply;
         END IF;
         v_scopes := queuety.find_usage(v_scopes, queuety.now());
+    ELSIF cardinality(v_lanes) = 1 THEN
+        v_tids := queuety.lock_unlimited_jobs(v_lanes[1], request.room, array_position(request.handlers, (v_lanes[1]).handler));
+        IF v_tids IS NOT NULL THEN
+            v_reply.jobs := queuety.take_jobs(v_tids, worker, v_reply.token, queuety.now(), false);
+            v_reply.lanes := ARRAY[queuety.report_lane(v_lanes[1], nullif(cardinality(v_tids), 0))];
+            v_reply.database_time := date_part('epoch', queuety.now());
+            RETURN v_reply;
+        END IF;
     END IF;
 
     v_now := queuety.now();
@@ -130,8 +140,12 @@ BEGIN
     FOR round IN 1 .. v_most_rounds LOOP
         EXIT WHEN v_room.slots <= 0 OR true <> ALL (v_is_open);
         has_more := has_more OR round = v_most_rounds;
-        v_turns := queuety.plan_round(lanes, v_rules, v_is_open, v_room.slots, request.is_in_order, round = 1);
-        v_offered := queuety.list_candidates(v_turns, lanes, v_next_places, v_is_open);
+        IF cardinality(lanes) = 1 THEN
+            v_offered := queuety.list_oldest((lanes[1]).key, v_next_places[1], least(v_room.slots, (v_rules[1]).most_jobs));
+        ELSE
+            v_turns := queuety.plan_round(lanes, v_rules, v_is_open, v_room.slots, request.is_in_order, round = 1);
+            v_offered := queuety.list_candidates(v_turns, lanes, v_next_places, v_is_open);
+        END IF;
         v_is_open := v_offered.is_open;
         CONTINUE WHEN v_offered.candidates IS NULL;
 
@@ -151,7 +165,7 @@ BEGIN
         END LOOP;
 
         IF v_decided.admitted IS NOT NULL THEN
-            v_taken := queuety.take_jobs(v_decided.admitted, worker, token, at, scopes IS NOT NULL);
+            v_taken := queuety.take_jobs(queuety.lock_admitted_jobs(v_decided.admitted), worker, token, at, scopes IS NOT NULL);
             jobs := jobs || v_taken;
             v_admitted := v_admitted + cardinality(v_decided.admitted);
             v_room.slots := v_room.slots - cardinality(v_taken);
@@ -177,6 +191,11 @@ BEGIN
         FOR UPDATE SKIP LOCKED));
 END $$;
 
+CREATE FUNCTION queuety.report_lane(lane queuety.lane, last_served integer)
+RETURNS queuety.lane_report LANGUAGE sql IMMUTABLE AS $$
+    SELECT ROW(lane.key, lane.head, lane.range_number, lane.handler, last_served, NULL, NULL, false, NULL)::queuety.lane_report
+$$;
+
 CREATE FUNCTION queuety.report_lanes(
     lanes queuety.lane[], scopes queuety.scope[], last_served integer[], refusals queuety.refusal[], at timestamptz
 ) RETURNS queuety.lane_report[] LANGUAGE plpgsql AS $$
@@ -190,7 +209,7 @@ DECLARE
 BEGIN
     FOR k IN 1 .. cardinality(lanes) LOOP
         v_lane := lanes[k];
-        v_reports[k] := ROW(v_lane.key, v_lane.head, v_lane.range_number, v_lane.handler, last_served[k], NULL, NULL, false, NULL);
+        v_reports[k] := queuety.report_lane(v_lane, last_served[k]);
     END LOOP;
     FOREACH v_refusal IN ARRAY coalesce(refusals, '{}') LOOP
         v_report := v_reports[v_refusal.lane_number];

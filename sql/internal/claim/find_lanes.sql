@@ -62,6 +62,25 @@ DECLARE
     v_range queuety.lane_range;
     v_rest queuety.lane_range[];
 BEGIN
+    -- Most claims find one lane or none, which two plain lookups tell sooner than a recursive query can.
+    IF cardinality(ranges) = 1 THEN
+        v_range := ranges[1];
+        SELECT lane, place, queue, priority, handler, concurrency_group, concurrency_limit, uses_groups, is_suspect,
+            declined_by, 1
+        INTO v_next FROM queuety.pending_jobs
+        WHERE (lane, place) >= (v_range.first_key, v_range.first_place) AND lane < v_range.end_key ORDER BY lane, place LIMIT 1;
+        IF NOT FOUND THEN
+            lanes := '{}';
+            RETURN;
+        END IF;
+        PERFORM FROM queuety.pending_jobs WHERE lane > v_next.key AND lane < v_range.end_key ORDER BY lane, place LIMIT 1;
+        IF NOT FOUND THEN
+            lanes := ARRAY[v_next];
+            RETURN;
+        END IF;
+        ranges[1] := ROW(v_next.key, v_range.end_key, v_next.head);
+    END IF;
+
     lanes := queuety.list_lanes(ranges, most + 1);
     IF cardinality(lanes) <= most THEN
         RETURN;

@@ -11,7 +11,7 @@ CREATE TYPE queuety.lane_rules AS (
     is_paused boolean,
     concurrency_limit integer,
     group_number integer,           -- the scope whose jobs that limit counts
-    most_jobs integer               -- a guess at how many of its jobs can start, which saves reading many more
+    most_jobs integer               -- how many to look at: one more than is likely to fit, so that it gets a reservation
 );
 
 CREATE FUNCTION queuety.cost_of(demand queuety.demand, job queuety.candidate)
@@ -105,11 +105,11 @@ BEGIN
                 END IF;
                 IF k = 1 THEN
                     v_rules.group_number := v_number;
-                    v_rules.most_jobs := greatest(0, least(1000, v_lane.concurrency_limit - v_scope.active_jobs));
+                    v_rules.most_jobs := 1 + greatest(0, least(1000, v_lane.concurrency_limit - v_scope.active_jobs));
                 END IF;
                 v_rules.is_paused := v_rules.is_paused OR v_scope.paused_until IS NOT NULL;
-                v_rules.most_jobs := CASE WHEN v_rules.is_paused THEN 0
-                    ELSE least(1000, v_rules.most_jobs, v_scope.free_units, v_scope.free_rate) END;
+                v_rules.most_jobs := CASE WHEN v_rules.is_paused THEN 1
+                    ELSE least(v_rules.most_jobs, 1 + least(1000, v_scope.free_units, v_scope.free_rate)) END;
             END LOOP;
             v_rules.demands := v_rules.demands || v_wider;
         END IF;

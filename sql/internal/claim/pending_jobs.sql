@@ -5,6 +5,8 @@ SELECT
         queue, priority, concurrency_group, uses_groups, handler, concurrency_limit, is_suspect, declined_by
     ) COLLATE "C" AS lane,
     coalesce(place, id) AS place, place AS new_place, ctid AS tid, id, queue, priority, handler, concurrency_group,
-    concurrency_limit, uses_groups, uses_units, is_suspect, declined_by, cost_units, rate_units, run_id, index,
-    octet_length(payload) AS payload_bytes, greatest(created_at, run_at) AS due_at
+    concurrency_limit, uses_groups, uses_units, is_suspect, declined_by, cost_units, rate_units, greatest(created_at, run_at) AS due_at,
+    -- octet_length reads only a stored value's header. The branches of a fan-out share one copy of the state.
+    octet_length(payload) + CASE WHEN run_id IS NULL OR index IS NOT NULL THEN 0 ELSE coalesce((
+        SELECT octet_length(coalesce(state, initial_state)) FROM queuety.runs WHERE runs.id = jobs.run_id), 0) END AS bytes
 FROM queuety.jobs WHERE status = 'pending';

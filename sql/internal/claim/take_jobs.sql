@@ -22,7 +22,35 @@ RETURNS text LANGUAGE sql STABLE AS $$
     SELECT concat_ws(E'\x01', concat(cost_units, uses_units), queue, concurrency_group, array_to_string(uses_groups, E'\x01'))
 $$;
 
--- Claims those of the admitted rows that no other worker is claiming.
+-- Locks those of the admitted rows that are still pending, and that no other worker is claiming.
+-- Appending '' hides the status from the planner, which would otherwise read the index of pending jobs.
+CREATE FUNCTION queuety.lock_admitted_jobs(tids tid[])
+RETURNS tid[] LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN ARRAY(SELECT ctid FROM queuety.jobs WHERE ctid = ANY (tids) AND status || '' = 'pending' FOR UPDATE SKIP LOCKED);
+END $$;
+
+-- Locks the oldest jobs of a lane that no shared limit applies to, provided that none of the worker's own does either.
+-- Then there is nothing to decide. If one does, or if a job is large enough to count for its memory, this gives NULL.
+CREATE FUNCTION queuety.lock_unlimited_jobs(from_lane queuety.lane, room queuety.worker_room, handler_number integer)
+RETURNS tid[] LANGUAGE plpgsql AS $$
+DECLARE
+    v_tids tid[];
+BEGIN
+    IF handler_number IS NULL OR from_lane.is_suspect
+        OR num_nonnulls(from_lane.declined_by, room.caps[handler_number], room.needs[handler_number]) > 0
+    THEN
+        RETURN NULL;
+    END IF;
+    SELECT CASE WHEN max(bytes) > queuety.largest_sent_value() THEN NULL ELSE coalesce(array_agg(tid), '{}') END INTO v_tids
+    FROM (
+        SELECT tid, bytes FROM queuety.pending_jobs WHERE lane = from_lane.key AND place >= from_lane.head
+        ORDER BY place LIMIT room.slots FOR UPDATE SKIP LOCKED
+    ) AS oldest;
+    RETURN v_tids;
+END $$;
+
+-- Claims rows that the caller has locked.
 -- A large payload or state is left for the job to fetch, and a fan-out's state is fetched once for all its branches.
 CREATE FUNCTION queuety.take_jobs(
     tids tid[], worker bigint, new_claim bigint, at timestamptz, is_limited boolean
@@ -33,9 +61,7 @@ BEGIN
     WITH taken AS (
         UPDATE queuety.jobs SET
             status = 'processing', worker_id = worker, claim = new_claim, started_at = at, attempts = attempts + 1
-        -- Appending '' hides the status from the planner, which would otherwise read the index of pending jobs.
-        WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM queuety.jobs WHERE ctid = ANY (tids) AND status || '' = 'pending' FOR UPDATE SKIP LOCKED))
+        WHERE ctid = ANY (tids)
         RETURNING id, handler, payload, attempts, max_attempts, timeout, coalesce(run_at, created_at) AS due_at, queue,
             concurrency_group, cost_units, backoff, trace, is_suspect, run_id, role, step_name, epoch, index,
             account, tags, parent_run_id, is_cleanup, is_counted, uses_groups, uses_units, coalesce(place, id) AS place

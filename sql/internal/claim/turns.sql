@@ -55,8 +55,7 @@ BEGIN
             v_turn := ROW(k, k, 0, NULL, v_turns_in_queue[v_queue_count], NULL);
         END IF;
         v_turn.last_lane := k;
-        -- One job more than can fit is looked at, so that it is refused and gets its reservation.
-        v_turn.wanted := greatest(v_turn.wanted, least(room, (rules[k]).most_jobs + 1));
+        v_turn.wanted := greatest(v_turn.wanted, least(room, (rules[k]).most_jobs));
         v_turns[v_turn_count] := v_turn;
     END LOOP;
 
@@ -74,6 +73,18 @@ BEGIN
     RETURN v_turns;
 END $$;
 
+-- The jobs that a round offers if the claim has only one lane, and so no turns. It is the same as plan_round and
+-- list_candidates would give, in a third of the time.
+CREATE FUNCTION queuety.list_oldest(
+    lane_key text, next_place bigint, wanted integer, OUT is_open boolean[], OUT candidates queuety.candidate[]
+) LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    candidates := nullif(ARRAY(
+        SELECT ROW(1, id, tid, place, cost_units, rate_units, uses_units, bytes)::queuety.candidate
+        FROM queuety.pending_jobs WHERE lane = lane_key AND place >= next_place ORDER BY place LIMIT wanted), '{}');
+    is_open := ARRAY[cardinality(candidates) IS NOT DISTINCT FROM wanted];
+END $$;
+
 -- The jobs that a round offers for admission: the oldest of each turn's open lanes, from `next_places` on. They are
 -- dealt out like cards, one from each queue at a time, and within a queue one from each group.
 --
@@ -88,18 +99,14 @@ DECLARE
 BEGIN
     SELECT
         array_agg(
-            ROW(lane_number, id, tid, place, cost_units, rate_units, uses_units,
-                -- The branches of a fan-out share one copy of the state.
-                payload_bytes + CASE WHEN run_id IS NULL OR index IS NOT NULL THEN 0 ELSE coalesce((
-                    SELECT octet_length(coalesce(state, initial_state)) FROM queuety.runs WHERE runs.id = run_id), 0) END
-            )::queuety.candidate
+            ROW(lane_number, id, tid, place, cost_units, rate_units, uses_units, bytes)::queuety.candidate
             ORDER BY t.position + (rank - 1) * t.stride, t.first_lane),
         array_agg(t.first_lane) FILTER (WHERE rank = t.wanted)
     INTO candidates, v_full_turns
     FROM unnest(turns) AS t, LATERAL (
         SELECT *, row_number() OVER () AS rank FROM (
             SELECT lane_number, j.* FROM generate_series(t.first_lane, t.last_lane) AS lane_number, LATERAL (
-                SELECT id, tid, place, cost_units, rate_units, uses_units, payload_bytes, run_id, index
+                SELECT id, tid, place, cost_units, rate_units, uses_units, bytes
                 FROM queuety.pending_jobs
                 WHERE lane = (lanes[lane_number]).key AND place >= next_places[lane_number]
                     AND place <= coalesce(t.last_place, 9223372036854775807)

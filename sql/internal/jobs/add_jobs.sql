@@ -21,15 +21,13 @@ CREATE FUNCTION queuety.add_jobs(
 ) RETURNS bigint[] LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     v_now timestamptz := queuety.now();
+    v_ids_are_safe boolean := queuety.make_ids_safe();
     v_spec queuety.job_spec;
     v_specs queuety.job_spec[];
     v_soonest timestamptz;
     v_has_pending boolean := false;
     v_ids bigint[];
-    v_lowest bigint;
 BEGIN
-    PERFORM queuety.make_ids_safe();
-    spec_numbers := coalesce(spec_numbers, array_fill(1, ARRAY[coalesce(cardinality(payloads), 0)]));
     FOR k IN 1 .. jsonb_array_length(specs) LOOP
         v_spec := jsonb_populate_record(NULL::queuety.job_spec, specs -> (k - 1));
         IF v_spec.delay IS NOT NULL THEN
@@ -49,25 +47,19 @@ BEGIN
             handler, queue, priority, max_attempts, timeout, cost_units, rate_units, backoff, concurrency_group,
             concurrency_limit, uses_groups, uses_units, run_at, after_id, unique_key, role, step_name, trace,
             account, tags, parent_run_id, is_cleanup, requested_run_at)
-        SELECT coalesce(id, nextval('queuety.job_ids')), v_now,
+        SELECT coalesce(ids[k], nextval('queuety.job_ids')), v_now,
             CASE WHEN (s).is_unfilled THEN 'unfilled' WHEN (s).run_at IS NULL THEN 'pending' ELSE 'scheduled' END,
-            payload, run_id, epoch, index,
+            payloads[k], run_ids[k], epochs[k], indexes[k],
             (s).handler, (s).queue, (s).priority, (s).max_attempts, (s).timeout, (s).cost_units, (s).rate_units,
             (s).backoff, (s).concurrency_group, (s).concurrency_limit, (s).uses_groups, (s).uses_units, (s).run_at,
             (s).after_id, (s).unique_key, (s).role, (s).step_name, (s).trace,
             (s).account, (s).tags::jsonb, (s).parent_run_id, (s).is_cleanup, CASE WHEN (s).delay IS NULL THEN (s).run_at END
-        -- In a select list, the arrays are read side by side and never copied to a temporary table.
-        FROM (
-            SELECT unnest(payloads) AS payload, v_specs[unnest(spec_numbers)] AS s,
-                unnest(ids) AS id, unnest(run_ids) AS run_id, unnest(epochs) AS epoch, unnest(indexes) AS index
-        ) AS given
+        -- OFFSET 0 keeps the subquery apart, so that a job's spec is looked up once, and not once for each column.
+        FROM (SELECT k, v_specs[coalesce(spec_numbers[k], 1)] AS s FROM generate_subscripts(payloads, 1) AS k OFFSET 0) AS given
         RETURNING id
     )
-    SELECT array_agg(id), min(id) INTO v_ids, v_lowest FROM added;
-
-    IF notifies AND v_has_pending AND v_ids IS NOT NULL THEN
-        PERFORM queuety.notify_workers('j', v_lowest::text);
-    END IF;
+    SELECT array_agg(id), CASE WHEN notifies AND v_has_pending AND count(*) > 0 THEN queuety.notify_workers('j', min(id)::text) END
+    INTO v_ids FROM added;
     IF v_soonest IS NOT NULL THEN
         PERFORM queuety.notify_due(extract(epoch FROM v_soonest - v_now));
     END IF;
