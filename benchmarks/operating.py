@@ -1,7 +1,7 @@
 """What operating a large installation costs: lookups, views, pages, commands, and an open dashboard.
 
 Run it with `python -m benchmarks.operating`. At `--scale 1` the database holds a million finished
-jobs, a million waiting and 100,000 runs.
+jobs, a million waiting, 100,000 runs, a million ledger rows and 10,000 accounts.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from benchmarks.harness.child import Child, child, in_background
 from benchmarks.harness.output import figure, table
 from benchmarks.harness.server import connected, describe, postgres
 from benchmarks.harness.timing import now
-from queuety_async import Queuety, State
+from queuety_async import Allowance, Queuety, State
 from queuety_async.dashboard import serve
 
 MODULE = "benchmarks.operating"
@@ -41,24 +41,42 @@ VIEWS = {
     "machine_status": "ORDER BY id DESC LIMIT 100",
     "handler_stats": "WHERE minute > now() - interval '1 hour'",
     "worker_status": "",
+    "spend_ledger": "ORDER BY id DESC LIMIT 100",
+    "account_status": "ORDER BY account LIMIT 100",
 }
 PAGES = [
     *("", "?period=24h", "budgets", "waiting", "jobs", "jobs/1", "jobs?run=2", "jobs?name=absent"),
     *(f"jobs?status={status}" for status in ("scheduled", "processing", "completed", "buried", "cancelled")),
     *("workflows", "workflows?status=failed", "workflows?tag=tenant=t7", "runs/2", "machines"),
-    *("schedules", "workers", "handlers"),
+    *(
+        "schedules",
+        "workers",
+        "handlers",
+        "waiting?name=tenant:9",
+        "waiting?name=absent",
+        "budgets?name=tenant:9",
+    ),
+    *("budgets?name=absent", "jobs?group=tenant:9", "workflows?name=absent", "runs/2/children", "accounts"),
+    *("accounts?name=tenant:9", "account?name=tenant:0", "account?name=tenant:9", "charges", "charges?run=2"),
+    *("charges?account=tenant:0&status=unsettled", "charges?label=model=absent"),
 ]
 COMMANDS = [
     *("--version", "job list", "job list --status buried", "job show 1", "job explain {waiting}"),
     *("workflow list", "workflow status 2", "workflow timeline 2", "workflow export 2", "machine list"),
     *("queue list", "group list", "schedule list", "worker list", "handler list", "top", "doctor"),
+    *("account list", "account show tenant:0", "account charges tenant:0", "workflow tree 2"),
 ]
 
 handled = 0
 
 
 def build(dsn: str) -> Queuety:
-    app = Queuety(dsn, queue_cost_budgets={"providers": 20}, group_cost_budgets={"tenant:*": 6})
+    app = Queuety(
+        dsn,
+        queue_cost_budgets={"providers": 20},
+        group_cost_budgets={"tenant:*": 6},
+        allowances={"tenant:*": Allowance(10**8, per="month")},
+    )
 
     @app.job
     async def nothing(n: int) -> None:
@@ -77,6 +95,7 @@ async def fill(app: Queuety, dsn: str, scale: float) -> None:
     await app.worker().flush()
     async with connected(dsn) as admin:
         await admin.execute(f"SET fill.jobs = {round(1e6 * scale)}; SET fill.runs = {round(1e5 * scale)}")
+        await admin.execute(f"SET fill.accounts = {round(1e4 * scale)}")
         await admin.execute(FILL)
         await admin.execute("VACUUM ANALYZE")
         await admin.execute("CHECKPOINT")
@@ -190,7 +209,7 @@ async def measure(dsn: str, pairs: int) -> None:
         client.base_url = link.partition("?")[0]
         [waiting] = await app.jobs.list(status="pending", limit=1)
         rows = await time_reads(app, waiting.id)
-        rows += [await timed(f"page /{path}", 500, 3, partial(get, client, path)) for path in PAGES]
+        rows += [await timed(f"page /{path}", 200, 3, partial(get, client, path)) for path in PAGES]
         rows += await time_commands(dsn, waiting.id)
         print(table(["What", "Best, ms", "Median, ms", "Target, ms", ""], rows), end="\n\n", flush=True)
         print(await slowdown(worker, client, dsn, pairs))
@@ -208,7 +227,7 @@ async def run(dsn: str, scale: float, pairs: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--scale", type=float, default=1, help="a factor on the numbers of jobs and runs")
+    parser.add_argument("--scale", type=float, default=1, help="a factor on the size of everything")
     parser.add_argument("--pairs", type=int, default=4, help="drains with and without a dashboard")
     options = parser.parse_args()
     if not options.scale >= 0.001 or options.pairs < 1:

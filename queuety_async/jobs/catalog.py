@@ -84,18 +84,23 @@ class Jobs:
         name: str | None = None,
         queue: str | None = None,
         concurrency_group: str | None = None,
+        group: str | None = None,
         workflow_id: int | None = None,
         account: str | None = None,
         tags: Mapping[str, str] | None = None,
         before: int | None = None,
         limit: int = 100,
     ) -> builtins.list[JobStatus]:
-        """The newest jobs that match. For the next page, pass the last one's id as `before`."""
+        """The newest jobs that match. For the next page, pass the last one's id as `before`.
+
+        `group` matches a job's `concurrency_group`, or any group in its `uses`.
+        """
         filters = {
             "status = {}": None if status is None else one_of(status, "status", tuple(JobState)),
             "name = {}": _filter(name, "name"),
             "queue = {}": _filter(queue, "queue"),
             "concurrency_group = {}": _filter(concurrency_group, "concurrency_group"),
+            "(concurrency_group = {0} OR uses ? {0})": _filter(group, "group"),
             "workflow_id = {}": None if workflow_id is None else checked_id(workflow_id, "run"),
             "account = {}": _filter(account, "account"),
             "tags @> {}::text::jsonb": codec.dump(checked_tags(tags)) if tags else None,

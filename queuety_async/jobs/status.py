@@ -48,16 +48,18 @@ class JobStatus(msgspec.Struct, frozen=True):
     account: str | None = None
     parent_workflow_id: int | None = None
     tags: dict[str, str] = {}
+    uses: dict[str, int] = {}
     progress: Any = None
     payload: Any = None
     result: Any = None
 
 
-VALUES = ("tags", "progress", "payload", "result")
+VALUES = ("tags", "uses", "progress", "payload", "result")
 COLUMNS = ", ".join(name for name in JobStatus.__struct_fields__ if name not in VALUES)
-LIST_STATUSES = f"SELECT {COLUMNS}, tags::text, progress::text FROM queuety.job_status"
+USES = "coalesce(uses::text, '{}') AS uses"
+LIST_STATUSES = f"SELECT {COLUMNS}, tags::text, {USES}, progress::text FROM queuety.job_status"
 READ_STATUS = f"""
-SELECT {COLUMNS}, tags::text, progress::text, payload::text, result::text
+SELECT {COLUMNS}, tags::text, {USES}, progress::text, payload::text, result::text
 FROM queuety.job_status WHERE id = $1
 """
 

@@ -1,6 +1,5 @@
 """Read the state of a schema. No reading grows slower with the backlog."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from datetime import datetime
 from typing import TYPE_CHECKING, Literal, TypeVar
@@ -44,9 +43,18 @@ WHERE $1::text IS NULL OR kind = $1 ORDER BY kind DESC, name
 BUDGET = "SELECT *, '[]'::json AS holders FROM queuety.survey_budgets(ARRAY[$1])"
 PAUSED = "SELECT FROM queuety.survey_scopes(ARRAY[$1]) WHERE paused_until IS NOT NULL"
 HOLDERS = """
-SELECT handler AS name, queue, concurrency_group, count(*) AS jobs, sum(cost_units) AS units,
-    (array_agg(id ORDER BY started_at, id))[1] AS job_id, min(started_at) AS since
-FROM queuety.active_jobs GROUP BY handler, queue, concurrency_group ORDER BY units DESC, handler
+SELECT kind, scope_name, json_agg(holder ORDER BY units DESC, name)::text FROM (
+    SELECT held.kind, held.name AS scope_name, handler AS name, queue,
+        coalesce(concurrency_group, uses_groups[1]) AS concurrency_group, count(DISTINCT id) AS jobs,
+        sum(held.units) AS units, (array_agg(id ORDER BY started_at, id))[1] AS job_id,
+        min(started_at) AS since
+    FROM queuety.active_jobs, LATERAL (
+        VALUES ('queue', queue, cost_units), ('handler', handler, cost_units),
+            ('group', concurrency_group, cost_units)
+        UNION ALL SELECT 'group', * FROM unnest(uses_groups, uses_units)
+    ) AS held (kind, name, units)
+    WHERE held.name IS NOT NULL GROUP BY 1, 2, 3, 4, 5
+) AS holder GROUP BY kind, scope_name
 """
 WAITING = """
 SELECT l.queue, l.handler AS name, l.concurrency_group, (queuety.priorities())[l.priority] AS priority,
@@ -80,12 +88,16 @@ FROM queuety.handlers AS h ORDER BY name
 """
 NAMES_IN_USE = """
 SELECT name FROM (
-    SELECT DISTINCT CASE WHEN $1 = 'queue' THEN queue ELSE concurrency_group END COLLATE "C" AS name FROM (
-        SELECT options ->> 'queue' AS queue, options ->> 'concurrency_group' AS concurrency_group
+    SELECT DISTINCT unnest(CASE WHEN $1 = 'queue' THEN ARRAY[queue] ELSE groups END) COLLATE "C" AS name
+    FROM (
+        SELECT options ->> 'queue' AS queue, ARRAY(
+            SELECT jsonb_array_elements_text(jsonb_path_query_array(options, '$.uses[*][0]'))
+        ) || (options ->> 'concurrency_group') AS groups
         FROM queuety.handlers
-        UNION ALL SELECT queue, concurrency_group FROM queuety.active_jobs
-        UNION ALL SELECT queue, concurrency_group FROM queuety.survey_waiting(lower($2))
-        UNION ALL (SELECT queue, concurrency_group FROM queuety.finished_jobs ORDER BY id DESC LIMIT 10000)
+        UNION ALL SELECT queue, ARRAY[concurrency_group] FROM queuety.survey_waiting(lower($2))
+        UNION ALL (
+            SELECT queue, uses_groups || concurrency_group FROM queuety.finished_jobs
+            ORDER BY id DESC LIMIT 10000)
     ) AS work
     UNION
     SELECT name FROM queuety.survey_budgets(queuety.survey_keys(lower($2), 100))
@@ -137,13 +149,11 @@ class Monitor:
         return budget
 
     async def _with_holders(self, budgets: list[BudgetUsage]) -> list[BudgetUsage]:
-        holders: defaultdict[tuple[str, str | None], list[Holder]] = defaultdict(list)
-        for holder in await self._read(list[Holder], HOLDERS):
-            holders["queue", holder.queue].append(holder)
-            holders["group", holder.concurrency_group].append(holder)
-            holders["handler", holder.name].append(holder)
+        holders = {(kind, name): text for kind, name, text in await self._db.fetch(HOLDERS)}
         for budget in budgets:
-            budget.holders.extend(holders.get((budget.kind, budget.name), ()))
+            budget.holders.extend(
+                msgspec.json.decode(holders.get((budget.kind, budget.name), "[]"), type=list[Holder])
+            )
         return budgets
 
     async def is_paused(self, kind: ScopeKind, name: str) -> bool:

@@ -49,6 +49,14 @@ class Holder(msgspec.Struct, frozen=True):
     since: datetime
 
 
+class RateUse(msgspec.Struct, frozen=True):
+    """One of a scope's rates, and the units that have started in its window."""
+
+    units: int
+    per: float
+    used: int
+
+
 class BudgetUsage(msgspec.Struct, frozen=True):
     """A row of the view `budget_usage`, and who holds its units, the largest first."""
 
@@ -71,6 +79,7 @@ class BudgetUsage(msgspec.Struct, frozen=True):
     live_budget: int | None
     declared_rate: int | None
     live_rate: int | None
+    rates: list[RateUse] | None
     holders: list[Holder]
 
     @property

@@ -6,7 +6,9 @@ SELECT id, handler AS name, status, queue, (queuety.priorities())[priority] AS p
     (SELECT value::json FROM queuety.attachments WHERE owner_id = j.id AND kind = 'progress') AS progress,
     payload::json AS payload, result::json AS result,
     coalesce(account, (SELECT account FROM queuety.runs WHERE id = j.run_id)) AS account,
-    coalesce(tags, (SELECT tags FROM queuety.runs WHERE id = j.run_id)) AS tags, parent_run_id AS parent_workflow_id
+    coalesce(tags, (SELECT tags FROM queuety.runs WHERE id = j.run_id)) AS tags, parent_run_id AS parent_workflow_id,
+    CASE WHEN uses_groups IS NOT NULL THEN (
+        SELECT jsonb_object_agg(name, units) FROM unnest(uses_groups, uses_units) AS used (name, units)) END AS uses
 FROM (
     SELECT id, handler,
         CASE WHEN stop_reason IS NOT NULL THEN 'cancelled'
@@ -15,12 +17,12 @@ FROM (
         queue, priority, concurrency_group, concurrency_limit, cost_units, rate_units,
         least(attempts, max_attempts) AS attempts, max_attempts, coalesce(stop_reason, error) AS error, traceback, run_id,
         step_name, index, after_id, worker_id, created_at, run_at, started_at, NULL::timestamptz AS finished_at, payload,
-        NULL::text AS result, account, tags, parent_run_id, false AS is_finished
+        NULL::text AS result, account, tags, parent_run_id, uses_groups, uses_units, false AS is_finished
     FROM queuety.jobs
     UNION ALL
     SELECT id, handler, status, queue, priority, concurrency_group, concurrency_limit, cost_units, rate_units, attempts,
         max_attempts, error, traceback, run_id, step_name, index, after_id, NULL::bigint, created_at, NULL::timestamptz,
-        started_at, finished_at, payload, result, account, tags, parent_run_id, true
+        started_at, finished_at, payload, result, account, tags, parent_run_id, uses_groups, uses_units, true
     FROM queuety.finished_jobs
 ) AS j
 -- Always true. It lets the planner leave the unfinished jobs out of a list of completed or buried ones.
@@ -56,3 +58,4 @@ COMMENT ON COLUMN queuety.job_status.result IS 'What its handler returned.';
 COMMENT ON COLUMN queuety.job_status.account IS 'The account that its charges count against.';
 COMMENT ON COLUMN queuety.job_status.tags IS 'Its tags, or its run''s, as an object of strings; NULL if it has none.';
 COMMENT ON COLUMN queuety.job_status.parent_workflow_id IS 'For a plain job: the run or machine that it belongs to, because a handler of that dispatched it.';
+COMMENT ON COLUMN queuety.job_status.uses IS 'What it takes from each group in its uses, by the group''s name.';

@@ -198,3 +198,26 @@ async def test_a_cancelled_thread_is_not_counted_as_completed(app, monitor, capl
         await eventually(lambda: "told to stop" in caplog.text)
         release.set()
     assert [(each.completed, each.failed) for each in await monitor.stats()] in ([], [(0, 0)])
+
+
+async def test_work_that_uses_several_groups_is_found_by_each(app, monitor):
+    release = asyncio.Event()
+
+    @app.job(uses={"tenant:{tenant}": 1, "openai": 4})
+    async def ask(tenant: str):
+        await release.wait()
+
+    await app.groups.set_budget("openai", 5)
+    running, waiting = await ask.dispatch("acme"), await ask.dispatch("globex")
+    async with app.worker():
+        try:
+            assert (await reaches(running, "processing")).uses == {"tenant:acme": 1, "openai": 4}
+            [holder] = (await monitor.budget("group", "openai")).holders
+            assert (holder.concurrency_group, holder.units) == ("tenant:acme", 4)
+            for search in ("globex", "openai"):
+                [found] = await monitor.waiting(search)
+                assert (found.concurrency_group, found.scope) == ("tenant:globex", "group:openai")
+            assert [job.id for job in await app.jobs.list(group="tenant:globex")] == [waiting.id]
+        finally:
+            release.set()
+    assert await monitor.names_in_use("group", "open") == ["openai"]

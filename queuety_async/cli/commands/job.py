@@ -56,7 +56,7 @@ async def list_jobs(
         status=state,
         name=name,
         queue=queue,
-        concurrency_group=group,
+        group=group,
         workflow_id=workflow,
         before=before,
         limit=limit,

@@ -14,19 +14,22 @@ async def jobs(visit: Visit) -> Values:
     listing: Listing[JobStatus] = Listing()
     hidden_id = None
     with visit.noting_problems():
+        group = fields.name("group", "The group's name")
         filters: dict[str, Any] = {
             "status": fields.choice("status", "The status", tuple(JobState)),
             "name": fields.name("name", "The handler's name"),
             "queue": fields.name("queue", "The queue's name"),
-            "concurrency_group": fields.name("group", "The group's name"),
             "workflow_id": fields.number("run", "A run's id"),
         }
         if (job_id := fields.number("id", "A job's id")) is None:
             listing = visit.newest_first(
-                await visit.app.jobs.list(**filters, before=visit.before, limit=PAGE + 1)
+                await visit.app.jobs.list(**filters, group=group, before=visit.before, limit=PAGE + 1)
             )
         elif found := await _find_job(visit, job_id):
-            if all(value in (None, getattr(found, field)) for field, value in filters.items()):
+            is_in_group = group in (None, found.concurrency_group, *found.uses)
+            if is_in_group and all(
+                value in (None, getattr(found, field)) for field, value in filters.items()
+            ):
                 listing = Listing([found])
             else:
                 hidden_id = job_id

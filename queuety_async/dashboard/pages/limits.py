@@ -29,7 +29,13 @@ async def budgets(visit: Visit) -> Values:
 
 async def _scopes_without_a_row(visit: Visit, search: str | None) -> list[tuple[ScopeKind, str]]:
     """Groups that have no limit of their own and run nothing, but that have jobs waiting or are asked for."""
-    groups = {each.concurrency_group for each in await visit.monitor.waiting(search)}
+    waiting = await visit.monitor.waiting(search)
+    groups = {each.concurrency_group for each in waiting}
+    groups |= {
+        each.scope.removeprefix("group:")
+        for each in waiting
+        if each.scope and each.scope.startswith("group:")
+    }
     if search is not None and (await visit.monitor.budget("group", search)).budget:
         groups.add(search)
     return [("group", name) for name in groups if name and (search or "").lower() in name.lower()]

@@ -125,8 +125,9 @@ DECLARE
 BEGIN
     RETURN QUERY
     WITH matching AS NOT MATERIALIZED (
-        SELECT status, queue, concurrency_group, handler, id, created_at, run_at, after_id, attempts FROM queuety.jobs
-        WHERE queuety.has_text(search, queue, concurrency_group, handler)
+        SELECT status, queue, coalesce(concurrency_group, uses_groups[1]) AS concurrency_group, handler, id, created_at,
+            run_at, after_id, attempts
+        FROM queuety.jobs WHERE queuety.has_text(search, VARIADIC ARRAY[queue, concurrency_group, handler] || uses_groups)
     )
     SELECT kind, queue::text, (CASE WHEN kind = 'oversized' OR search IS NOT NULL THEN concurrency_group END)::text,
         handler::text, min(id), count(*), sum(count(*)) OVER (PARTITION BY source) >= v_cap, min(since)

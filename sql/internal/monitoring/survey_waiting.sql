@@ -21,21 +21,22 @@ BEGIN
             FROM (
                 SELECT min(id) AS id, count(*) AS seen
                 FROM queuety.jobs TABLESAMPLE SYSTEM (least(100, 100.0 * v_sampled_pages / v_pages)) REPEATABLE (0)
-                WHERE status = 'pending' GROUP BY queue, priority, concurrency_group, handler
+                WHERE status = 'pending' GROUP BY queue, priority, concurrency_group, uses_groups, handler
                 HAVING count(*) > 1 ORDER BY seen DESC, id LIMIT 20
             ) AS longest ORDER BY seen DESC);
     ELSE
         -- This skips from lane to lane in the index, so it reads one job of each.
         v_lanes := ARRAY(
             WITH RECURSIVE heads AS (
-                (SELECT lane, queue, concurrency_group, handler FROM queuety.pending_jobs ORDER BY lane, place LIMIT 1)
+                (SELECT lane, ARRAY[queue, concurrency_group, handler] || uses_groups AS names FROM queuety.pending_jobs
+                ORDER BY lane, place LIMIT 1)
                 UNION ALL
                 SELECT next.* FROM heads, LATERAL (
-                    SELECT lane, queue, concurrency_group, handler FROM queuety.pending_jobs
+                    SELECT lane, ARRAY[queue, concurrency_group, handler] || uses_groups FROM queuety.pending_jobs
                     WHERE lane > heads.lane ORDER BY lane, place LIMIT 1
                 ) AS next
             )
-            SELECT lane FROM heads WHERE queuety.has_text(search, queue, concurrency_group, handler) LIMIT 100);
+            SELECT lane FROM heads WHERE queuety.has_text(search, VARIADIC names) LIMIT 100);
     END IF;
     FOREACH v_lane IN ARRAY v_lanes LOOP
         v_cap := least(10000, greatest(v_left, 100));
@@ -43,7 +44,7 @@ BEGIN
         is_capped := jobs > v_cap;
         jobs := least(jobs, v_cap);
         v_left := v_left - jobs;
-        SELECT queue, priority, concurrency_group, handler, id, due_at
+        SELECT queue, priority, coalesce(concurrency_group, uses_groups[1]), handler, id, due_at
         INTO queue, priority, concurrency_group, handler, job_id, since
         FROM queuety.pending_jobs WHERE lane = v_lane ORDER BY lane, place LIMIT 1;
         RETURN NEXT;
