@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from inspect import isawaitable
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, overload
@@ -150,6 +151,10 @@ class Context(ABC):
         """The artifact that this run or job has under `name`, or `default`."""
         stored = await self._fetch("artifact", checked_name(name, "an artifact's name", InvalidPayload))
         return default if stored is None else codec.decode(stored)
+
+    def _awaiting_result(self, kind: str, id: int) -> AbstractContextManager[None]:
+        """Entered while one of the handler's tasks awaits the result of one of the 'jobs' or 'runs'."""
+        return nullcontext()
 
     def _parent_in(self, db: object) -> "ParentRun | None":
         """The run that work belongs to if it is dispatched to `db` from here."""

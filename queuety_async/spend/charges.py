@@ -2,16 +2,16 @@
 
 import asyncio
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from queuety_async.errors import BudgetExceeded, InvalidTransition
 from queuety_async.spend.blocked_tasks import Task, blockers
 from queuety_async.spend.open_charge import OpenCharge, explained
 from queuety_async.spend.waiting import WaitingCharge, WaitingRoom
 from queuety_async.store.database import Session
-from queuety_async.writes.batch import Batch, BatchReply, ChargeReply, ChargeRequest
-from queuety_async.writes.writer import RETRY_DELAY, Request, Write, Writer
+from queuety_async.writes.batch import AwaitedResults, Batch, BatchReply, ChargeReply, ChargeRequest
+from queuety_async.writes.writer import RETRY_DELAY, Note, Request, Writer
 
 
 def job_was_lost(job_id: int | None) -> InvalidTransition:
@@ -57,23 +57,6 @@ class _Ask(Request[ChargeReply]):
             OpenCharge(self._writer, reply.id, has_meters=True).withdraw()
 
 
-class _Unstall(Write):
-    """Says that these open charges can be settled again. If it is lost, they stay stalled until they end."""
-
-    def __init__(self, ids: list[int]) -> None:
-        self._ids = ids
-
-    def add_to(self, batch: Batch) -> int:
-        batch.unstalled += self._ids
-        return 0
-
-    def succeed(self, reply: BatchReply) -> None:
-        pass
-
-    def fail(self, error: Exception) -> None:
-        pass
-
-
 class Charges:
     """The charges of tasks that may be waiting for one another: those of one attempt.
 
@@ -100,6 +83,10 @@ class Charges:
         self._tidy_at = 64
         self._waiting: set[Task] = set()
         self._stalls: dict[Task, list[int]] | None = None
+        self._awaiting: dict[Task, tuple[str, int]] = {}
+        """The tasks that await a result, each with the kind and the id of what it awaits."""
+        self._noted: dict[int, AwaitedResults] = {}
+        self._will_note = False
 
     async def make(self, request: ChargeRequest) -> OpenCharge:
         """Store a charge, once it fits. If the caller is cancelled first, nothing stays in the ledger."""
@@ -120,6 +107,19 @@ class Charges:
             }
             self._tidy_at = 2 * len(self._made) + 64
         return charge
+
+    @contextmanager
+    def awaiting_result(self, kind: str, id: int) -> Iterator[None]:
+        """A task awaits one of the 'jobs' or 'runs'. That work must not wait for the task's open charges."""
+        task = asyncio.current_task()
+        assert task is not None
+        self._awaiting[task] = kind, id
+        self._note_awaited_soon()
+        try:
+            yield
+        finally:
+            del self._awaiting[task]
+            self._note_awaited_soon()
 
     async def close(self) -> None:
         """Close those that are open, and wait until the settles of the others are stored."""
@@ -143,9 +143,9 @@ class Charges:
                     self._room.join(place, reply.meter_id, asked_at)
                     # Other tasks with a reply in this batch become waiters too, before any is judged.
                     await asyncio.sleep(0)
-                    if self._stalled_by(task) == request.stalls:
+                    if self._stalled_by(task, reply) == request.stalls:
                         await self._room.wait(place)
-                stalls = self._stalled_by(task)
+                stalls = self._stalled_by(task, reply)
                 self._unstall(set(request.stalls or ()).difference(stalls or ()))
                 request.stalls, asked_at = stalls, self._room.wake_ups
                 reply = await _Ask(self._writer, request).send()
@@ -158,15 +158,15 @@ class Charges:
 
     def _unstall(self, ids: set[int]) -> None:
         if ids:
-            self._writer.submit(_Unstall(list(ids)))
+            self._writer.submit(Note(lambda batch: batch.unstalled.extend(ids)))
 
-    def _stalled_by(self, waiter: Task) -> list[int] | None:
+    def _stalled_by(self, waiter: Task, reply: ChargeReply) -> list[int] | None:
         """The open charges that can't be settled while `waiter` waits."""
         if self._stalls is None:
             # Many tasks ask in one turn of the loop, and they share the answer.
             self._stalls = self._find_stalls()
             asyncio.get_running_loop().call_soon(setattr, self, "_stalls", None)
-        return self._stalls.get(waiter)
+        return sorted({*self._stalls.get(waiter, ()), *(reply.awaiting or ())}) or None
 
     def _find_stalls(self) -> dict[Task, list[int]]:
         """Also closes the charges that nobody is going to settle."""
@@ -182,6 +182,27 @@ class Charges:
             for waiter in blockers(task, self._waiting):
                 stalls.setdefault(waiter, []).extend(ids)
         return stalls
+
+    def _note_awaited_soon(self) -> None:
+        """By then, the other tasks that begin to wait in this turn of the loop have done so."""
+        if self._made and not self._will_note:
+            self._will_note = True
+            asyncio.get_running_loop().call_soon(self._note_awaited)
+
+    def _note_awaited(self) -> None:
+        self._will_note = False
+        noted = {}
+        for charge, task in self._made.items():
+            if charge.is_open and (
+                awaited := sorted(map(self._awaiting.__getitem__, blockers(task, self._awaiting)))
+            ):
+                jobs, runs = (tuple(id for kind, id in awaited if kind == each) for each in ("jobs", "runs"))
+                noted[charge.id] = AwaitedResults(charge.id, jobs, runs)
+        changes = [each for id, each in noted.items() if self._noted.get(id) != each]
+        changes += map(AwaitedResults, self._noted.keys() - noted.keys())
+        self._noted = noted
+        if changes:
+            self._writer.submit(Note(lambda batch: batch.awaited.extend(changes)))
 
 
 def _refusal(request: ChargeRequest, reply: ChargeReply) -> Exception:

@@ -2,8 +2,10 @@
 
 import asyncio
 from collections.abc import Collection, Hashable, Iterable
+from contextlib import nullcontext
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
+from queuety_async.context import running
 from queuety_async.errors import DatabaseUnavailable
 from queuety_async.store.database import Session
 from queuety_async.store.listener import POLL, Listener
@@ -131,8 +133,10 @@ class Endings(Waiters[int]):
         try:
             if limit == 0 and (rows := await self._session.fetch(self._sql, [id])):
                 return _ending(rows[0])
-            async with asyncio.timeout(limit):
-                return await ending
+            context = running.get()
+            with nullcontext() if context is None else context._awaiting_result(self._kind, id):
+                async with asyncio.timeout(limit):
+                    return await ending
         except TimeoutError:
             raise TimeoutError(
                 f"{self._kind[:-1].capitalize()} {id} did not end within {limit:g} seconds."

@@ -18,13 +18,14 @@ class ChargeRequest(msgspec.Struct, omit_defaults=True):
     stalls: list[int] | None = None
 
 
-class ChargeReply(msgspec.Struct, gc=False):
+class ChargeReply(msgspec.Struct):
     verdict: Literal["stored", "refused", "waits", "busy", "superseded", "orphaned"]
     id: int | None = None
     meter_id: int | None = None
     budget: str | None = None
     allowed: int | None = None
     needed: int | None = None
+    awaiting: list[int] | None = None
 
 
 class ChargeEnding(msgspec.Struct, omit_defaults=True):
@@ -32,6 +33,12 @@ class ChargeEnding(msgspec.Struct, omit_defaults=True):
     amount: int | None = None
     labels: dict[str, str] | None = None
     is_withdrawn: bool = False
+
+
+class AwaitedResults(msgspec.Struct, frozen=True, omit_defaults=True):
+    id: int
+    jobs: tuple[int, ...] = ()
+    runs: tuple[int, ...] = ()
 
 
 class Attachment(msgspec.Struct, omit_defaults=True, gc=False):
@@ -66,6 +73,7 @@ class Batch(msgspec.Struct, omit_defaults=True):
     endings: list[ChargeEnding] = []
     charges: list[ChargeRequest] = []
     unstalled: list[int] = []
+    awaited: list[AwaitedResults] = []
 
 
 class BatchReply(msgspec.Struct):

@@ -50,6 +50,23 @@ class Write(ABC):
         return False
 
 
+class Note(Write):
+    """A write that nobody awaits, and whose loss does no harm."""
+
+    def __init__(self, add: Callable[[Batch], None]) -> None:
+        self._add = add
+
+    def add_to(self, batch: Batch) -> int:
+        self._add(batch)
+        return 0
+
+    def succeed(self, reply: BatchReply) -> None:
+        pass
+
+    def fail(self, error: Exception) -> None:
+        pass
+
+
 class Request(Write, Generic[T]):
     """A write that one caller awaits, and that is dropped if the caller is cancelled before it is sent."""
 

@@ -7,6 +7,8 @@ ALTER TABLE queuety.jobs ADD account text COLLATE "C", ADD tags jsonb, ADD paren
     ADD is_counted boolean;     -- its cost has been added to the trees of its parent run
 ALTER TABLE queuety.finished_jobs ADD account text COLLATE "C", ADD tags jsonb, ADD parent_run_id bigint, ADD is_cleanup boolean;
 ALTER TABLE queuety.runs ADD account text COLLATE "C";
+-- A key outlives its run, so it gets the run's owner when that is deleted. It can then still be erased.
+ALTER TABLE queuety.workflow_dispatch_keys ADD account text COLLATE "C", ADD tags jsonb;
 CREATE INDEX jobs_of_parent_run ON queuety.jobs (parent_run_id) WHERE parent_run_id IS NOT NULL;
 CREATE INDEX finished_jobs_of_parent_run ON queuety.finished_jobs (parent_run_id)
     WHERE parent_run_id IS NOT NULL AND status = 'buried';
@@ -27,6 +29,7 @@ CREATE TABLE queuety.charges (
     run_id bigint,
     root_id bigint,
     is_settled boolean NOT NULL,
+    is_erased boolean,
     account text COLLATE "C",
     labels jsonb,
     tags jsonb
@@ -53,7 +56,9 @@ CREATE TABLE queuety.open_charges (
     holder_id bigint NOT NULL,
     claim bigint,
     is_stalled boolean NOT NULL DEFAULT false,  -- whoever could settle it is waiting for room for another charge
-    meter_ids bigint[] NOT NULL
+    meter_ids bigint[] NOT NULL,
+    awaited_jobs bigint[],                      -- whoever could settle it is waiting for the results of these
+    awaited_runs bigint[]
 ) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000,
         autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false);
 

@@ -3,6 +3,7 @@
 import asyncio
 from datetime import timedelta
 
+import anyio
 import pytest
 
 from queuety_async import Abort, Allowance, BudgetExceeded, InvalidTransition, current, testing
@@ -59,6 +60,22 @@ async def test_acting_for_in_a_handler_wins_over_what_that_inherited(app, whoami
     [ids] = await results(app, await broker.dispatch())
     assert await results(app, *map(app.jobs.get, ids)) == [["other", {"for": "other"}], ["own", {}]]
     assert await ledger("account, amount") == [("other", 1), ("own", 2)]
+
+
+async def test_acting_for_holds_in_code_that_is_not_async(app, whoami, ledger):
+    @app.job
+    def threaded():
+        with app.acting_for("in a thread"):
+            anyio.from_thread.run(current().charge, 1)
+
+    def view():
+        with app.acting_for("acme"):
+            return app.blocking(whoami.dispatch()).id
+
+    job = app.jobs.get(await asyncio.to_thread(view))
+    await threaded.dispatch()
+    assert await results(app, job) == [["acme", {}]]
+    assert await ledger("account") == [("in a thread",)]
 
 
 async def test_a_dispatch_from_sql_and_a_retry_keep_a_jobs_account(app, conn, ledger):

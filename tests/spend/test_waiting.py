@@ -174,6 +174,41 @@ async def test_a_waiter_in_another_process_is_told_and_its_timeout_stands_still(
         assert await (await waiter.dispatch()).result(timeout=20) is fits
 
 
+@pytest.mark.parametrize("kind", ["job", "run"])
+async def test_work_is_refused_if_only_the_handler_that_awaits_it_could_make_room(app, kind):
+    @app.step
+    async def step(state):
+        await call()
+
+    job = app.job(call)
+    flow = app.workflow("parent").run_workflow(app.workflow("child").then(step))
+
+    async def awaits() -> str:
+        await current().charge(450)
+        handle = await (job if kind == "job" else flow).dispatch()
+        [failure] = await asyncio.gather(handle.result(), return_exceptions=True)
+        return str(failure)
+
+    assert "allowance is 500" in await run_one(app, awaits)
+
+
+async def test_a_handler_that_awaits_work_which_can_go_on_is_waited_for(app):
+    @app.job
+    async def model():
+        await asyncio.sleep(0.05)
+
+    @app.job(account="acme")
+    async def ask():
+        charge = await current().charge(100)
+        await (await model.dispatch()).result()
+        await charge.settle(5)
+
+    jobs = await app.jobs.dispatch_many(ask.bind() for _ in range(10))
+    async with app.worker(concurrency=20):
+        await asyncio.gather(*(job.result(timeout=20) for job in jobs))
+    assert (await app.accounts.balance("acme")).spent == 50
+
+
 async def test_a_charge_that_cannot_fit_beside_the_closed_ones_does_not_wait(app, pay):
     await pay("acme", 450)
 
@@ -221,13 +256,14 @@ async def holder():
 
 
 @pytest.mark.slow
-async def test_the_charge_of_a_killed_worker_closes_with_its_lease(app, env, ledger, someone_waits):
+async def test_the_charge_of_a_killed_worker_closes_with_its_lease(app, env, conn, ledger, someone_waits):
     @app.job(account="acme")
     async def waiter():
         await current().charge(100)
 
     async with worker_processes(env.dsn, env.schema, source=HOLDS) as workers:
         worker = await workers.start("--lease", 2)
+        await eventually(lambda: conn.fetch("SELECT FROM worker_status"))
         await app.jobs.dispatch("holder")
         await workers.ledger.wait_for("holds")
         async with app.worker():

@@ -1,5 +1,6 @@
 """What `current()` gives the handler of a claimed job."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from queuety_async.context import AttachmentKind, Context, Labels, ParentRun, Settle
@@ -77,6 +78,9 @@ class JobContext(Context):
                 await self._charges.close()
             if self._emitter is not None:
                 await self._emitter.flush()
+
+    def _awaiting_result(self, kind: str, id: int) -> AbstractContextManager[None]:
+        return nullcontext() if self._charges is None else self._charges.awaiting_result(kind, id)
 
     def _parent_in(self, db: object) -> ParentRun | None:
         if self._run_id is None or db is not self._services.registry.db:

@@ -27,12 +27,15 @@ BEGIN
     IF v_batch ? 'emissions' THEN
         v_emitted := queuety.emit_chunks(v_batch -> 'emissions');
     END IF;
-    IF v_batch ?| '{endings,charges,unstalled}' THEN
+    IF v_batch ?| '{endings,charges}' THEN
         SELECT replies, deferred, woken INTO v_charges, v_deferred, v_woken
         FROM queuety.store_charges(v_batch -> 'endings', v_batch -> 'charges');
-        IF v_batch ? 'unstalled' THEN
-            PERFORM queuety.mark_stalled(ARRAY(SELECT jsonb_array_elements_text(v_batch -> 'unstalled')::bigint), false);
-        END IF;
+    END IF;
+    IF v_batch ? 'unstalled' THEN
+        PERFORM queuety.mark_stalled(ARRAY(SELECT jsonb_array_elements_text(v_batch -> 'unstalled')::bigint), false);
+    END IF;
+    IF v_batch ? 'awaited' THEN
+        PERFORM queuety.note_awaited(v_batch -> 'awaited');
     END IF;
     RETURN json_strip_nulls(json_build_object(
         'attached', v_attached, 'found', v_found, 'emitted', v_emitted, 'charges', v_charges, 'deferred', v_deferred,

@@ -10,12 +10,13 @@ CREATE TYPE queuety.charge_request AS (
 -- The verdict is one of:
 --   stored      The charge is in the ledger, under `id`.
 --   refused     It would pass the limit that `budget` names.
---   waits       It would fit but for open charges. Try again when `meter_id` is woken.
+--   waits       It would fit but for open charges. Try again when `meter_id` is woken. `awaiting` are the open charges
+--               of those who await this job's result. They are stalled now, so the next try lists them in `stalls`.
 --   busy        Somebody holds one of its meters. Try again later.
 --   superseded  Its job was cancelled or taken back.
 --   orphaned    Its run was deleted, so its limits are unknown.
 CREATE TYPE queuety.charge_reply AS (
-    verdict text, id bigint, meter_id bigint, budget text, allowed numeric, needed numeric
+    verdict text, id bigint, meter_id bigint, budget text, allowed numeric, needed numeric, awaiting bigint[]
 );
 
 -- How far a charge may go past a limit. A compensation or a hook gets its definition's cleanup_spend on top of
@@ -54,7 +55,7 @@ BEGIN
             WHEN v_request.run_id IS NOT NULL AND v_request.root_id IS NULL THEN 'orphaned'
             WHEN v_request.meter_ids && busy THEN 'busy' END;
         IF v_verdict IS NOT NULL THEN
-            v_replies[k] := ROW(v_verdict, NULL, NULL, NULL, NULL, NULL);
+            v_replies[k] := ROW(v_verdict, NULL, NULL, NULL, NULL, NULL, NULL);
             CONTINUE;
         END IF;
         IF v_request.amount > 0 AND v_request.meter_ids && v_limited THEN
@@ -72,7 +73,7 @@ BEGIN
             END LOOP;
         END IF;
         v_ids[k] := nextval('queuety.charge_ids');
-        v_replies[k] := ROW('stored', v_ids[k], NULL, NULL, NULL, NULL);
+        v_replies[k] := ROW('stored', v_ids[k], NULL, NULL, NULL, NULL, NULL);
         IF v_request.stalls IS NOT NULL THEN
             v_unstalled := v_unstalled || v_request.stalls;
         END IF;

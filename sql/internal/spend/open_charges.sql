@@ -15,6 +15,34 @@ BEGIN
     RETURN FOUND;
 END $$;
 
+-- The jobs and runs whose results are awaited by the task that could settle an open charge.
+CREATE TYPE queuety.awaited_results AS (id bigint, jobs bigint[], runs bigint[]);
+
+-- Of several notes on one charge, the last holds.
+CREATE FUNCTION queuety.note_awaited(awaited jsonb)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE queuety.open_charges AS o SET awaited_jobs = a.jobs, awaited_runs = a.runs
+    FROM (
+        SELECT DISTINCT ON (id) * FROM jsonb_populate_recordset(NULL::queuety.awaited_results, awaited) WITH ORDINALITY
+        ORDER BY id, ordinality DESC
+    ) AS a WHERE o.id = a.id;
+END $$;
+
+-- The open charges of those who await the result of this request's job, or of its run or a run above that.
+CREATE FUNCTION queuety.find_awaiting(request queuety.charge_request)
+RETURNS bigint[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (
+        WITH RECURSIVE above AS (
+            SELECT request.run_id AS id
+            UNION ALL
+            SELECT (SELECT parent_id FROM queuety.runs WHERE runs.id = above.id) FROM above WHERE id IS NOT NULL
+        )
+        SELECT array_agg(id) FROM queuety.open_charges
+        WHERE request.job_id = ANY (awaited_jobs) OR awaited_runs && ARRAY(SELECT id FROM above));
+END $$;
+
 -- A meter's limit, with how much of its use is open, and whether somebody who isn't waiting could close any of that.
 CREATE TYPE queuety.open_use AS (id bigint, budget text, allowed numeric, used numeric, open numeric, can_close boolean);
 
@@ -48,15 +76,19 @@ DECLARE
     v_uses queuety.open_use[];
     v_request queuety.charge_request;
     v_reply queuety.charge_reply;
+    v_is_any_awaiting boolean := EXISTS (SELECT FROM queuety.open_charges WHERE coalesce(awaited_jobs, awaited_runs) IS NOT NULL);
+    v_awaiting bigint[];
     k integer;
 BEGIN
     FOREACH k IN ARRAY positions LOOP
         v_request := requests[k];
+        v_awaiting := CASE WHEN v_is_any_awaiting THEN queuety.find_awaiting(v_request) END;
+        v_request.stalls := v_request.stalls || v_awaiting;
         IF v_request.stalls IS NOT NULL AND queuety.mark_stalled(v_request.stalls, true) OR v_uses IS NULL THEN
             v_uses := queuety.find_open_use(v_limits, at);
         END IF;
         -- A refusal by any meter wins over a wait. The run's own limit is named first, and the account's last.
-        SELECT CASE WHEN is_refused THEN 'refused' ELSE 'waits' END, NULL, id, budget, allowed, needed INTO v_reply
+        SELECT CASE WHEN is_refused THEN 'refused' ELSE 'waits' END, NULL, id, budget, allowed, needed, v_awaiting INTO v_reply
         FROM (
             SELECT u.id, u.budget, u.allowed + queuety.extra_room(v_request, u.budget) AS allowed,
                 u.used + v_request.amount AS needed, u.open, u.can_close
@@ -93,7 +125,7 @@ BEGIN
         DELETE FROM queuety.charges WHERE id = ANY (ARRAY(SELECT id FROM ended WHERE is_withdrawn))
     ), settled AS (
         UPDATE queuety.charges AS c SET amount = e.amount, is_settled = true,
-            labels = coalesce(c.labels || e.labels, c.labels, e.labels)
+            labels = CASE WHEN c.is_erased IS NULL THEN coalesce(c.labels || e.labels, c.labels, e.labels) END
         FROM ended AS e WHERE c.id = e.id AND e.is_withdrawn IS NOT TRUE
     )
     SELECT array_agg(ROW(meter_ids, at, CASE WHEN is_withdrawn THEN 0 ELSE amount END - old_amount, -old_unsettled)::queuety.meter_change)
