@@ -69,7 +69,10 @@ class Queuety:
         listen_dsn: A direct connection for wake-ups, when `dsn` is a transaction pooler.
         migrate: `False` only checks the schema.
         resources: A factory of an async context manager. Its value is `current().resources`.
-        retention: How long completed jobs and runs are kept; `None` keeps them.
+        retention: How long completed and cancelled work, and the history of a long-lived run, are kept.
+            `None` keeps them.
+        failure_retention: How long buried jobs and failed runs are kept. By default it is for good.
+        key_retention: How long an idempotency key is kept, once its run is gone. By default it is for good.
         ledger_retention: How long the ledger keeps each charge; `None` keeps them.
         allowances: What accounts may spend, by name or `prefix*` pattern.
     """
@@ -85,6 +88,8 @@ class Queuety:
         migrate: bool = True,
         resources: Callable[[], AbstractAsyncContextManager[Any]] | None = None,
         retention: Duration | None = timedelta(days=7),
+        failure_retention: Duration | None = None,
+        key_retention: Duration | None = None,
         ledger_retention: Duration | None = timedelta(days=400),
         queue_cost_budgets: Mapping[str, int] | None = None,
         group_cost_budgets: Mapping[str, int] | None = None,
@@ -120,7 +125,10 @@ class Queuety:
         self.open_resources = resources
         """The `resources` factory. A process that runs no handler may set it to `None` before opening."""
         self._retention = Retention(
-            checked_retention(retention, "retention"), checked_retention(ledger_retention, "ledger_retention")
+            work=checked_retention(retention, "retention"),
+            ledger=checked_retention(ledger_retention, "ledger_retention"),
+            failures=checked_retention(failure_retention, "failure_retention"),
+            keys=checked_retention(key_retention, "key_retention"),
         )
         self._allowances = declared_allowances(allowances)
         self._limits = declared("queue", queue_cost_budgets, queue_rate_limits) + declared(

@@ -25,6 +25,8 @@ ON CONFLICT (name) DO UPDATE SET options = excluded.options, is_templated = excl
 WHERE h IS DISTINCT FROM excluded
 """
 
+MOST_NOTED_NAMES = 10_000
+
 
 class HandlerOptions(WorkOptions, total=False):
     name: str
@@ -80,9 +82,18 @@ class Registry:
         self.handlers: dict[str, Handler] = {}
         self.guards: dict[str, Callable[[str, str, str], bool]] = {}
         """Each takes the state, the event's name and its payload, the two values as JSON."""
+        self.step_names: dict[str, set[str]] = {}
+        """By a workflow's name, the steps of every definition of it that this process has built."""
         self.middleware: list[Middleware] = []
         self.tracer: Callable[[], str | None] | None = None
         """Gives the text that work dispatched now will find in `current().trace`."""
+
+    def note_step(self, workflow: str, step: str) -> None:
+        """An app may make up names without end, so only the first ones are kept."""
+        if workflow in self.step_names or len(self.step_names) < MOST_NOTED_NAMES:
+            steps = self.step_names.setdefault(workflow, set())
+            if len(steps) < MOST_NOTED_NAMES:
+                steps.add(step)
 
     def add(self, handler: Handler) -> None:
         if handler.name in self.handlers:

@@ -5,13 +5,14 @@ from typing import Any
 
 import msgspec
 
-from queuety_async.errors import InvalidTransition
+from queuety_async.errors import InvalidTransition, NeedsOtherCode
 from queuety_async.values import codec
 from queuety_async.values.text import brief, described, storable
+from queuety_async.workflows.compatibility import unknown_guard
 from queuety_async.workflows.engine import events, finalizer
-from queuety_async.workflows.engine.definition import StepFailed, Work
+from queuety_async.workflows.engine.definition import Definition, StepFailed, Work
 from queuety_async.workflows.engine.move import Move
-from queuety_async.workflows.engine.run import Missing, Progress
+from queuety_async.workflows.engine.run import Progress
 from queuety_async.workflows.engine.state import split
 from queuety_async.workflows.engine.step import Done, Step
 
@@ -48,6 +49,17 @@ class MachineState(Step, frozen=True, tag="state"):
         yield from (edge.target for edge in self.edges)
         yield from (target for target in (self.on_error, self.after and self.after[1]) if target)
 
+    def guards_after_action(self, definition: Definition) -> set[str]:
+        """The guards that the move at the end of its action may ask, on its way to the next action."""
+        guards, seen, states = set(), {self.name}, [self]
+        for state in states:
+            guards |= {edge.guard for edge in state.edges if edge.guard is not None}
+            for name in set(state.targets()) - seen:
+                seen.add(name)
+                if (target := definition.steps[definition.positions[name]]).action is None:
+                    states.append(target)
+        return guards
+
     def enter(self, move: Move) -> Done | None:
         trigger, move.progress.trigger = move.progress.trigger, None
         if self.terminal is not None:
@@ -65,7 +77,7 @@ class MachineState(Step, frozen=True, tag="state"):
         if isinstance(event, events.Timer) and self.after is not None:
             return _go(move, self.after[1], "timeout")
         if isinstance(event, events.Signal) and not move.progress.jobs:
-            done = self._fire(move, event.name, event.payload)
+            done = self._fire_for_sender(move, event)
             move.consume(move.progress.signals)
             return done
         return None
@@ -100,26 +112,49 @@ class MachineState(Step, frozen=True, tag="state"):
             move.wake_in = self.after[0]
         return None
 
-    def _try(self, move: Move, name: str, payload: str) -> Done | str:
-        """`_fire` for when no caller is there to be told: it gives the refusal's text."""
+    def _fire_for_sender(self, move: Move, event: events.Signal) -> Done:
         try:
-            return self._fire(move, name, payload)
-        except Missing:
-            raise
+            return self._fire(move, event)
+        except NeedsOtherCode:
+            missing = next(
+                edge.guard
+                for edge in self.edges
+                if edge.event == event.name and edge.guard is not None and edge.guard not in move.guards
+            )
+            raise InvalidTransition(
+                f"The guard {missing!r} is not known here. Import it where events are sent."
+            ) from None
+
+    def _try(self, move: Move, name: str, payload: str) -> Done | str:
+        """`_fire` for when no sender is there to be told. It returns the text of a refusal."""
+        try:
+            return self._fire(move, events.Signal(name, payload))
         except InvalidTransition as refusal:
             return storable(str(refusal))
-        except Exception as error:
-            return f"A guard of {self.name!r} failed: {described(error)}"
 
-    def _fire(self, move: Move, name: str, payload: str) -> Done:
+    def _passes(self, move: Move, guard: str, event: events.Signal) -> bool:
+        if guard not in move.guards:
+            raise unknown_guard(guard)
+        state = codec.dump(move.state)
+        verdicts = event.verdicts = event.verdicts or {}
+        if (guard, state) not in verdicts:
+            try:
+                verdicts[guard, state] = move.guards[guard](state, event.name, event.payload)
+            except Exception as error:
+                verdicts[guard, state] = error
+        if isinstance(verdict := verdicts[guard, state], Exception):
+            raise InvalidTransition(
+                f"A guard of {self.name!r} failed: {described(verdict)} "
+                f"(the guard {guard!r}, for the event {brief(event.name)})"
+            ) from verdict
+        return verdict
+
+    def _fire(self, move: Move, event: events.Signal) -> Done:
+        name = event.name
         edges = [edge for edge in self.edges if edge.event == name]
         for edge in edges:
-            if edge.guard is not None and edge.guard not in move.guards:
-                raise InvalidTransition(
-                    f"The guard {edge.guard!r} is not known here. Import it where events are sent."
-                )
-            if edge.guard is None or move.guards[edge.guard](codec.dump(move.state), name, payload):
-                return _go(move, edge.target, name, payload)
+            if edge.guard is None or self._passes(move, edge.guard, event):
+                return _go(move, edge.target, name, event.payload)
         allowed = ", ".join(dict.fromkeys(edge.event for edge in self.edges)) or "none"
         why = "no guard passed for" if edges else "there is no transition for"
         raise InvalidTransition(

@@ -11,6 +11,8 @@ class Retention(NamedTuple):
 
     work: timedelta | None
     ledger: timedelta | None
+    failures: timedelta | None
+    keys: timedelta | None
 
 
 def checked_retention(value: Duration | None, setting: str) -> timedelta | None:

@@ -15,6 +15,7 @@ from queuety_async.values.text import checked_name
 from queuety_async.values.units import Duration, seconds
 from queuety_async.workflows.handle import RunHandle
 from queuety_async.workflows.status import RunStatus
+from queuety_async.workflows.storage.deletion import delete_unneeded_runs
 from queuety_async.workflows.storage.dispatch import RunCall, dispatch_runs
 
 H = TypeVar("H", bound=RunHandle[Any])
@@ -34,7 +35,7 @@ WITH batch AS (
         ORDER BY id LIMIT 200
     ) AS found
 )
-SELECT last, queuety.delete_unneeded_runs(ids) FROM batch WHERE last IS NOT NULL
+SELECT last, ids FROM batch WHERE last IS NOT NULL
 """
 
 
@@ -111,7 +112,7 @@ class Runs(Generic[H, S]):
         while rows := await self._registry.db.fetch(
             PURGE.format(view=self._handle.view), last, status, age, name
         ):
-            last, count = rows[0][0], count + rows[0][1]
+            last, count = rows[0][0], count + await delete_unneeded_runs(self._registry.db, rows[0][1])
             if on_progress is not None:
                 on_progress(count)
         return count

@@ -93,7 +93,7 @@ class WorkflowStatus(RunStatus, frozen=True):
     parts_failed: int | None
 
 
-class TimelineEntry(msgspec.Struct, frozen=True):
+class TimelineEntry(msgspec.Struct, frozen=True, omit_defaults=True):
     """A row of the view `workflow_events`. Only a transition has a `number`, counting from 1."""
 
     number: int | None
@@ -102,6 +102,8 @@ class TimelineEntry(msgspec.Struct, frozen=True):
     at: datetime
     detail: str | None
     output: Any
+    changes: list[dict[str, Any]] | None = None
+    """How large values changed, where `output` would have repeated most of them."""
 
 
 def why_it_ended(run_id: int, status: str, error: str | None) -> str:

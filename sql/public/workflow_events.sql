@@ -1,14 +1,14 @@
 -- A run's start and its completion are not stored apart from the run.
 CREATE OR REPLACE VIEW queuety.workflow_events AS
 SELECT id AS workflow_id, 0 AS position, NULL::integer AS transition, 'started' AS kind, NULL AS step_name,
-    created_at AS at, NULL AS detail, initial_state::json AS output
+    created_at AS at, NULL AS detail, initial_state::json AS output, NULL::json AS changes
 FROM queuety.runs
 UNION ALL
 SELECT run_id, position, CASE WHEN resume IS NOT NULL THEN transition END, kind, step_name, at, detail,
-    coalesce(patch, refused_output)::json
+    coalesce(patch, refused_output)::json, changes::json
 FROM queuety.history
 UNION ALL
-SELECT id, coalesce((progress::jsonb ->> 'entries')::integer, 0) + 1, NULL::integer, 'completed', NULL, finished_at, NULL, NULL::json
+SELECT id, coalesce((progress::jsonb ->> 'entries')::integer, 0) + 1, NULL::integer, 'completed', NULL, finished_at, NULL, NULL::json, NULL::json
 FROM queuety.runs WHERE status = 'completed';
 
 COMMENT ON VIEW queuety.workflow_events IS 'The timeline of each workflow run and machine.';
@@ -20,3 +20,4 @@ COMMENT ON COLUMN queuety.workflow_events.step_name IS 'The step or state that i
 COMMENT ON COLUMN queuety.workflow_events.at IS 'When it happened.';
 COMMENT ON COLUMN queuety.workflow_events.detail IS 'More about it, such as a signal''s name or an error.';
 COMMENT ON COLUMN queuety.workflow_events.output IS 'What was merged into the state, or was refused as too large. For the start, the initial state.';
+COMMENT ON COLUMN queuety.workflow_events.changes IS 'For a large value that changed only in part, a list of those changes. Its key is then left out of output.';

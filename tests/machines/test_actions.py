@@ -185,7 +185,9 @@ async def test_a_guard_that_fails_on_a_kept_event_rejects_only_that_event(app):
     await app.worker().flush()
 
     assert (await machine.status()).status == "completed"
-    assert await rejections(machine) == ["A guard of 'a' failed: KeyError: 'ok'"]
+    assert await rejections(machine) == [
+        "A guard of 'a' failed: KeyError: 'ok' (the guard 'is_ok', for the event 'go')"
+    ]
 
 
 async def test_an_action_that_the_machine_cannot_afford_never_starts(app, answer):

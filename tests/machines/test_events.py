@@ -105,7 +105,7 @@ async def test_a_guard_sees_the_state_before_the_merge(review):
 
 
 async def test_the_error_of_a_guard_reaches_the_sender_and_changes_nothing(review):
-    with pytest.raises(KeyError, match="editor"):
+    with pytest.raises(InvalidTransition, match="KeyError: 'editor'"):
         await review.send("approve")
     assert await where(review) == ("waiting_event", "review")
 

@@ -14,6 +14,7 @@ from queuety_async.workflows.engine.run import (
     NO_FACTS,
     NO_NEEDS,
     AwaitedRun,
+    EarlierChild,
     Facts,
     FinishedBranch,
     InboxMessage,
@@ -131,6 +132,8 @@ class MemoryRun:
                 for id in self.waits
                 if self.children[id] in ENDED
             ]
+        if child := needs.earlier_child:
+            facts["earlier_children"] = [EarlierChild(child, self.children[child], False, None)]
         loaded = Facts(
             is_due=self._is_past(self.wake_at),
             is_overdue=self._is_past(self.deadline_at),
@@ -200,6 +203,10 @@ class MemoryRun:
                     self._tell(id)
             case effects.StopWaiting():
                 self.waits = {}
+            case effects.RetryChild(child_id) if self.children[child_id] == "failed":
+                self.children[child_id] = "running"
+            case effects.RetryChild():
+                pass
             case effects.CancelChild(child_id):
                 self.cancelled_children.add(child_id)
             case _:

@@ -1,4 +1,8 @@
 import copy
+import heapq
+import json
+import pickle
+import random
 from dataclasses import dataclass
 from typing import TypedDict
 
@@ -35,15 +39,40 @@ async def test_a_branch_that_changes_its_state_changes_no_other(app, large):
     ]
 
 
-async def test_a_large_value_is_read_only_and_says_so(app):
+WAYS_TO_A_ROW = [
+    lambda state: state["table"]["rows"][0],
+    lambda state: state.get("table").get("rows")[-len(state["table"]["rows"])],
+    lambda state: state.setdefault("table")["rows"][:2][0],
+    lambda state: next(iter(dict(state)["table"]["rows"])),
+    lambda state: list(reversed({**state}["table"].copy()["rows"]))[-1],
+    lambda state: (state | {})["table"]["rows"].copy()[0],
+    lambda state: ([] + ({} | state["table"])["rows"])[0],
+    lambda state: (next(iter(state["table"].values())) + [])[0],  # noqa: RUF005
+    lambda state: (dict(state.items())["table"]["rows"] * 1)[0],
+    lambda state: sorted(state["table"]["rows"], key=lambda row: row["n"])[0],
+    lambda state: min(copy.copy(state)["table"]["rows"], key=lambda row: row["n"]),
+    lambda state: [*copy.copy(state["table"]["rows"])][0],  # noqa: RUF015
+    lambda state: tuple(state["table"]["rows"])[0],  # noqa: RUF015
+]
+
+
+@pytest.mark.parametrize("size", [3, 5_000])
+async def test_a_branch_may_change_any_part_of_its_state_at_any_size(app, size):
     @app.step
     async def meddle(state, item):
-        state["large"]["rows"].append(item)
+        WAYS_TO_A_ROW[item](state)["seen"].append(item)
+        seen = list(state["table"]["rows"][0]["seen"])
+        state["table"]["rows"].pop()["seen"].append(item)
+        random.shuffle(state["table"]["rows"])
+        heapq.heappush(state["numbers"], -1)
+        assert json.loads(json.dumps(state)) == pickle.loads(pickle.dumps(state)) == state
+        state.pop("table").popitem()[1].clear()
+        return [seen, state["numbers"][0], len(state["numbers"])]
 
-    status = await outcome(
-        app, app.workflow("w").for_each("items", meddle), {"items": [1], "large": {"rows": LARGE}}
-    )
-    assert "Copy one before you change it" in status.error
+    items = list(range(len(WAYS_TO_A_ROW)))
+    rows = [{"n": n, "seen": []} for n in range(size)]
+    state = {"items": items, "table": {"rows": rows}, "numbers": list(range(size))}
+    assert await outputs(app, meddle, state) == [[[item], -1, size + 1] for item in items]
 
 
 async def test_a_large_value_can_be_copied_and_returned(app):
@@ -95,6 +124,8 @@ async def test_a_branch_that_changes_a_large_typed_state_changes_no_other(app, k
         chat, notes = (state["chat"], state["notes"]) if kind is AsDict else (state.chat, state.notes)
         chat.messages.append(item)
         notes.append(item)
+        large = state["large"] if kind is AsDict else state.large
+        assert large.pop() == LARGE[-1]
         return chat.messages[len(history) :] + notes
 
     state = {"chat": {"messages": history}, "notes": [], "large": LARGE}

@@ -32,8 +32,9 @@ def sweep(request, app, env):
     return sweep
 
 
-async def test_an_ended_root_can_still_cancel_a_live_run_far_below_it(app, sweep):
-    root = await chain(app, app.workflow("leaf").wait_for_signal("go"), 4)
+@pytest.mark.parametrize("links", [4, 30])
+async def test_an_ended_root_can_still_cancel_a_live_run_far_below_it(app, sweep, links):
+    root = await chain(app, app.workflow("leaf").wait_for_signal("go"), links)
     await sweep()
     await root.cancel(descendants=True)
     assert (await (await the_leaf(app)).status()).status == "cancelled"
@@ -57,10 +58,11 @@ async def test_a_run_that_stays_keeps_its_links_to_any_depth(app, sweep, is_fail
     assert (await leaf.status()).status == "cancelled"
 
 
-async def test_an_endless_chain_of_runs_loses_its_old_end(app, sweep):
+async def test_an_endless_chain_of_runs_keeps_only_its_root_and_its_newest_links(app, sweep):
     await chain(app, app.workflow("leaf").wait_for_signal("go"), 20)
     await sweep()
-    assert len(await app.workflows.list()) == 9
+    kept = {run.name for run in await app.workflows.list()}
+    assert kept == {"link 19", *(f"link {level}" for level in range(8)), "leaf"}
 
 
 async def test_a_long_chain_that_has_ended_goes_in_one_sweep(app, sweep):

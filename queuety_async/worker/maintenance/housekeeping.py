@@ -1,7 +1,6 @@
 """The maintenance that is too slow for an exchange, or needs Python: schedules, templates and retention."""
 
 from collections.abc import Awaitable, Callable
-from datetime import UTC, datetime
 from functools import partial
 
 import anyio
@@ -13,14 +12,13 @@ from queuety_async.store.connections import SchemaConnection
 from queuety_async.values.retention import Retention
 from queuety_async.values.text import described
 from queuety_async.worker.health import Health
+from queuety_async.worker.maintenance.retention import Sweeper
 from queuety_async.worker.maintenance.templates import fill_templates
 from queuety_async.worker.running.services import Services
 from queuety_async.worker.running.transaction import LIMIT_IDLING
 
 PURGE_EVERY = 60.0
 RETRY_AFTER = 1.0
-PURGE = "SELECT at, id FROM queuety.purge_expired($1, $2, $3)"
-PURGE_LEDGER = "SELECT queuety.purge_ledger($1)"
 RELEASE_OWNERLESS = "SELECT queuety.release_ownerless_jobs()"
 
 Work = Callable[[], Awaitable[None]]
@@ -41,7 +39,7 @@ class Housekeeping:
         """How many tasks have succeeded. Each may have added jobs."""
         self._services = services
         self._schedules = schedules
-        self._retention = retention
+        self._sweeper = Sweeper(services, retention)
         self._health = health
         self._on_task_end = on_task_end
         self._purged_at = 0.0
@@ -117,9 +115,4 @@ class Housekeeping:
 
     async def _purge(self) -> None:
         await self._services.fetch(RELEASE_OWNERLESS)
-        after, after_id = datetime.min.replace(tzinfo=UTC), 0
-        while after_id is not None:
-            [(after, after_id)] = await self._services.fetch(PURGE, self._retention.work, after, after_id)
-        has_more = True
-        while has_more:
-            [(has_more,)] = await self._services.fetch(PURGE_LEDGER, self._retention.ledger)
+        await self._sweeper.sweep()

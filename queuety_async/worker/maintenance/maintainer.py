@@ -27,6 +27,7 @@ class MaintenanceRequest(NamedTuple):
     schedules: list[str]
     seconds_since_reconnection: float | None
     most_due_runs: int
+    skipped_runs: list[int]
     report: WorkerReport | None
     held_jobs: HeldJobs | None
     wants_profiles: bool
@@ -120,6 +121,7 @@ class Maintainer:
             schedules=self._housekeeping.schedule_names,
             seconds_since_reconnection=None if reconnected_at is None else now - reconnected_at,
             most_due_runs=DUE_RUNS_AT_ONCE,
+            skipped_runs=self._settler.runs_to_skip(now),
             report=self._status.take_report_if_due(now),
             held_jobs=self._held_jobs_if_sweep_is_due(now),
             wants_profiles=self._status.wants_profiles(now),
@@ -130,7 +132,7 @@ class Maintainer:
         self._note_failures([TaskFailure(*row) for row in found.failures or ()])
         if found.profiles is not None:
             self._status.adopt_profiles(found.profiles, now)
-        self._settler.add_due_runs(found.due_runs)
+        self._settler.add_due_runs(found.due_runs, now)
         if found.cancelled_jobs:
             self._runner.stop("cancelled", set(found.cancelled_jobs))
         self._runner.stop_overdue(found.database_time)

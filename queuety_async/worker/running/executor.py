@@ -8,7 +8,7 @@ from typing import Any
 import anyio
 
 from queuety_async.context import running
-from queuety_async.errors import Abort, InvalidPayload
+from queuety_async.errors import Abort, DatabaseUnavailable, InvalidPayload, RetryLater
 from queuety_async.jobs.outcome import Outcome
 from queuety_async.spend.charges import job_was_lost
 from queuety_async.worker.running import failures
@@ -18,6 +18,8 @@ from queuety_async.worker.running.context import JobContext
 from queuety_async.worker.running.services import Services
 from queuety_async.worker.running.transaction import HandlerTransaction
 from queuety_async.workflows.building.step_handler import StepHandler
+from queuety_async.workflows.compatibility import check_jump, check_run
+from queuety_async.workflows.engine.definition import Definition
 from queuety_async.workflows.engine.events import JobEnded
 from queuety_async.workflows.storage.mover import move_within
 
@@ -45,6 +47,7 @@ class Executor:
             if attempt.job.attempt > attempt.job.max_attempts:
                 raise Abort("its worker died, or lost its lease, on its last attempt")
             call = await bind_arguments(attempt, context, self._services)
+            definition = None if attempt.step is None else await self._understood_definition(attempt)
             if attempt.stop_reason is not None:
                 raise asyncio.CancelledError
             attempt.has_begun = attempt.is_interruptible = True
@@ -58,6 +61,8 @@ class Executor:
             if attempt.stop_reason == "timeout":
                 raise TimeoutError
             _record_success(attempt, value)
+            if definition is not None and attempt.event is not None and attempt.event.output is not None:
+                check_jump(self._services.registry, definition, attempt.event.output)
             if attempt.transaction is not None:
                 await self._complete_in(attempt.transaction, attempt)
         except BaseException as error:
@@ -66,6 +71,20 @@ class Executor:
                 await attempt.transaction.roll_back()
         finally:
             self._on_end(attempt)
+
+    async def _understood_definition(self, attempt: Attempt) -> Definition:
+        """The definition of a step's run. Raises `NeedsOtherCode` if this worker could not move that run."""
+        services = self._services
+        run = attempt.run if attempt.fan_out is None else attempt.fan_out.run
+        assert run is not None
+        try:
+            definition = services.definitions.get(run.definition) or await services.definitions.load(
+                services.session.dedicated, run.definition
+            )
+        except DatabaseUnavailable:
+            raise RetryLater(1) from None
+        check_run(services.registry, definition, run)
+        return definition
 
     async def _call_through(
         self, attempt: Attempt, context: JobContext, call: Callable[[], Any], depth: int

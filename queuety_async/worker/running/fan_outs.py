@@ -6,7 +6,6 @@ from queuety_async.store.batcher import Batcher
 from queuety_async.store.database import Session
 from queuety_async.workflows.branch_state import SharedState
 from queuety_async.workflows.engine.run import Needs, Run
-from queuety_async.workflows.steps import ForEach
 from queuety_async.workflows.storage.planner import Definitions, MoveRequest, plan
 
 
@@ -54,12 +53,12 @@ class LocalFanOuts:
                 move = request.decided()
                 if move.progress.epoch != fan_out.epoch:
                     return False
-                run, step = move.run, move.step
+                run = move.run
                 assert run.state is not None
                 fan_out.text, fan_out.trace = run.state, run.facts.trace
                 fan_out.account, fan_out.tags = run.facts.account, run.facts.tags
                 fan_out.run = Run(run.id, run.revision, run.definition, run.progress, run.state, run.trees)
-                fan_out.state = SharedState(run.state, step.items_key if isinstance(step, ForEach) else None)
+                fan_out.state = SharedState(run.state)
         return True
 
 

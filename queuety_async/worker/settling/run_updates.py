@@ -2,17 +2,19 @@
 
 import logging
 import math
+import time
 from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 
 from queuety_async.errors import NeedsOtherCode, NotFound
 from queuety_async.jobs.outcome import Outcome
 from queuety_async.store.connections import Queries
-from queuety_async.values.text import described
+from queuety_async.values.text import described, storable
 from queuety_async.worker.running import failures
 from queuety_async.worker.running.attempt import Attempt
 from queuety_async.worker.running.services import Services
-from queuety_async.workflows.engine.events import RunEvent
+from queuety_async.worker.settling.stuck_runs import StuckRuns
+from queuety_async.workflows.engine.events import Fail, RunEvent
 from queuety_async.workflows.storage.commit import is_idle
 from queuety_async.workflows.storage.planner import MoveRequest, plan
 
@@ -21,12 +23,15 @@ log = logging.getLogger("queuety")
 QUICK_RETRIES = 2
 """A move is usually refused because the run had just moved on, and then the next try succeeds."""
 MOST_RETRIES_WITHOUT_JOBS = 6
+RETRY_HELD_AFTER = 0.5
+RETRY_UNMOVABLE_AFTER = 10.0
+NOTE_WHY = "SELECT queuety.note_why_runs_wait($1, $2, $3)"
 
 
 class RunUpdate:
     """One run's ended attempts, and the move that they make. With no attempts, the run has something due."""
 
-    __slots__ = ("attempts", "refusals", "request", "run_id", "timeouts")
+    __slots__ = ("attempts", "failure", "refusals", "request", "run_id", "timeouts")
 
     def __init__(self, run_id: int) -> None:
         self.run_id = run_id
@@ -34,6 +39,8 @@ class RunUpdate:
         self.request: MoveRequest | None = None
         self.refusals = 0
         self.timeouts = 0
+        self.failure: str | None = None
+        """Why the run must fail, if the database can't store the move that it has due."""
 
     @property
     def size(self) -> int:
@@ -52,6 +59,8 @@ class RunUpdates:
         self._settle_alone = settle_alone
         self._waiting: dict[int, RunUpdate] = {}
         self._retry_at: dict[int, float] = {}
+        self._stuck = StuckRuns()
+        self._has_freed_stuck = False
 
     def __bool__(self) -> bool:
         return bool(self._waiting)
@@ -83,6 +92,17 @@ class RunUpdates:
             # What is due is only in the database, so no revision that this worker knows will do.
             update.request, update.refusals = None, max(update.refusals, 1)
 
+    def retry_stuck(self, now: float) -> None:
+        self.add_due(self._stuck.to_retry(now))
+
+    def runs_to_skip(self, now: float) -> list[int]:
+        """Those that maintenance need not find, since they will be tried again anyway."""
+        if self._has_freed_stuck:
+            # What held that run up may have held the others too, so they need not wait for their turns.
+            self._stuck.forget_due(now)
+            self._has_freed_stuck = False
+        return [*self._stuck.ids, *self._retry_at]
+
     def take(self, most_runs: int, most_bytes: int, now: float) -> list[RunUpdate]:
         taken, size = [], 0
         for run_id, update in self._waiting.items():
@@ -101,6 +121,8 @@ class RunUpdates:
         services = self._services
         requests = [self._request_of(update) for update in updates]
         await plan(connection, services.definitions, services.registry.guards, requests)
+        # This comes before anything is changed, since the updates are put back as they are if it fails.
+        await self._say_why_runs_wait(requests, connection)
         ready = []
         for update, request in zip(updates, requests, strict=True):
             if request.stale_events or isinstance(request.error, NotFound):
@@ -109,9 +131,23 @@ class RunUpdates:
                 ready.append(update)
             elif request.error is not None and not isinstance(request.error, NotFound):
                 self._cannot_move(update, request.error, now)
+            else:
+                self._stuck.forget(update.run_id)
         return sorted(ready, key=attrgetter("run_id"))
 
+    async def _say_why_runs_wait(self, requests: list[MoveRequest], connection: Queries) -> None:
+        unmoved = [
+            (run.id, run.revision, storable(str(error)))
+            for request in requests
+            if isinstance(error := request.error, NeedsOtherCode) and (run := request.run) is not None
+        ]
+        if unmoved:
+            await connection.fetch(NOTE_WHY, *map(list, zip(*unmoved, strict=True)))
+
     def committed(self, update: RunUpdate) -> None:
+        if update.run_id in self._stuck:
+            self._stuck.forget(update.run_id)
+            self._has_freed_stuck = True
         fan_out = self._services.fan_outs.by_run.get(update.run_id)
         if fan_out is not None and update.request is not None and update.request.move is not None:
             fan_out.run = update.request.move.snapshot()
@@ -122,11 +158,14 @@ class RunUpdates:
         self.put_back(update, None if is_quick else now + 0.001 * 2 ** min(update.refusals, 8))
 
     def put_back(self, update: RunUpdate, retry_at: float | None = None) -> None:
-        if not update.attempts and update.refusals > MOST_RETRIES_WITHOUT_JOBS:
-            return  # Maintenance finds the run again, if it is still due.
+        is_stuck = update.refusals > MOST_RETRIES_WITHOUT_JOBS or update.run_id in self._stuck
+        if is_stuck and not update.attempts and not update.timeouts:
+            self._stuck.add(update.run_id, time.monotonic() + RETRY_HELD_AFTER)
+            return
         waiting = self._update_of(update.run_id)
         waiting.attempts[:0] = update.attempts
         waiting.request, waiting.refusals, waiting.timeouts = None, update.refusals + 1, update.timeouts
+        waiting.failure = update.failure
         if retry_at is not None:
             self._retry_at[update.run_id] = retry_at
 
@@ -140,6 +179,8 @@ class RunUpdates:
         if update.request is None:
             fan_out = None if update.refusals else self._services.fan_outs.by_run.get(update.run_id)
             events: list[RunEvent] = [each.event for each in update.attempts if each.event is not None]
+            if update.failure is not None and not events:
+                events = [Fail(update.failure)]
             update.request = MoveRequest(update.run_id, events, fan_out.run if fan_out else None)
         return update.request
 
@@ -156,7 +197,10 @@ class RunUpdates:
 
     def _cannot_move(self, update: RunUpdate, error: Exception, now: float) -> None:
         run_id = update.run_id
-        log.error("Run %d can't be moved: %r", run_id, described(error), extra={"workflow_id": run_id})
+        if run_id not in self._stuck:
+            log.error("Run %d can't be moved: %r", run_id, described(error), extra={"workflow_id": run_id})
+        if not update.attempts:
+            self._stuck.add(run_id, now + RETRY_UNMOVABLE_AFTER)
         attempts, update.attempts = update.attempts, []
         for attempt in attempts:
             if isinstance(error, NeedsOtherCode):

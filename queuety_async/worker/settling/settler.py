@@ -117,8 +117,12 @@ class Settler:
             self._runs.add(attempt.step.run_id, attempt, attempt.event)
         self._alarm.ring()
 
-    def add_due_runs(self, run_ids: Iterable[int]) -> None:
+    def add_due_runs(self, run_ids: Iterable[int], now: float) -> None:
         self._runs.add_due(run_ids)
+        self._runs.retry_stuck(now)
+
+    def runs_to_skip(self, now: float) -> list[int]:
+        return self._runs.runs_to_skip(now)
 
     def due_at(self, now: float) -> float:
         if self._plain:
@@ -189,6 +193,8 @@ class Settler:
         if is_hopeless:
             for attempt in (*plain, *(attempt for run in runs for attempt in run.attempts)):
                 failures.bury(attempt, f"Its outcome can't be stored: {described(error)}")
+            for run in runs:
+                run.failure = f"Its next step can't be stored: {described(error)}"
         retry_at = time.monotonic() + RETRY_REFUSED_AFTER
         self._postponed += [(retry_at, attempt) for attempt in plain]
         for run in runs:

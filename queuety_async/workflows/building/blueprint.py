@@ -137,6 +137,8 @@ class Blueprint:
         return self._changed(limits=self._draft.definition.limits | {budget: checked_limit(budget, limit)})
 
     def _changed(self, *children: Bundle, **fields: Any) -> Self:
+        if steps := fields.get("steps"):
+            self._registry.note_step(self.name, steps[-1].name)
         draft = Draft(
             msgspec.structs.replace(self._draft.definition, **fields), self._draft.children + children
         )

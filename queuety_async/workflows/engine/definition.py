@@ -1,13 +1,13 @@
 """A definition as it is stored: all that moving a run takes, with no user code."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
 import msgspec
 
-from queuety_async.errors import InvalidDefinition, SchemaMismatch
+from queuety_async.errors import InvalidDefinition, NeedsOtherCode
 from queuety_async.jobs.options import Options, Spec
 from queuety_async.workflows.engine.run import ExceededLimit, Progress
 from queuety_async.workflows.engine.state import END
@@ -146,15 +146,44 @@ class Definition(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, 
 
 
 def read_definition(document: str) -> Definition:
-    stored = msgspec.json.decode(document, type=Definition)
+    """Raises `NeedsOtherCode` if a later release has stored anything in it that this one would ignore."""
+    stored = msgspec.json.decode(document)
     kinds = dict(_kinds(DeclaredStep))
-    if stored.format > FORMAT or any(step["kind"] not in kinds for step in stored.steps):
-        raise SchemaMismatch(
-            f"The definition {stored.name!r} was stored by a later release. Upgrade queuety-async."
-        )
-    return msgspec.structs.replace(
-        stored, steps=tuple(msgspec.convert(step, kinds[step["kind"]]) for step in stored.steps)
-    )
+    try:
+        definition = msgspec.convert(stored, Definition)
+        if definition.format > FORMAT:
+            raise ValueError(f"it has the format {definition.format}")
+        check_limits_are_known(definition.limits)
+        for kind in {step["kind"] for step in definition.steps} - kinds.keys():
+            raise ValueError(f"it has a step of the kind {kind!r}")
+        steps = tuple(msgspec.convert(step, kinds[step["kind"]]) for step in definition.steps)
+        definition = msgspec.structs.replace(definition, steps=steps)
+        for field in _unknown_fields(stored, definition):
+            raise ValueError(f"it has the field {field!r}")
+    except (ValueError, msgspec.ValidationError) as error:
+        raise NeedsOtherCode(
+            f"The definition {stored.get('name')!r} was stored by a later release ({error}). "
+            "Upgrade queuety-async."
+        ) from None
+    return definition
+
+
+def check_limits_are_known(limits: Mapping[str, object]) -> None:
+    for budget in limits.keys() - {*LIMITS, "cleanup_spend"}:
+        raise NeedsOtherCode(f"The limit {budget!r} is from a later release. Upgrade queuety-async.")
+
+
+def _unknown_fields(stored: Any, read: Any) -> Iterator[str]:
+    """The fields in `stored`, at any depth, that were dropped when it was converted to `read`."""
+    if isinstance(read, msgspec.Struct) and isinstance(stored, dict):
+        for field, value in stored.items():
+            if field in read.__struct_fields__:
+                yield from _unknown_fields(value, getattr(read, field))
+            elif field != read.__struct_config__.tag_field:
+                yield field
+    elif isinstance(read, tuple):
+        for value, member in zip(stored, read, strict=True):
+            yield from _unknown_fields(value, member)
 
 
 def _kinds(base: type[DeclaredStep]) -> Iterator[tuple[object, type[DeclaredStep]]]:

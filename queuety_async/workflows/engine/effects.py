@@ -23,6 +23,8 @@ class HistoryEntry(InMove):
     resume: str | None = None
     """A `ForkPoint`, as JSON."""
     patch: str | None = None
+    changes: str | None = None
+    """A list of `Change`, as JSON, for the keys that are left out of `patch`."""
     forgotten: str | None = None
     detail: str | None = None
     refused_output: str | None = None
@@ -103,12 +105,16 @@ class StartChildren(Effect):
 class AwaitRuns(Effect):
     ids: list[int]
     epoch: int
-    are_new: bool
-    """Whether this same move creates them."""
+    will_move: bool
+    """Whether this same move creates them or sends them a message, so that they are sure to see the wait."""
 
 
 class StopWaiting(Effect):
     pass
+
+
+class RetryChild(Effect):
+    child_id: int
 
 
 class CancelChild(Effect):

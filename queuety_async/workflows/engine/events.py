@@ -48,6 +48,11 @@ class Signal(RunEvent):
     name: str
     payload: str
     key: str | None = None
+    verdicts: dict[tuple[str, str], bool | Exception] | None = None
+    """What each guard has said of it, by the guard's name and the state.
+
+    A move can be decided several times before it commits, and this keeps a guard from running again.
+    """
 
 
 class Cancel(RunEvent):
@@ -55,6 +60,12 @@ class Cancel(RunEvent):
     descendants: bool = False
     is_direct: bool = True
     """Whether it comes from a caller, who is told if there is nothing to cancel."""
+
+
+class Fail(RunEvent):
+    """The database can't store the move that the run has due."""
+
+    reason: str
 
 
 class Pause(RunEvent):
@@ -66,7 +77,8 @@ class Resume(RunEvent):
 
 
 class Retry(RunEvent):
-    pass
+    is_direct: bool = True
+    """Whether it comes from a caller, who is told if the run can't be retried."""
 
 
 class SetLimits(RunEvent):

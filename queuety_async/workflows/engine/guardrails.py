@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from queuety_async.errors import BudgetExceeded
 from queuety_async.values.codec import LARGEST_VALUE
-from queuety_async.workflows.engine.definition import TREE_LIMITS, Definition
+from queuety_async.workflows.engine.definition import TREE_LIMITS, Definition, check_limits_are_known
 from queuety_async.workflows.engine.run import Missing, Progress, Run, Tree
 
 MOST_ITEMS = 250_000
@@ -23,9 +23,10 @@ class Guardrails:
 
     def __init__(self, definition: Definition, run: Run, progress: Progress) -> None:
         """`progress` is the move's own, which changes as the move goes on."""
-        self.limits: Mapping[str, int | None] = (
-            definition.limits | progress.limits if progress.limits else definition.limits
-        )
+        self.limits: Mapping[str, int | None] = definition.limits
+        if progress.limits:
+            check_limits_are_known(progress.limits)
+            self.limits = definition.limits | progress.limits
         self.trees: Sequence[Tree] = run.facts.trees or ()
         self._definition = definition
         self._run = run
@@ -86,16 +87,32 @@ class Guardrails:
                 raise self.exceeded("max_tree_workflows", tree.max_tree_workflows, needed)
         self.new_descendants += count
 
-    def own_tree_limits(self) -> dict[str, int]:
+    def needs_own_tree(self) -> bool:
+        """A run shares the tree of an ancestor of the same workflow, if that is at least as tight.
+
+        A tree of its own could refuse nothing more. And a run that dispatches itself would count against
+        one tree for each generation before it.
+        """
+        own = self._own_tree_limits()
+        return bool(own) and not any(
+            tree.workflow == self._definition.name
+            and all(
+                getattr(tree, budget) is not None and getattr(tree, budget) <= own[budget] for budget in own
+            )
+            for tree in self.trees
+        )
+
+    def _own_tree_limits(self) -> dict[str, int]:
         return {budget: limit for budget in TREE_LIMITS if (limit := self.limits.get(budget)) is not None}
 
     def create_tree(self, id: int) -> None:
         """Begin to count the run and its descendants. A fork's counters don't begin at 0."""
         self.new_tree = Tree(
             id,
+            self._definition.name,
             cost_units=self._progress.cost_units,
             workflows=self._progress.started_workflows,
-            **self.own_tree_limits(),
+            **self._own_tree_limits(),
         )
         self.trees = [*self.trees, self.new_tree]
 

@@ -10,6 +10,7 @@ from queuety_async.errors import InvalidPayload
 from queuety_async.jobs.options import Spec
 from queuety_async.jobs.outcome import Outcome
 from queuety_async.values import codec
+from queuety_async.workflows.engine.changes import SMALLEST_COMPARED, as_changes
 from queuety_async.workflows.engine.definition import DeclaredStep, Definition, StepFailed, Work
 from queuety_async.workflows.engine.effects import (
     AwaitRuns,
@@ -45,6 +46,7 @@ class Move:
     """An output that could not be merged. If the run fails, its history keeps it."""
     new_signal: StoreSignal | None = None
     _state: Patch | None = None
+    _state_before_merge: Patch | None = None
     _ids_used = 0
     _consumed: frozenset[int] = frozenset()
 
@@ -123,7 +125,7 @@ class Move:
     def merge(self, patch: Patch | None, forget: Sequence[str] = ()) -> None:
         if not patch and not forget:
             return
-        before = self.state
+        before = self._state_before_merge = self.state
         state, data = self.check_merge(patch, forget)
         own_keys = self.progress.own_keys
         if own_keys is not None and patch:
@@ -132,9 +134,14 @@ class Move:
         self._state, self.new_state = state, data.decode()
 
     def record(self, kind: str, *, patch: Patch | None = None, **more: Any) -> None:
+        """Add an entry to the run's history. `patch` is what the last `merge` was given."""
         progress = self.progress
         progress.entries += 1
         text = _encode(patch).decode() if patch else None
+        if patch and text and len(text) >= SMALLEST_COMPARED:
+            whole, changes = as_changes(self._state_before_merge or {}, patch)
+            text = codec.dump(whole) if whole else None
+            more["changes"] = codec.dump(changes) if changes else None
         self.entries.append(
             HistoryEntry(progress.entries, progress.transitions, kind, self.step_name, patch=text, **more)
         )
@@ -201,11 +208,11 @@ class Move:
         progress.jobs = progress.held_units = 0
         progress.epoch += 1
 
-    def await_runs(self, ids: list[int]) -> None:
+    def await_runs(self, ids: list[int], *, will_move: bool = False) -> None:
         """Each run's end comes back as a `RunEnded` of this epoch."""
         new = {id for effect in self.effects if isinstance(effect, StartChildren) for id in effect.ids}
         self.progress.is_awaiting = True
-        self.effects.append(AwaitRuns(ids, self.progress.epoch, new.issuperset(ids)))
+        self.effects.append(AwaitRuns(ids, self.progress.epoch, will_move or new.issuperset(ids)))
 
     def leave_step(self, reason: str) -> None:
         progress = self.progress

@@ -4,10 +4,10 @@ from typing import Literal, Self
 
 import msgspec
 
-from queuety_async.errors import BudgetExceeded
+from queuety_async.errors import BudgetExceeded, NeedsOtherCode
 
 
-class Tally(msgspec.Struct, omit_defaults=True):
+class Tally(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     """How far the branches of a fan-out, or the runs of a wait, have come."""
 
     total: int
@@ -24,7 +24,7 @@ class Tally(msgspec.Struct, omit_defaults=True):
     """The size of the outputs so far."""
 
 
-class Ending(msgspec.Struct, omit_defaults=True):
+class Ending(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     """A run that has failed or was cancelled, and is cleaning up before it takes the status `outcome`."""
 
     outcome: str
@@ -35,7 +35,7 @@ class Ending(msgspec.Struct, omit_defaults=True):
     """Whether `on_failure` or `on_cancel` is still to run, after those steps."""
 
 
-class ExceededLimit(msgspec.Struct, frozen=True):
+class ExceededLimit(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The figures of a `BudgetExceeded`, in a form that can be stored."""
 
     budget: str
@@ -47,7 +47,7 @@ class ExceededLimit(msgspec.Struct, frozen=True):
         return cls(error.budget, error.limit, error.needed)
 
 
-class Progress(msgspec.Struct, omit_defaults=True):
+class Progress(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     """Where a run stands, stored as JSON in its row. The views read it as jsonb, so it holds no raw NUL."""
 
     phase: Literal["new", "ready", "active", "ended"] = "new"
@@ -78,6 +78,8 @@ class Progress(msgspec.Struct, omit_defaults=True):
     """Whether it has rows in `waits`."""
     child: int | None = None
     """The run that its `run_workflow` step is waiting for."""
+    last_child: int | None = None
+    """That run once it has ended, until the step completes. A retry() goes on with it."""
     loops: dict[int, int] | None = None
     """How often each `repeat_until`, by position, has jumped back."""
     to_undo: list[int] | None = None
@@ -95,13 +97,25 @@ class Progress(msgspec.Struct, omit_defaults=True):
     """In a machine: the event that led to the state about to be entered."""
 
 
-read_progress = msgspec.json.Decoder(Progress).decode
+_decode_progress = msgspec.json.Decoder(Progress).decode
+
+
+def read_progress(text: str) -> Progress:
+    """A field that this release doesn't know would be lost at the next move, so it is refused."""
+    try:
+        return _decode_progress(text)
+    except msgspec.ValidationError as error:
+        raise NeedsOtherCode(
+            f"The run was moved by a later release ({error}). Upgrade queuety-async."
+        ) from None
 
 
 class Tree(msgspec.Struct):
     """A row of `queuety.trees`: the limits on a run and all its descendants, and what they have used."""
 
     id: int
+    workflow: str | None
+    """The name of the workflow that declared it."""
     max_tree_cost_units: int | None = None
     max_tree_spend: int | None = None
     max_tree_workflows: int | None = None
@@ -147,6 +161,15 @@ class AwaitedRun(msgspec.Struct, frozen=True):
     result: str | None = None
 
 
+class EarlierChild(msgspec.Struct, frozen=True):
+    """The child that a retried `run_workflow` step had before."""
+
+    id: int
+    status: str
+    has_undone: bool
+    limits: dict[str, int | None] | None
+
+
 class Needs(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a move needs beyond its run's row, as `queuety.run_needs` reads it."""
 
@@ -160,6 +183,8 @@ class Needs(msgspec.Struct, frozen=True, omit_defaults=True):
     """The branches that have finished since this epoch."""
     awaited: bool = False
     """The awaited runs that have ended."""
+    earlier_child: int | None = None
+    """The run of this id, if it is still stored."""
     new_ids: int = 0
     """This many ids, for the children and trees that the move creates."""
 
@@ -186,6 +211,7 @@ class Facts(msgspec.Struct, frozen=True):
     signals: list[KeptSignal] | None = None
     branches: list[FinishedBranch] | None = None
     awaited: list[AwaitedRun] | None = None
+    earlier_children: list[EarlierChild] | None = None
 
 
 NO_FACTS = Facts()

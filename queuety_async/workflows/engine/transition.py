@@ -1,9 +1,9 @@
 """The pure function that moves a run. A worker and a web process call it alike."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from queuety_async.errors import BudgetExceeded, InvalidTransition
+from queuety_async.errors import BudgetExceeded, InvalidTransition, NeedsOtherCode
 from queuety_async.jobs.outcome import Outcome
 from queuety_async.values import codec
 from queuety_async.values.text import brief
@@ -23,7 +23,7 @@ CANCELLED_FROM_ABOVE = "A run above it was cancelled or failed."
 def transition(
     definition: Definition,
     run: Run,
-    happened: Iterable[RunEvent],
+    happened: Sequence[RunEvent],
     guards: Guards,
     spare_ids: Sequence[int] = (),
 ) -> Move:
@@ -33,7 +33,12 @@ def transition(
     `BudgetExceeded` for a signal that would pass a limit. Any other violation fails the run.
     """
     move = Move(definition, run, guards, spare_ids)
-    for event in happened if run.facts is NO_FACTS else (*_waiting_events(move), *happened):
+    if run.facts is not NO_FACTS:
+        waiting = _waiting_events(move)
+        # A `Fail` goes first, since the events that are waiting are those whose move can't be stored.
+        is_failing = bool(happened) and isinstance(happened[0], events.Fail)
+        happened = [*happened, *waiting] if is_failing else [*waiting, *happened]
+    for event in happened:
         try:
             _REACTIONS[type(event)](move, event)
         except (BudgetExceeded, StepFailed) as error:
@@ -60,12 +65,17 @@ def _waiting_events(move: Move) -> list[RunEvent]:
     facts = move.run.facts
     found: list[RunEvent] = []
     for message in facts.inbox or ():
-        # A `tell_waiters` message needs no event: every move of an ended run tells its waiters.
         match message:
             case InboxMessage(kind="ended", epoch=int(epoch), other_id=int(id), other_status=str(status)):
                 found.append(events.RunEnded(epoch, id, status))
             case InboxMessage(kind="cancel" | "cancel_tree" as kind):
                 found.append(events.Cancel(CANCELLED_FROM_ABOVE, kind == "cancel_tree", is_direct=False))
+            case InboxMessage(kind="retry"):
+                found.append(events.Retry(is_direct=False))
+            case InboxMessage(kind="tell_waiters"):
+                pass  # Every move of an ended run does that.
+            case _:
+                raise NeedsOtherCode(f"A later release has sent it a message of the kind {message.kind!r}.")
     if facts.inbox:
         ids = [message.id for message in facts.inbox]
         move.effects.append(DeleteMessages(ids, has_more=len(ids) == INBOX_PAGE))
@@ -118,7 +128,7 @@ def _complete(move: Move, done: Done) -> None:
     progress.transitions += 1
     forgotten = codec.dump(step.forget) if step.forget else None
     move.record_transition("transition", position, done.patch, forgotten=forgotten, detail=done.detail)
-    progress.phase, progress.position, progress.tally = "ready", position, None
+    progress.phase, progress.position, progress.tally, progress.last_child = "ready", position, None, None
 
 
 def _pass_to_step(move: Move, event: RunEvent) -> None:
@@ -132,10 +142,14 @@ def _start(move: Move, _: events.Start) -> None:
     move.progress.phase = "ready"
     if move.progress.transitions:
         move.record_transition("forked", move.progress.position, None)
-    if move.guardrails.own_tree_limits():
-        move.guardrails.create_tree(*move.new_ids(1))
+    _create_own_tree(move)
     move.deadline_in = move.definition.deadline
     _check_state_and_proceed(move)
+
+
+def _create_own_tree(move: Move) -> None:
+    if move.guardrails.needs_own_tree():
+        move.guardrails.create_tree(*move.new_ids(1))
 
 
 def _check_state_and_proceed(move: Move) -> None:
@@ -190,6 +204,13 @@ def _overdue(move: Move, _: events.Overdue) -> None:
         )
 
 
+def _cannot_be_stored(move: Move, event: events.Fail) -> None:
+    if move.progress.phase != "ended":
+        if move.progress.phase == "new":
+            _create_own_tree(move)  # retry() doesn't, and must not leave the run without its tree limits.
+        raise StepFailed(event.reason)
+
+
 def _signal(move: Move, event: events.Signal) -> None:
     progress = move.progress
     if move.run.facts.has_signal_key:
@@ -228,8 +249,10 @@ def _resume(move: Move, _: events.Resume) -> None:
         _proceed(move)
 
 
-def _retry(move: Move, _: events.Retry) -> None:
+def _retry(move: Move, event: events.Retry) -> None:
     progress = move.progress
+    if not event.is_direct and (move.status != "failed" or progress.has_undone):
+        return
     if move.status != "failed":
         raise InvalidTransition(f"Run {move.run.id} can't be retried: it is {move.status}, not failed.")
     if progress.has_undone:
@@ -273,6 +296,7 @@ _REACTIONS: dict[type[RunEvent], Callable[[Move, Any], None]] = {
     events.RunEnded: _wait_ended,
     events.Timer: _wait_ended,
     events.Overdue: _overdue,
+    events.Fail: _cannot_be_stored,
     events.Signal: _signal,
     events.Cancel: _cancel,
     events.Pause: _pause,

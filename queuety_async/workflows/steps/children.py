@@ -5,11 +5,11 @@ from msgspec import UNSET, Raw
 from queuety_async.values import codec
 from queuety_async.values.text import brief, storable
 from queuety_async.workflows.engine.definition import TREE_LIMITS, Definition, StepFailed
-from queuety_async.workflows.engine.effects import StartChildren
+from queuety_async.workflows.engine.effects import RetryChild, StartChildren
 from queuety_async.workflows.engine.events import RunEnded, RunEvent
 from queuety_async.workflows.engine.guardrails import MOST_INHERITED_BYTES, MOST_ITEMS
 from queuety_async.workflows.engine.move import Move
-from queuety_async.workflows.engine.run import AwaitedRun, Missing, Needs, Progress, Tally
+from queuety_async.workflows.engine.run import AwaitedRun, EarlierChild, Missing, Needs, Progress, Tally
 from queuety_async.workflows.engine.state import Patch, raw, split
 from queuety_async.workflows.engine.step import Done, Step
 from queuety_async.workflows.status import why_it_ended
@@ -20,24 +20,38 @@ MOST_CAUSES = 10
 
 
 def _start_children(
-    move: Move, definition: str | None, ids: list[int], inherited: Patch, own: list[Patch]
+    move: Move,
+    definition: str | None,
+    ids: list[int],
+    inherited: Patch,
+    own: list[Patch],
+    limits: dict[str, int | None] | None = None,
 ) -> None:
-    """Start a run for each of `own`, which all have the same keys."""
+    """Start a run for each of `own`, which all have the same keys. `limits` override their definition's."""
     if not own:
         return
     shared = codec.dump(inherited)[:-1] + ("," if inherited and own[0] else "")
     size = len(shared.encode()) * len(own)
     if size > MOST_INHERITED_BYTES:
         raise move.guardrails.exceeded("the bytes that children inherit", MOST_INHERITED_BYTES, size)
-    progress = Progress(own_keys=[codec.dump(key) for key in own[0]])
+    progress = Progress(own_keys=[codec.dump(key) for key in own[0]], limits=limits)
     if definition is None:
         # The tree that this run counts against has these limits already, so copies share its counters.
-        progress.limits = {budget: None for budget in TREE_LIMITS if budget in move.definition.limits} or None
+        shared_limits = dict.fromkeys(budget for budget in TREE_LIMITS if budget in move.definition.limits)
+        progress.limits = (limits or {}) | shared_limits or None
     move.guardrails.count_descendants(len(own))
     texts = [codec.dump(part)[1:] for part in own]
     move.effects.append(
         StartChildren(ids, definition or move.run.definition, codec.dump(progress), shared, texts)
     )
+
+
+def _last_child(move: Move) -> EarlierChild | None:
+    if (child_id := move.progress.last_child) is None:
+        return None
+    if move.run.facts.earlier_children is None:
+        raise Missing(Needs(earlier_child=child_id))
+    return next(iter(move.run.facts.earlier_children), None)
 
 
 def _ended(move: Move) -> dict[int, AwaitedRun]:
@@ -88,15 +102,22 @@ class RunWorkflow(Waiter, frozen=True, tag="run_workflow"):
         return self.child_has_undo
 
     def enter(self, move: Move) -> None:
+        """After a retry() it goes on with the child that it had, unless that can't complete any more."""
+        last = _last_child(move)
+        if last is not None and last.status != "cancelled" and not last.has_undone:
+            move.progress.child = last.id
+            move.effects.append(RetryChild(last.id))
+            move.await_runs([last.id], will_move=True)
+            return
         ids = move.new_ids(1)
-        _start_children(move, self.definition, ids, move.state, [{}])
+        _start_children(move, self.definition, ids, move.state, [{}], last.limits if last else None)
         [move.progress.child] = ids
         move.await_runs(ids)
 
     def on(self, move: Move, event: RunEvent) -> Done | None:
         if not isinstance(event, RunEnded):
             return None
-        move.progress.child = None
+        move.progress.child, move.progress.last_child = None, event.id
         if event.status != "completed":
             raise _failure(move, f"The step {self.name!r} failed with its child.", event)
         if event.id not in _ended(move):

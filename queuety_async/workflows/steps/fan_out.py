@@ -176,18 +176,23 @@ class ForEach(FanOut, frozen=True, tag="for_each"):
     def on(self, move: Move, event: RunEvent) -> Done | None:
         if isinstance(event, JobEnded) and event.index is None:
             output = split(output_of(move, event))
-            return done_with(self._kept(move) | output)
+            return self._noting_failures(move, done_with(self._kept(move) | output))
         return FanOut.on(self, move, event)
 
     def settle(self, move: Move, tally: Tally) -> Done | None:
         if self.reducer is None:
-            return Done(self._kept(move))
+            return self._noting_failures(move, Done(self._kept(move)))
         aggregate = self._aggregate(move, tally)
         move.guardrails.check("the size of an aggregate", len(aggregate), codec.LARGEST_VALUE)
         if self.result_key is not None:
             move.check_merge({self.result_key: Raw(aggregate)}, self.forget)
         move.start(self.reducer, "reducer", aggregate)
         return None
+
+    def _noting_failures(self, move: Move, done: Done) -> Done:
+        if (tally := move.progress.tally) is not None and tally.failed:
+            done.detail = f"{tally.failed} of {tally.total} branches failed."
+        return done
 
     def _kept(self, move: Move) -> Patch:
         assert move.progress.tally is not None

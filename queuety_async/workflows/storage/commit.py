@@ -168,4 +168,4 @@ def _leaves_work_for_maintenance(effect: Effect) -> bool:
     """A wait for runs that already exist must be checked by `queuety.arm_waits`."""
     if isinstance(effect, StartChildren):
         return effect.first_move is None and len(effect.ids) > MOST_WOKEN_CHILDREN
-    return isinstance(effect, AwaitRuns) and not effect.are_new
+    return isinstance(effect, AwaitRuns) and not effect.will_move

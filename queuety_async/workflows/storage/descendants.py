@@ -1,7 +1,8 @@
 """Count the runs that a step dispatches against its run's trees.
 
-They are counted before they are created, on a connection of our own. Counted in the handler's transaction,
-they would keep the trees locked against every other run in them until the handler ends.
+The runs are made first, in a transaction or a savepoint. Before that ends they are counted, on a connection
+of our own. Counted in the handler's transaction, they would keep the trees locked against every other run in
+them until the handler ends. If the runs never commit, as when the process is killed, workers undo the count.
 
 There are two exceptions, which do count in the handler's transaction. One is a transaction that holds the
 trees already, since our connection would wait for it. The other is one above READ COMMITTED, whose snapshot
@@ -17,7 +18,7 @@ import asyncpg
 import msgspec
 
 from queuety_async.context import Context, ParentRun, running
-from queuety_async.errors import BudgetExceeded, DatabaseUnavailable, InvalidTransition
+from queuety_async.errors import BudgetExceeded, InvalidTransition
 from queuety_async.spend.charges import run_was_deleted
 from queuety_async.store.connections import DedicatedConnection, Queries, SchemaConnection
 from queuety_async.store.database import AnyConnection, Session
@@ -26,8 +27,10 @@ from queuety_async.workflows.engine.run import read_progress
 READ_PARENT = """
 SELECT coalesce(root_id, id) AS root_id, trees, status, definition, progress FROM queuety.runs WHERE id = $1
 """
-FIND_KEYS = "SELECT count(*) FROM queuety.workflow_dispatch_keys WHERE idempotency_key = ANY ($1::text[])"
-COUNT = "SELECT * FROM queuety.count_descendants($1, $2, may_wait_long => $3)"
+COUNT = "SELECT * FROM queuety.count_descendants($1, $2, $3::text::xid8)"
+AWAIT_TREES = """
+SELECT (queuety.count_in_trees($1, 0, 0, 0, true)).is_counted FROM set_config('lock_timeout', '100ms', true)
+"""
 READ_TRANSACTION = """
 SELECT pg_current_xact_id()::text, current_setting('transaction_isolation') <> 'read committed'
 """
@@ -38,7 +41,6 @@ READ_WRITER = """
 SELECT (top + ((xmin::text::bigint - top) & 4294967295))::text
 FROM queuety.runs, (SELECT pg_current_xact_id()::text::bigint AS top) AS own WHERE id = $1
 """
-NOTE_UNCOMMITTED = "INSERT INTO queuety.uncommitted_descendants VALUES ($1::text::xid8, $2, $3)"
 
 
 class Parent(msgspec.Struct, frozen=True):
@@ -55,7 +57,7 @@ class DispatchedRun(msgspec.Struct, frozen=True, gc=False):
     """False if its idempotency key had this run already."""
 
 
-Create = Callable[[], Awaitable[list[DispatchedRun]]]
+Create = Callable[[AnyConnection], Awaitable[list[DispatchedRun]]]
 
 _holds: WeakKeyDictionary[Context, dict[int, str]] = WeakKeyDictionary()
 """For each running handler, by outermost tree: the transaction that holds it."""
@@ -90,69 +92,59 @@ async def note_hold(connection: SchemaConnection, trees: list[int]) -> None:
 
 
 async def create_counted(
-    session: Session, trees: list[int], keys: dict[int, str | None], given: AnyConnection, create: Create
+    session: Session, trees: list[int], joining: list[int], given: AnyConnection, create: Create
 ) -> list[DispatchedRun]:
-    """`create` runs, if the trees have room for the new ones among those that join them.
+    """`create` runs if the trees have room for the new ones among those that join them.
 
-    `keys` has the position of each run that joins, and its idempotency key, if any.
+    `joining` has the positions of the runs that join, which is all but the detached ones.
     """
-    if given is None:
-        return await _count_ahead(session, trees, keys, session.dedicated, create)
     async with session.borrow(given) as connection:
-        if connection.connection.is_in_transaction():
+        is_ours = not connection.connection.is_in_transaction()
+        counts_itself = False
+        if not is_ours:
             [(transaction, has_one_snapshot)] = await connection.fetch(READ_TRANSACTION)
-            if has_one_snapshot or transaction == _holder(trees):
+            counts_itself = has_one_snapshot or transaction == _holder(trees)
+        # In a caller's transaction, a deadlock is theirs to handle.
+        retried = (_TreeIsLocked, asyncpg.DeadlockDetectedError) if is_ours else (_TreeIsLocked,)
+        while True:
+            with suppress(*retried):
                 async with connection.transaction():
-                    runs = await create()
-                    _check(await connection.fetch(COUNT, trees, len(_joined(runs, keys)), True))
-                await note_hold(connection, trees)
+                    runs = await create(connection.connection if given is None else given)
+                    new_ids = [runs[position].id for position in joining if runs[position].is_new]
+                    if counts_itself:
+                        _check(await connection.fetch(COUNT, trees, len(new_ids), None))
+                    elif new_ids:
+                        [(writer,)] = await connection.fetch(READ_WRITER, new_ids[0])
+                        await _count_for(session, trees, len(new_ids), writer)
+                if counts_itself:
+                    await note_hold(connection, trees)
                 return runs
-        runs = await _count_ahead(session, trees, keys, connection, create)
-        if (created := _joined(runs, keys)) and connection.connection.is_in_transaction():
-            # The note is in the database, so it holds also if this process dies in the transaction.
-            [(writer,)] = await connection.fetch(READ_WRITER, created[0])
-            await session.dedicated.fetch(NOTE_UNCOMMITTED, writer, trees, len(created))
-        return runs
+            # The runs were rolled back, since whoever holds the tree may be waiting for one of their keys.
+            await _wait_for_trees(session, trees)
 
 
-def _joined(runs: list[DispatchedRun], keys: dict[int, str | None]) -> list[int]:
-    """The ids of the new runs that have joined the trees."""
-    return [runs[position].id for position in keys if runs[position].is_new]
+class _TreeIsLocked(Exception):
+    pass
 
 
-async def _new_among(connection: Queries, keys: list[str | None]) -> int:
-    named = list({key for key in keys if key is not None})
-    taken: int = (await connection.fetch(FIND_KEYS, named))[0]["count"] if named else 0
-    return keys.count(None) + len(named) - taken
-
-
-async def _count_ahead(
-    session: Session, trees: list[int], keys: dict[int, str | None], queries: Queries, create: Create
-) -> list[DispatchedRun]:
-    workflows = await _new_among(queries, list(keys.values()))
-    await _count(session, trees, workflows)
+async def _count_for(session: Session, trees: list[int], workflows: int, writer: str) -> None:
     try:
-        runs = await create()
-    except DatabaseUnavailable:  # they may exist, so they stay counted
-        raise
-    except Exception:
-        await _count(session, trees, -workflows)
-        raise
-    await _count(session, trees, min(0, len(_joined(runs, keys)) - workflows))
-    return runs
+        _check(await session.part(_counting_connection).fetch(COUNT, trees, workflows, writer))
+    except asyncpg.LockNotAvailableError:
+        raise _TreeIsLocked from None
 
 
-async def _count(session: Session, trees: list[int], workflows: int) -> None:
-    """Each try waits only briefly for a locked tree, so that other trees can use the connection between."""
-    while workflows:
-        with suppress(asyncpg.LockNotAvailableError):
-            return _check(await session.part(_counting_connection).fetch(COUNT, trees, workflows, False))
+async def _wait_for_trees(session: Session, trees: list[int]) -> None:
+    """Each try waits only briefly, so that other trees can use the connection in between."""
+    while True:
         if (holder := _holder(trees)) is not None and (await session.dedicated.fetch(IS_OPEN, holder))[0][0]:
             raise InvalidTransition(
                 "This step's open transaction holds the counters of its tree limit, so a dispatch "
                 "outside it would wait for ever. Pass that transaction as connection=, or dispatch first."
             )
-    return None
+        with suppress(asyncpg.LockNotAvailableError):
+            await session.part(_counting_connection).fetch(AWAIT_TREES, trees)
+            return
 
 
 def _check(rows: list[Any]) -> None:

@@ -1,8 +1,6 @@
 """Create runs."""
 
-import asyncio
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -23,12 +21,8 @@ from queuety_async.workflows.storage.commit import MovesDocument, document
 from queuety_async.workflows.storage.descendants import DispatchedRun, Parent
 from queuety_async.workflows.storage.planner import Definitions, MoveRequest, plan
 
-CREATE = "SELECT run_ids, are_new FROM queuety.create_runs($1)"
-PUBLISH = """
-INSERT INTO queuety.definitions
-SELECT * FROM jsonb_populate_recordset(NULL::queuety.definitions, $1::text::jsonb) ORDER BY hash
-ON CONFLICT DO NOTHING
-"""
+CREATE = "SELECT run_ids, are_new FROM queuety.create_runs($1, $2, $3)"
+STORE_DEFINITIONS = "SELECT queuety.store_definitions($1)"
 
 
 class Bundle:
@@ -104,7 +98,7 @@ async def dispatch_run(registry: Registry, call: RunCall) -> DispatchedRun:
         # These may wait on a caller's transaction, so they share no insert.
         return (await dispatch_runs(registry, [call]))[0]
     session = registry.db.session
-    await _prepare(session, [call.bundle])
+    await _check_ceilings(session, [call.bundle])
     call = _with_origin(call, owner, registry.tracer and registry.tracer())
     return await session.part(_shared_inserts).send((registry, call), len(call.payload))
 
@@ -116,7 +110,7 @@ async def dispatch_runs(
     owner, trace = current_owner(registry.db) or NOBODY, registry.tracer and registry.tracer()
 
     async def insert(queries: Queries, chunk: list[RunCall]) -> list[DispatchedRun]:
-        await _prepare(session, {call.bundle for call in chunk})
+        await _check_ceilings(session, {call.bundle for call in chunk})
         return await _create(registry, queries, [_with_origin(call, owner, trace) for call in chunk])
 
     if owner.parent is None:
@@ -130,11 +124,14 @@ async def dispatch_runs(
     parent = await descendants.read_parent(session, owner.parent, definitions)
     calls = [call if call.is_detached else msgspec.structs.replace(call, parent=parent) for call in calls]
     connection = calls[0].connection if connection is None else connection
-    create = partial(all_or_none, session, calls, RunCall, connection, insert, _has_key)
+
+    async def create(on: AnyConnection) -> list[DispatchedRun]:
+        return await all_or_none(session, calls, RunCall, on, insert, _has_key)
+
     if not parent.trees:
-        return await create()
-    keys = {position: call.key for position, call in enumerate(calls) if not call.is_detached}
-    return await descendants.create_counted(session, parent.trees, keys, connection, create)
+        return await create(connection)
+    joining = [position for position, call in enumerate(calls) if not call.is_detached]
+    return await descendants.create_counted(session, parent.trees, joining, connection, create)
 
 
 def _with_origin(call: RunCall, owner: Owner, trace: str | None) -> RunCall:
@@ -150,22 +147,10 @@ def _has_key(call: RunCall) -> bool:
     return call.key is not None
 
 
-def _publishing(_: Session) -> asyncio.Lock:
-    return asyncio.Lock()
-
-
-async def _prepare(session: Session, bundles: Iterable[Bundle]) -> None:
-    known = session.part(Definitions)
+async def _check_ceilings(session: Session, bundles: Iterable[Bundle]) -> None:
     for bundle in bundles:
         if bundle.needs:
             await session.part(Ceilings).check(bundle.needs)
-        if not bundle.definitions.keys() <= known.keys():
-            # Of many concurrent first dispatches, only one publishes.
-            async with session.part(_publishing):
-                if not bundle.definitions.keys() <= known.keys():
-                    await session.dedicated.fetch(PUBLISH, codec.dump(bundle.rows()))
-                    known.make_room()
-                    known.update(bundle.definitions)
 
 
 async def _create(registry: Registry, queries: Queries, calls: list[RunCall]) -> list[DispatchedRun]:
@@ -178,13 +163,23 @@ async def _create(registry: Registry, queries: Queries, calls: list[RunCall]) ->
         )
         for call in calls
     ]
-    await plan(queries, registry.db.session.part(Definitions), registry.guards, requests)
+    session, bundles = registry.db.session, {call.bundle for call in calls}
+    definitions = {hash: each for bundle in bundles for hash, each in bundle.definitions.items()}
+    session.part(Definitions).add(definitions)
+    # It plans with these alone, since the session's cache may drop them before they are stored.
+    await plan(queries, Definitions(session, definitions), registry.guards, requests)
     moves = [request.decided() for request in requests]
     for move in moves:
         if move.progress.phase == "new":
             move.wake_in = 0
     creation = Creation([_new_run(call) for call in calls], document(moves))
-    [reply] = await queries.fetch(CREATE, codec.dump(creation))
+    # The database, not a cache, says whether it has the definitions: a dump may have been restored under us.
+    text = codec.dump(creation)
+    [reply] = await queries.fetch(CREATE, text, list(definitions), False)
+    if reply["run_ids"] is None:
+        rows = {row["hash"]: row for bundle in bundles for row in bundle.rows()}
+        await session.dedicated.fetch(STORE_DEFINITIONS, codec.dump(list(rows.values())))
+        [reply] = await queries.fetch(CREATE, text, list(definitions), True)
     return list(map(DispatchedRun, reply["run_ids"], reply["are_new"]))
 
 

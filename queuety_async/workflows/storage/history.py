@@ -9,6 +9,7 @@ from queuety_async.spend.owner import NOBODY, current_owner
 from queuety_async.store.connections import Queries
 from queuety_async.values import codec
 from queuety_async.values.units import whole
+from queuety_async.workflows.engine.changes import apply_change, read_changes
 from queuety_async.workflows.engine.definition import TREE_LIMITS, read_definition
 from queuety_async.workflows.engine.effects import ForkPoint
 from queuety_async.workflows.engine.run import Progress, read_progress
@@ -19,7 +20,7 @@ from queuety_async.workflows.storage.dispatch import Bundle, RunCall
 EXPORT_FORMAT = 1
 
 READ_TIMELINE = """
-SELECT transition, kind, step_name, at, detail, output::text FROM queuety.workflow_events
+SELECT transition, kind, step_name, at, detail, output::text, changes::text FROM queuety.workflow_events
 WHERE workflow_id = $1 ORDER BY position
 """
 READ_RUN = """
@@ -28,7 +29,7 @@ FROM queuety.runs AS r JOIN queuety.definitions AS d ON d.hash = r.definition WH
 """
 # A fork's history begins with the transition that it was forked at, which is also its transition 0.
 READ_PATCHES = """
-SELECT transition, patch, forgotten, resume, at FROM queuety.history
+SELECT transition, kind, patch, changes, forgotten, resume, at FROM queuety.history
 WHERE run_id = $1 AND position <= (
     SELECT min(position) FROM queuety.history
     WHERE run_id = $1 AND resume IS NOT NULL AND (transition = $2 OR $2 = 0 AND kind = 'forked'))
@@ -50,14 +51,16 @@ SELECT name, payload, idempotency_key, is_consumed, at FROM queuety.signals WHER
 async def timeline(connection: Queries, run_id: int) -> list[TimelineEntry]:
     rows = await connection.fetch(READ_TIMELINE, run_id)
     return [
-        TimelineEntry(number, kind, step, at, detail, output and codec.decode(output))
-        for number, kind, step, at, detail, output in rows
+        TimelineEntry(
+            number, kind, step, at, detail, output and codec.decode(output), changes and codec.decode(changes)
+        )
+        for number, kind, step, at, detail, output, changes in rows
     ]
 
 
 async def state_at(connection: Queries, run_id: int, number: int) -> str:
     [run] = await connection.fetch(READ_RUN, run_id)
-    return _replayed(run["initial_state"], await _entries_up_to(connection, run_id, number))
+    return replayed(run["initial_state"], await _entries_up_to(connection, run_id, number))
 
 
 async def fork_at(connection: Queries, run_id: int, number: int) -> RunCall:
@@ -82,7 +85,7 @@ async def fork_at(connection: Queries, run_id: int, number: int) -> RunCall:
     owner = current_owner(None) or NOBODY
     return RunCall(
         Bundle(read_definition(run["document"])),
-        _replayed(run["initial_state"], entries),
+        replayed(run["initial_state"], entries),
         account=owner.account or run["account"],
         tags=codec.decode(run["tags"] or "{}") | (owner.tags or {}) or None,
         progress=codec.dump(progress),
@@ -94,14 +97,24 @@ async def _entries_up_to(connection: Queries, run_id: int, number: int) -> list[
     number = whole(number, "the transition's number", minimum=0, maximum=2**31 - 1)
     entries = await connection.fetch(READ_PATCHES, run_id, number)
     if number and not entries:
-        raise NotFound(f"Run {run_id} has made no transition {number}. Its timeline numbers them.")
+        raise NotFound(
+            f"Run {run_id} has made no transition {number}, or retention has deleted it. "
+            "Its timeline numbers them."
+        )
     return entries
 
 
-def _replayed(initial_state: str, entries: list[Any]) -> str:
-    state = split(initial_state)
+def replayed(initial_state: str, entries: list[Any]) -> str:
+    """The state after these rows of a run's history. Only a value that has changes is ever decoded."""
+    state: dict[str, Any] = split(initial_state)
     for entry in entries:
+        if entry["kind"] == "trimmed":
+            state = {}  # Its patch is the whole state.
         state |= split(entry["patch"] or "{}")
+        for change in read_changes(entry["changes"] or "[]"):
+            if isinstance(value := state[key := str(change.path[0])], msgspec.Raw):
+                state[key] = codec.decode(value)
+            apply_change(state, change)
         for key in codec.decode(entry["forgotten"] or "[]"):
             state.pop(key, None)
     return codec.dump(state)

@@ -1,10 +1,11 @@
 """Load what moves need, and decide them."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
-from queuety_async.errors import NotFound
+from queuety_async.errors import NeedsOtherCode, NotFound
 from queuety_async.store.connections import Queries
 from queuety_async.store.database import Session
 from queuety_async.values import codec
@@ -27,12 +28,33 @@ MOST_DEFINITIONS = 2000
 class Definitions(dict[str, Definition]):
     """The stored definitions that a session has met, by hash."""
 
-    def __init__(self, _: Session) -> None:
-        super().__init__()
+    def __init__(self, _: Session, given: Mapping[str, Definition] | None = None) -> None:
+        super().__init__(given or {})
+        self._room = len(self) + MOST_DEFINITIONS
+        self._loading = asyncio.Lock()
+
+    def add(self, definitions: Mapping[str, Definition]) -> None:
+        self.make_room()
+        self.update(definitions)
 
     def make_room(self) -> None:
-        if len(self) > MOST_DEFINITIONS:
+        if len(self) > self._room:
             self.clear()
+
+    async def load(self, connection: Queries, hash: str) -> Definition:
+        """Of many concurrent callers, only the first reads it."""
+        async with self._loading:
+            if hash not in self:
+                documents = dict(await connection.fetch(READ_DEFINITIONS, [hash]))
+                self.make_room()
+                self[hash] = _read_stored(hash, documents)
+            return self[hash]
+
+
+def _read_stored(hash: str, documents: dict[str, str]) -> Definition:
+    if hash not in documents:
+        raise NeedsOtherCode(f"Its definition {hash} is not stored. The next dispatch of it will store it.")
+    return read_definition(documents[hash])
 
 
 class LoadRequest(msgspec.Struct, omit_defaults=True):
@@ -184,7 +206,7 @@ async def _load_definitions(
         documents = dict(await connection.fetch(READ_DEFINITIONS, list(unknown)))
         for hash in unknown:
             try:
-                definitions[hash] = read_definition(documents[hash])
+                definitions[hash] = _read_stored(hash, documents)
             except Exception as error:
                 for request in requests:
                     if request.run is not None and request.run.definition == hash:

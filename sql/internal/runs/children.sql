@@ -38,14 +38,6 @@ BEGIN
     RETURN NULL;
 END $$;
 
--- Asks a child to cancel itself in its own next move, and returns it.
-CREATE FUNCTION queuety.cancel_child(child bigint)
-RETURNS bigint[] LANGUAGE plpgsql AS $$
-BEGIN
-    INSERT INTO queuety.inbox (run_id, kind) SELECT id, 'cancel' FROM queuety.runs WHERE id = child;
-    RETURN ARRAY[child];
-END $$;
-
 -- Asks the nearest unfinished runs below `run` to cancel themselves and their descendants, and returns them.
 -- Each passes the request on in its own move, so it also reaches children that are being started just now.
 -- It also cancels the plain jobs that belong to `run`, and to the ended runs on the way down.

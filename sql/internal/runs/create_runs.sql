@@ -6,9 +6,11 @@ CREATE TYPE queuety.new_run AS (
 
 -- Creates runs with their first moves. `creation` is a Creation (storage/dispatch.py). Returns each run's id,
 -- and whether it is new. Where an idempotency key was taken, the id is that of the run which took it.
+-- `definitions` has the hashes of all that the runs need. If any must be stored first, it returns NULLs.
 -- The plans are pinned as in commit_alone.
-CREATE FUNCTION queuety.create_runs(creation text, OUT run_ids bigint[], OUT are_new boolean[])
-LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off
+CREATE FUNCTION queuety.create_runs(
+    creation text, definitions text[], are_just_stored boolean, OUT run_ids bigint[], OUT are_new boolean[]
+) LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off
 SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     v_now timestamptz := queuety.now();
@@ -17,10 +19,15 @@ DECLARE
     v_moves jsonb := v_creation -> 'moves';
     v_is_safe boolean := queuety.make_ids_safe();
     -- NULL for a run that is not created.
-    v_new_ids bigint[] := ARRAY(SELECT nextval('queuety.run_ids') FROM generate_series(1, jsonb_array_length(v_runs)));
+    v_new_ids bigint[];
     v_keyed record;
     v_stored record;
 BEGIN
+    -- A caller's older snapshot doesn't show the definitions that were just stored.
+    IF NOT queuety.hold_definitions(definitions) AND NOT are_just_stored THEN
+        RETURN;
+    END IF;
+    v_new_ids := ARRAY(SELECT nextval('queuety.run_ids') FROM generate_series(1, jsonb_array_length(v_runs)));
     run_ids := v_new_ids;
     are_new := array_fill(true, ARRAY[cardinality(run_ids)]);
     IF v_runs @? '$[*].idempotency_key' THEN

@@ -22,11 +22,13 @@ BEGIN
         RETURN queuety.start_children(run, effect, at);
     WHEN 'AwaitRuns' THEN
         PERFORM queuety.await_runs(
-            run, queuety.id_array(effect -> 'ids'), (effect -> 'epoch')::integer, (effect -> 'are_new')::boolean);
+            run, queuety.id_array(effect -> 'ids'), (effect -> 'epoch')::integer, (effect -> 'will_move')::boolean);
     WHEN 'StopWaiting' THEN
         DELETE FROM queuety.waits WHERE waiter_id = run;
     WHEN 'CancelChild' THEN
-        RETURN queuety.cancel_child((effect -> 'child_id')::bigint);
+        RETURN queuety.send_message((effect -> 'child_id')::bigint, 'cancel');
+    WHEN 'RetryChild' THEN
+        RETURN queuety.send_message((effect -> 'child_id')::bigint, 'retry');
     WHEN 'CancelDescendants' THEN
         RETURN queuety.cancel_descendants(run);
     END CASE;
@@ -36,6 +38,14 @@ END $$;
 -- A JSON list of ids as an array. The two differ only in their brackets, and swapping those takes no query.
 CREATE FUNCTION queuety.id_array(ids jsonb)
 RETURNS bigint[] LANGUAGE sql STABLE AS $$ SELECT translate(ids::text, '[]', '{}')::bigint[] $$;
+
+-- Leaves a message for a run to handle in its own next move, and returns that run.
+CREATE FUNCTION queuety.send_message(run bigint, of_kind text)
+RETURNS bigint[] LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO queuety.inbox (run_id, kind) SELECT id, of_kind FROM queuety.runs WHERE id = run;
+    RETURN ARRAY[run];
+END $$;
 
 -- A move reads one page of its inbox. If more is left, the run is woken again.
 CREATE FUNCTION queuety.delete_messages(run bigint, message_ids bigint[], has_more boolean)

@@ -1,6 +1,6 @@
 -- What a move needs beyond its run's row: Needs in engine/run.py.
 CREATE TYPE queuety.run_needs AS (
-    state boolean, signal_key text, signals integer, branches_since integer, awaited boolean
+    state boolean, signal_key text, signals integer, branches_since integer, awaited boolean, earlier_child bigint
 );
 
 -- Loads runs for their next moves, all in one snapshot. `requests` is a list of LoadRequest (storage/planner.py).
@@ -43,7 +43,8 @@ BEGIN
                     WHERE run_id = r.id AND NOT is_consumed ORDER BY number LIMIT (q.needs).signals
                 ) AS signal) END,
             'branches', CASE WHEN (q.needs).branches_since IS NOT NULL THEN queuety.finished_branches(r.id, (q.needs).branches_since) END,
-            'awaited', CASE WHEN (q.needs).awaited THEN queuety.ended_awaited_runs(r.id) END
+            'awaited', CASE WHEN (q.needs).awaited THEN queuety.ended_awaited_runs(r.id) END,
+            'earlier_children', CASE WHEN (q.needs).earlier_child IS NOT NULL THEN queuety.earlier_children((q.needs).earlier_child) END
         )::text
     FROM json_to_recordset(requests::json) AS q (id bigint, job_ids bigint[], needs queuety.run_needs),
         LATERAL (SELECT * FROM queuety.runs WHERE runs.id = q.id OFFSET 0) AS r;
@@ -76,4 +77,15 @@ BEGIN
                 FROM queuety.runs WHERE id = w.run_id AND finished_at IS NOT NULL OFFSET 0
             ) AS ended WHERE w.waiter_id = waiter
         ) AS awaited);
+END $$;
+
+-- A list with one EarlierChild, or with none if that run has been deleted.
+CREATE FUNCTION queuety.earlier_children(child bigint)
+RETURNS json LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (
+        SELECT coalesce(json_agg(earlier), '[]') FROM (
+            SELECT id, status, progress::jsonb ? 'has_undone' AS has_undone, progress::jsonb -> 'limits' AS limits
+            FROM queuety.runs WHERE id = child
+        ) AS earlier);
 END $$;

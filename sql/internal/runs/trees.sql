@@ -5,8 +5,8 @@ CREATE FUNCTION queuety.create_tree(run bigint, tree jsonb)
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO queuety.trees (
-        id, run_id, root_id, max_tree_cost_units, max_tree_spend, max_tree_workflows, cost_units, held_units, workflows)
-    SELECT t.id, run, coalesce(r.root_id, run), t.max_tree_cost_units, t.max_tree_spend, t.max_tree_workflows,
+        id, run_id, root_id, workflow, max_tree_cost_units, max_tree_spend, max_tree_workflows, cost_units, held_units, workflows)
+    SELECT t.id, run, coalesce(r.root_id, run), t.workflow, t.max_tree_cost_units, t.max_tree_spend, t.max_tree_workflows,
         t.cost_units, t.held_units, t.workflows
     FROM jsonb_populate_record(NULL::queuety.trees, tree) AS t, queuety.runs AS r WHERE r.id = run;
     INSERT INTO queuety.meters (id, spend, inherited)
@@ -38,6 +38,9 @@ BEGIN
     FOREACH v_id IN ARRAY tree_ids LOOP
         IF may_wait THEN
             SELECT * INTO v_tree FROM queuety.trees WHERE id = v_id FOR NO KEY UPDATE;
+            IF NOT FOUND AND greatest(more_cost + more_held, more_workflows) > 0 THEN
+                RAISE no_data_found USING MESSAGE = format('the limits of the tree %s are not stored, so nothing more may start in it', v_id);
+            END IF;
         ELSE
             SELECT * INTO v_tree FROM queuety.trees WHERE id = v_id FOR NO KEY UPDATE SKIP LOCKED;
             IF NOT FOUND THEN
@@ -74,21 +77,27 @@ BEGIN
     RETURN run_ids;
 END $$;
 
--- Counts the runs that a step dispatches. Without `may_wait_long`, it raises lock_not_available after 100 ms.
-CREATE FUNCTION queuety.count_descendants(tree_ids bigint[], workflows bigint, may_wait_long boolean)
+-- Counts the runs that a handler dispatches.
+--
+-- `writer` is the open transaction that has made them, if that is not this one. Then this waits only 100 ms for a
+-- tree before it raises lock_not_available, and it notes the count, which is given back if `writer` rolls back.
+CREATE FUNCTION queuety.count_descendants(tree_ids bigint[], workflows bigint, writer xid8)
 RETURNS queuety.tree_count LANGUAGE plpgsql AS $$
 DECLARE
     v_count queuety.tree_count;
 BEGIN
-    IF NOT may_wait_long THEN
+    IF writer IS NOT NULL THEN
         PERFORM set_config('lock_timeout', '100ms', true);
     END IF;
     v_count := queuety.count_in_trees(tree_ids, 0, 0, workflows, true);
-    IF v_count.is_counted THEN
-        RETURN v_count;
+    IF NOT v_count.is_counted THEN
+        PERFORM queuety.uncount_rolled_back(true, tree_ids[1]);
+        v_count := queuety.count_in_trees(tree_ids, 0, 0, workflows, true);
     END IF;
-    PERFORM queuety.uncount_rolled_back(true, tree_ids[1]);
-    RETURN queuety.count_in_trees(tree_ids, 0, 0, workflows, true);
+    IF v_count.is_counted AND writer IS NOT NULL THEN
+        INSERT INTO queuety.uncommitted_descendants (transaction, trees, workflows) VALUES (writer, tree_ids, workflows);
+    END IF;
+    RETURN v_count;
 END $$;
 
 -- Adds a plain job's cost to the trees of the run that it belongs to, as the job first starts. It waits for no tree.
@@ -123,7 +132,8 @@ BEGIN
         ORDER BY trees FOR UPDATE SKIP LOCKED
     LOOP
         CONTINUE WHEN v.status = 'in progress';
-        IF v.status = 'aborted' AND EXISTS (SELECT FROM queuety.trees WHERE id = v.trees[1]) THEN
+        IF v.status = 'aborted' THEN
+            v.trees := ARRAY(SELECT id FROM queuety.trees WHERE id = ANY (v.trees) ORDER BY id);  -- Some may be deleted.
             CONTINUE WHEN NOT (queuety.count_in_trees(v.trees, 0, 0, -v.workflows, may_wait)).is_counted;
         END IF;
         DELETE FROM queuety.uncommitted_descendants WHERE ctid = v.tid;

@@ -1,10 +1,11 @@
 -- Makes `waiter` wait for runs. A wait is 'new' until arm_waits has checked it, 'armed' until its run ends, and then
--- 'told'. Runs that are made in this transaction can't have ended unseen, so waits for them need no check.
-CREATE FUNCTION queuety.await_runs(waiter bigint, awaited bigint[], waiter_epoch integer, are_new boolean)
+-- 'told'. It needs no check if the runs are sure to move after this commit, since every move that leaves a run
+-- ended tells its waiters.
+CREATE FUNCTION queuety.await_runs(waiter bigint, awaited bigint[], waiter_epoch integer, will_move boolean)
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO queuety.waits (waiter_id, run_id, epoch, status)
-    SELECT waiter, unnest(awaited), waiter_epoch, CASE WHEN are_new THEN 'armed' ELSE 'new' END;
+    SELECT waiter, unnest(awaited), waiter_epoch, CASE WHEN will_move THEN 'armed' ELSE 'new' END;
 END $$;
 
 -- Tells the waiters of runs that have ended, once each, and returns them.

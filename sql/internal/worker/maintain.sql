@@ -6,6 +6,7 @@ CREATE TYPE queuety.maintenance_request AS (
     schedules text[],                               -- those that the worker's app declares
     seconds_since_reconnection double precision,    -- NULL if it has never lost its connection
     most_due_runs integer,
+    skipped_runs bigint[],                          -- due runs that the worker has found it can't move for now
     report queuety.worker_report,
     held_jobs queuety.held_jobs,                    -- given every few seconds
     wants_profiles boolean
@@ -69,7 +70,7 @@ BEGIN
     END LOOP;
 
     v_reply.database_time := date_part('epoch', v_now);
-    v_reply.due_runs := CASE WHEN v_is_moving_timers THEN '{}' ELSE queuety.find_due_runs(v_now, request.most_due_runs) END;
+    v_reply.due_runs := CASE WHEN v_is_moving_timers THEN '{}' ELSE queuety.find_due_runs(v_now, request.most_due_runs, request.skipped_runs) END;
     v_reply.cancelled_jobs := ARRAY(
         SELECT id FROM queuety.jobs WHERE status = 'processing' AND worker_id = worker AND stop_reason IS NOT NULL
             AND claim >= (SELECT oldest_claim FROM queuety.workers WHERE id = worker));
@@ -90,17 +91,6 @@ BEGIN
         v_reply.profiles := queuety.read_profiles(request.handlers, v_now);
     END IF;
     RETURN v_reply;
-END $$;
-
--- The runs whose timer or deadline has passed, and those with a message in their inbox.
-CREATE FUNCTION queuety.find_due_runs(at timestamptz, most integer)
-RETURNS bigint[] LANGUAGE plpgsql AS $$
-BEGIN
-    -- Runs that another transaction holds are left for later, so that they can't crowd out the rest.
-    RETURN ARRAY(
-        SELECT id FROM queuety.runs WHERE least(wake_at, deadline_at) <= at
-        ORDER BY least(wake_at, deadline_at) LIMIT most FOR NO KEY UPDATE SKIP LOCKED
-    ) || ARRAY(SELECT DISTINCT run_id FROM queuety.inbox ORDER BY run_id LIMIT most);
 END $$;
 
 CREATE FUNCTION queuety.is_unfinished(job_id bigint, run_id bigint)

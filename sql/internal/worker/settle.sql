@@ -99,6 +99,7 @@ BEGIN
         UPDATE queuety.jobs SET declined_by = ARRAY(
             SELECT w.id FROM queuety.workers AS w WHERE w.id = ANY (declined_by || v_job.worker_id) ORDER BY w.id)
         WHERE id = outcome.id;
+        PERFORM queuety.note_why_runs_wait(ARRAY(SELECT run_id FROM queuety.jobs WHERE id = outcome.id), NULL, ARRAY[outcome.error]);
     END IF;
     PERFORM queuety.requeue_job(
         outcome.id, outcome.claim, outcome.status = 'retry', outcome.delay, outcome.error, outcome.traceback);
