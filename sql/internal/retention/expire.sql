@@ -13,14 +13,16 @@ BEGIN
         RETURN false;  -- Another worker is doing this.
     END IF;
     DELETE FROM queuety.rate_spans WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM queuety.rate_spans WHERE expires_at < (SELECT queuety.steady_now()) LIMIT 5000 FOR UPDATE SKIP LOCKED));
+        SELECT ctid FROM queuety.rate_spans WHERE expires_at < (SELECT queuety.steady_now() - queuety.unchecked_time())
+        LIMIT 5000 FOR UPDATE SKIP LOCKED));
     GET DIAGNOSTICS v_spans = ROW_COUNT;
     DELETE FROM queuety.reservations WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM queuety.reservations WHERE expires_at < v_now - interval '1 minute' FOR UPDATE SKIP LOCKED));
     DELETE FROM queuety.handler_minutes WHERE minute < v_now - interval '7 days';
     DELETE FROM queuety.limits WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM queuety.limits
-        WHERE paused_until < v_now AND num_nonnulls(declared_budget, live_budget, declared_rates, live_rates) = 0
+        WHERE paused_until < (SELECT v_now - queuety.unchecked_time())
+            AND num_nonnulls(declared_budget, live_budget, declared_rates, live_rates) = 0
         FOR UPDATE SKIP LOCKED));
     RETURN v_spans = 5000;
 END $$;
