@@ -21,7 +21,7 @@ nav:
   - tutorial.md
   - budgets.md
   - spend.md
-  - Writing work: [jobs.md, workflows.md, machines.md, schedules.md, handlers.md, testing.md]
+  - Writing work: [jobs.md, choosing.md, durable.md, workflows.md, machines.md, schedules.md, handlers.md, testing.md]
   - How to: [how-to/refund.md, how-to/review.md, how-to/chat.md, how-to/nightly.md, how-to/sync.md, migrating.md]
   - Running it: [workers.md, admission.md, deployment.md, upgrades.md, dashboard.md, integrations.md, scaling.md]
   - Reference: [guarantees.md, reference/api.md, reference/commands.md, reference/views.md, performance.md]

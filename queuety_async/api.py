@@ -2,6 +2,8 @@
 
 from queuety_async.app import Queuety
 from queuety_async.context import Charge, Context, current
+from queuety_async.durable.check import ReplayDifference
+from queuety_async.durable.function import Durable, DurableHandle
 from queuety_async.errors import (
     Abort,
     BudgetExceeded,
@@ -49,6 +51,8 @@ __all__ = [
     "Chunk",
     "Context",
     "DatabaseUnavailable",
+    "Durable",
+    "DurableHandle",
     "Event",
     "Explanation",
     "Guard",
@@ -69,6 +73,7 @@ __all__ = [
     "Queuety",
     "QueuetyError",
     "Rate",
+    "ReplayDifference",
     "RetryLater",
     "RunCall",
     "ScheduleStatus",

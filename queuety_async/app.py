@@ -8,6 +8,8 @@ from typing import Any, ParamSpec, Protocol, Self, TypeVar, Unpack, get_args, ov
 
 import asyncpg
 
+from queuety_async.durable.check import ReplayDifference, check_replay
+from queuety_async.durable.function import Durable, DurableOptions
 from queuety_async.errors import InvalidDefinition
 from queuety_async.jobs.catalog import Jobs
 from queuety_async.jobs.dispatch import JobCall
@@ -185,6 +187,27 @@ class Queuety:
         if function is None:
             return lambda function: StepHandler(self.registry, function, options)
         return StepHandler(self.registry, function, options)
+
+    @overload
+    def durable(
+        self, function: Callable[P, Coroutine[Any, Any, R]], /, **options: Unpack[DurableOptions]
+    ) -> Durable[P, R]: ...
+    @overload
+    def durable(
+        self, /, **options: Unpack[DurableOptions]
+    ) -> Callable[[Callable[P, Coroutine[Any, Any, R]]], Durable[P, R]]: ...
+    def durable(self, function: Any = None, /, **options: Unpack[DurableOptions]) -> Any:
+        """Make an async function a workflow. What it awaits is recorded, and replayed after a crash."""
+        if function is None:
+            return lambda function: Durable(self.registry, function, options)
+        return Durable(self.registry, function, options)
+
+    async def check_replay(self) -> list[ReplayDifference]:
+        """The unfinished runs of durable functions that this code could not take further.
+
+        It replays each of them, makes no call, and stores nothing.
+        """
+        return await check_replay(self.db, self.registry)
 
     @overload
     def guard(self, function: Callable[[S, Event], bool], /, *, name: str | None = None) -> Guard[S]: ...

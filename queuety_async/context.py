@@ -1,18 +1,18 @@
 """What a running handler can see and do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from inspect import isawaitable
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, TypeVar, Unpack, overload
 
 from queuety_async.errors import InvalidPayload, InvalidTransition
 from queuety_async.values import codec
 from queuety_async.values.readers import reader_of
 from queuety_async.values.tags import checked_labels
 from queuety_async.values.text import checked_name
-from queuety_async.values.units import whole
+from queuety_async.values.units import Duration, whole
 
 if TYPE_CHECKING:
     import asyncpg
@@ -22,6 +22,14 @@ Plain = TypeVar("Plain", bound=str | float | None)
 AttachmentKind = Literal["checkpoint", "progress", "artifact"]
 Labels = dict[str, str] | None
 Settle = Callable[[int, Labels], Awaitable[None]]
+
+
+class StepOptions(TypedDict, total=False):
+    """They mean what they do for a job, and have the same defaults."""
+
+    max_attempts: int
+    backoff: Literal["exponential", "linear", "fixed"] | Sequence[Duration]
+    timeout: Duration
 
 
 class Charge:
@@ -69,6 +77,10 @@ class Context(ABC):
 
     _account: str | None = None
     _tags: dict[str, str] | None = None
+    _is_body = False
+    """Whether this is the body of a durable function, where the app's calls are recorded."""
+    _is_durable = False
+    """Whether this is such a body or one of its steps, where calling a job doesn't just run it."""
 
     @property
     def account(self) -> str | None:
@@ -118,6 +130,34 @@ class Context(ABC):
             )
             await self._attach("checkpoint", key, stored)
         return codec.decode(stored) if type is None else codec.reader(type, what)(stored)
+
+    @overload
+    async def step(
+        self, name: str, make: Callable[[], Awaitable[Plain]], **options: Unpack[StepOptions]
+    ) -> Plain: ...
+    @overload
+    async def step(self, name: str, make: Callable[[], Plain], **options: Unpack[StepOptions]) -> Plain: ...
+    @overload
+    async def step(self, name: str, make: Callable[[], object], **options: Unpack[StepOptions]) -> Any: ...
+    @overload
+    async def step(
+        self, name: str, make: Callable[[], object], *, type: type[T], **options: Unpack[StepOptions]
+    ) -> T: ...
+    async def step(self, name: str, make: Callable[[], Any], *, type: Any = None, **options: Any) -> Any:
+        """In the body of a durable function: call `make` in this worker, and record its value.
+
+        A replay gets the recorded value. `type=` reads it back from JSON as that type. Out of attempts,
+        it raises `JobFailed`.
+        """
+        raise only_in_a_body("step()", "In a job, checkpoint() keeps a value for later attempts.")
+
+    @overload
+    async def wait_for_signal(self, name: str) -> dict[str, Any]: ...
+    @overload
+    async def wait_for_signal(self, name: str, *, type: type[T]) -> T: ...
+    async def wait_for_signal(self, name: str, *, type: Any = None) -> Any:
+        """In the body of a durable function: take the oldest signal of that name, or wait for one."""
+        raise only_in_a_body("wait_for_signal()", "In a workflow, add a wait_for_signal step.")
 
     @overload
     async def transaction(self) -> "asyncpg.Connection[Any]": ...
@@ -197,6 +237,10 @@ class Acting(NamedTuple):
 
 running: ContextVar[Context | None] = ContextVar("queuety_context", default=None)
 acting: ContextVar[Acting | None] = ContextVar("queuety_acting", default=None)
+
+
+def only_in_a_body(what: str, cure: str) -> InvalidTransition:
+    return InvalidTransition(f"{what} works only in the body of a durable function. {cure}")
 
 
 def current() -> Context:

@@ -9,6 +9,7 @@ EXPORTS = """
 Queuety Worker Rate current Context Charge Chunk ScheduleStatus Allowance Balance
 Job JobCall JobHandle JobState JobStatus Explanation
 END SELF State StepHandler Workflow RunCall WorkflowHandle WorkflowState WorkflowStatus Budget TimelineEntry
+Durable DurableHandle ReplayDifference
 Event Guard Machine MachineHandle MachinePhase MachineStatus
 QueuetyError InvalidDefinition InvalidPayload NotFound InvalidTransition BudgetExceeded JobFailed
 WorkflowFailed DatabaseUnavailable SchemaMismatch Abort RetryLater

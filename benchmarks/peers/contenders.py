@@ -10,6 +10,8 @@ from benchmarks.peers.interface import Settings
 
 JOBS = ("drain", "dispatch-32", "dispatch-1", "bulk", "latency", "limit")
 WORKFLOWS = ("steps", "run-latency", "fan-out", "children")
+FUNCTIONS = {"function-steps": "steps", "function-jobs": "steps", "function-latency": "run-latency"}
+"""Each with the workload whose settings it begins from."""
 
 
 class Contender(NamedTuple):
@@ -20,16 +22,22 @@ class Contender(NamedTuple):
     special: dict[str, Settings]
 
     def settings(self, workload: str) -> Settings:
-        return self.usual | self.special.get(workload, {})
+        alike = self.special.get(FUNCTIONS.get(workload, workload), {})
+        return self.usual | alike | self.special.get(workload, {})
 
 
 CONTENDERS = {
     "queuety": Contender(
         "Queuety",
         is_peer=False,
-        workloads=JOBS + WORKFLOWS,
+        workloads=(*JOBS, *WORKFLOWS, *FUNCTIONS),
         usual={"concurrency": 1000},
-        special={"steps": {"runs": 10_000}},
+        special={
+            "steps": {"runs": 10_000},
+            "function-steps": {"pipeline": "with_steps"},
+            "function-jobs": {"pipeline": "with_jobs"},
+            "function-latency": {"pipeline": "with_steps"},
+        },
     ),
     "pgqueuer": Contender(
         "PgQueuer",
@@ -45,7 +53,7 @@ CONTENDERS = {
     "absurd": Contender(
         "Absurd",
         is_peer=True,
-        workloads=WORKFLOWS,
+        workloads=(*WORKFLOWS, *FUNCTIONS),
         usual={"clients": 4, "concurrency": 50, "poll_ms": 10},
         special={
             "steps": {"runs": 1000},
@@ -58,7 +66,7 @@ CONTENDERS = {
     "dbos": Contender(
         "DBOS",
         is_peer=True,
-        workloads=WORKFLOWS,
+        workloads=(*WORKFLOWS, *FUNCTIONS),
         usual={"threads": 4, "pool": 4, "concurrency": 1000, "poll_ms": 10},
         special={"steps": {"runs": 500}, "run-latency": {"poll_ms": 3}, "children": {"poll_ms": 100}},
     ),

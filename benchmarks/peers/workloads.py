@@ -1,4 +1,4 @@
-"""The ten workloads, each written once for all systems. This module runs in the client's process."""
+"""The workloads, each written once for all systems. This module runs in the client's process."""
 
 import asyncio
 import random
@@ -54,9 +54,14 @@ async def drain(trial: Trial) -> Sample:
     return _sample(rate, trial.worker_memory_mb)
 
 
+def _pipeline(trial: Trial) -> str:
+    """The peers have one way to write it, as a function. Queuety has three."""
+    return str(trial.settings.get("pipeline", "pipeline"))
+
+
 async def steps(trial: Trial) -> Sample:
     runs = trial.settings["runs"]
-    await asyncio.gather(*(trial.client.start("pipeline", run * STEPS, 0) for run in range(runs)))
+    await asyncio.gather(*(trial.client.start(_pipeline(trial), run * STEPS, 0) for run in range(runs)))
     rate = await _work_off(trial, runs * STEPS, f"SELECT ({trial.system.COUNT_COMPLETED_RUNS}) >= {runs}")
     await trial.verify(runs * STEPS, trial.system.COUNT_COMPLETED_RUNS, runs)
     return _sample(rate, trial.worker_memory_mb)
@@ -136,7 +141,7 @@ async def _time_run(trial: Trial, workflow: str, first: int, width: int, calls: 
 
 async def run_latency(trial: Trial) -> Sample:
     await trial.start_worker()
-    seconds = await _when_idle(lambda index: _time_run(trial, "pipeline", index * STEPS, 0, STEPS))
+    seconds = await _when_idle(lambda index: _time_run(trial, _pipeline(trial), index * STEPS, 0, STEPS))
     await trial.verify(len(seconds) * STEPS, trial.system.COUNT_COMPLETED_RUNS, len(seconds))
     return _latency(trial, seconds)
 
@@ -204,6 +209,9 @@ WORKLOADS = {
     "children": Workload(
         "1,000 children, and join", "children/s", 20, partial(spread_and_join, workflow="children")
     ),
+    "function-steps": Workload("Steps of 5-step functions", "steps/s", 10, steps),
+    "function-jobs": Workload("The same, each an admitted job", "calls/s", 5, steps),
+    "function-latency": Workload("One function of 5 steps, p50", "ms", 2, run_latency),
 }
 
 

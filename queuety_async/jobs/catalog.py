@@ -13,6 +13,7 @@ from queuety_async.jobs.handler import Registry
 from queuety_async.jobs.job import DispatchOptions, Job, Recipe
 from queuety_async.jobs.options import Options, one_of
 from queuety_async.jobs.status import LIST_STATUSES, JobState, JobStatus, job_status
+from queuety_async.recording import recorded_in_bodies
 from queuety_async.store.database import AnyConnection
 from queuety_async.store.paging import checked_id, fetch_page
 from queuety_async.values import codec
@@ -42,6 +43,7 @@ PURGE = EACH_FINISHED.format(
 )
 
 
+@recorded_in_bodies
 class Jobs:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry

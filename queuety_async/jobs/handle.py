@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 from queuety_async.errors import InvalidTransition, JobFailed, NotFound
 from queuety_async.jobs.status import READ_STATUS, Explanation, JobState, JobStatus, job_status
 from queuety_async.jobs.streams import Chunk, read_artifacts, read_stream
+from queuety_async.recording import recorded_in_bodies
 from queuety_async.store.database import Database, Session
 from queuety_async.store.waiters import Endings
 from queuety_async.values import codec
@@ -24,6 +25,7 @@ def _endings(session: Session) -> Endings:
     return Endings(session, "jobs")
 
 
+@recorded_in_bodies
 class JobHandle(Generic[R_co]):
     """A job's id, and what can be done with it. Holding one costs nothing."""
 

@@ -85,6 +85,8 @@ class Registry:
         self.step_names: dict[str, set[str]] = {}
         """By a workflow's name, the steps of every definition of it that this process has built."""
         self.middleware: list[Middleware] = []
+        self.replays_as_it_goes = False
+        """Whether each body of a durable function runs twice, to find one that is not repeatable."""
         self.tracer: Callable[[], str | None] | None = None
         """Gives the text that work dispatched now will find in `current().trace`."""
 

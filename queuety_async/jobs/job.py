@@ -1,13 +1,15 @@
 """What `@app.job` makes of a function."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Coroutine, Mapping
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any, Generic, ParamSpec, TypeVar, Unpack
 
 import msgspec
 
+from queuety_async.context import only_in_a_body, running
 from queuety_async.errors import InvalidDefinition
 from queuety_async.jobs.dispatch import JobCall, dispatch_job
 from queuety_async.jobs.handle import JobHandle
@@ -127,9 +129,9 @@ class JobWithOptions(Generic[P, R]):
                 f"A template of {handler.name!r} reads {min(unknown)!r}, which is not one of its parameters."
             )
 
-    def options(self, **options: Unpack[DispatchOptions]) -> "JobWithOptions[P, R]":
+    def options(self, **options: Unpack[DispatchOptions]) -> "AwaitableJob[P, R]":
         """The same with further options, which win."""
-        return JobWithOptions(self._handler, self._given | options)
+        return AwaitableJob(self._handler, self._given | options)
 
     def bind(self, /, *args: P.args, **kwargs: P.kwargs) -> JobCall[R]:
         """The job with these arguments, for `app.jobs.dispatch_many` or `app.schedule`."""
@@ -138,11 +140,29 @@ class JobWithOptions(Generic[P, R]):
 
     async def dispatch(self, /, *args: P.args, **kwargs: P.kwargs) -> JobHandle[R]:
         """Store the job. On return it is committed, or is part of the given connection's transaction."""
-        return await dispatch_job(self._handler.registry, self.bind(*args, **kwargs))
+        call = self.bind(*args, **kwargs)
+        context: Any = running.get()
+        if context is not None and context._is_body:
+            handle: JobHandle[R] = await context._dispatch_job(self._handler, call)
+            return handle
+        return await dispatch_job(self._handler.registry, call)
+
+
+class AwaitableJob(JobWithOptions[P, R]):
+    """What `options()` returns."""
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]:
+        """In the body of a durable function: run the job with these options, and give its result."""
+        context: Any = running.get()
+        if context is None or not context._is_durable:
+            name = self._handler.name
+            raise only_in_a_body(f"Awaiting {name}.options(...)(...)", "From here, use .dispatch(...).")
+        call: Coroutine[Any, Any, R] = context._call_job(self, args, kwargs, sys._getframe(1))
+        return call
 
 
 class Job(Handler, JobWithOptions[P, R], Generic[P, R, Returned]):
-    """A job handler. Calling it still runs the plain function, here and now."""
+    """A job handler. Calling it runs the plain function, except in a durable function, where it is a job."""
 
     def __init__(self, registry: Registry, function: Callable[P, Returned], given: HandlerOptions) -> None:
         Handler.__init__(self, registry, function, given)
@@ -151,7 +171,12 @@ class Job(Handler, JobWithOptions[P, R], Generic[P, R, Returned]):
         registry.add(self)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Returned:
-        returned: Returned = self.function(*args, **kwargs)
+        context: Any = running.get()
+        returned: Returned = (
+            context._call_job(self, args, kwargs, sys._getframe(1))
+            if context is not None and context._is_durable
+            else self.function(*args, **kwargs)
+        )
         return returned
 
     def on_buried(self, hook: Hook) -> Hook:

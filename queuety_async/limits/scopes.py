@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 from queuety_async.errors import InvalidDefinition
 from queuety_async.limits.ceilings import Ceilings
+from queuety_async.recording import recorded_in_bodies
 from queuety_async.store.database import Database, Session
 from queuety_async.values import codec
 from queuety_async.values.text import brief, checked_name
@@ -85,6 +86,7 @@ async def write_limits(session: Session, changes: list[LimitChange]) -> None:
         session.part(Ceilings).forget()
 
 
+@recorded_in_bodies
 class Scopes:
     """`app.queues` or `app.groups`. A name may be a `prefix*` pattern.
 

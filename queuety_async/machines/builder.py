@@ -9,6 +9,7 @@ from queuety_async.jobs.options import WorkOptions, one_of
 from queuety_async.machines.guard import Guard
 from queuety_async.machines.handle import MachineHandle
 from queuety_async.machines.state import Edge, MachineState
+from queuety_async.recording import recorded_in_bodies
 from queuety_async.store.database import AnyConnection
 from queuety_async.values.text import checked_name
 from queuety_async.values.units import Duration, seconds
@@ -18,6 +19,7 @@ from queuety_async.workflows.engine.state import END
 from queuety_async.workflows.storage.dispatch import dispatch_run
 
 
+@recorded_in_bodies
 class Machine(Blueprint):
     """A state machine's definition. `on`, `after` and `action` apply to the state last declared."""
 

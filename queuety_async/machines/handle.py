@@ -2,6 +2,7 @@
 
 from enum import StrEnum
 
+from queuety_async.recording import recorded_in_bodies
 from queuety_async.store.database import AnyConnection
 from queuety_async.workflows.handle import RunHandle
 from queuety_async.workflows.status import RunStatus
@@ -22,6 +23,7 @@ class MachineStatus(RunStatus, frozen=True):
     current_state: str
 
 
+@recorded_in_bodies
 class MachineHandle(RunHandle[MachineStatus]):
     __slots__ = ()
 

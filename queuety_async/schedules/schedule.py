@@ -10,6 +10,7 @@ import msgspec
 from queuety_async.errors import BudgetExceeded, InvalidDefinition, NotFound
 from queuety_async.jobs.dispatch import JobCall, dispatch_jobs
 from queuety_async.jobs.handler import Registry
+from queuety_async.recording import recorded_in_bodies
 from queuety_async.schedules.timing import Timing
 from queuety_async.store.address import Connection
 from queuety_async.store.connections import SchemaConnection
@@ -67,6 +68,7 @@ class ScheduleStatus(msgspec.Struct, frozen=True):
     last_run_id: int | None
 
 
+@recorded_in_bodies
 class Schedules:
     """`app.schedules`. A stored schedule fires only while some worker's app declares it."""
 

@@ -7,6 +7,7 @@ import asyncpg
 import msgspec
 
 from queuety_async.errors import InvalidDefinition
+from queuety_async.recording import recorded_in_bodies
 from queuety_async.spend.allowance import Allowance, Period, allowance_row, write_allowances
 from queuety_async.store.database import Database
 from queuety_async.store.paging import LARGEST_PAGE
@@ -44,6 +45,7 @@ class Balance(msgspec.Struct, frozen=True):
     """The name or pattern under which its allowance was declared or set."""
 
 
+@recorded_in_bodies
 class Accounts:
     """`app.accounts`. An account needs no creating: it is any name that work is done for."""
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import anyio
 import asyncpg
 
+from queuety_async.context import running
 from queuety_async.errors import DatabaseUnavailable
 from queuety_async.store.address import (
     CLOSE_TIMEOUT,
@@ -199,6 +200,9 @@ class Database:
         try:
             return self._sessions[asyncio.get_running_loop()]
         except KeyError:
+            context: Any = running.get()
+            if context is not None and context._is_body:
+                raise context._unrecorded_call() from None
             raise DatabaseUnavailable(
                 "The app is not open on this event loop. Use `async with app:`."
             ) from None

@@ -75,11 +75,12 @@ async def isolated(app: Queuety, dsn: str | None = None) -> AsyncIterator[Enviro
     app.db.settings = dataclasses.replace(
         own, dsn=dsn, schema=schema, pool=None, listen_dsn=None, migrate=True
     )
+    app.registry.replays_as_it_goes = True
     try:
         async with app:
             yield Environment(app, dsn, schema)
     finally:
-        app.db.settings = own
+        app.db.settings, app.registry.replays_as_it_goes = own, False
         with anyio.CancelScope(shield=True):
             await drop_schema(dsn, schema)
 

@@ -7,6 +7,8 @@ from queuety_async.values.retention import Retention
 from queuety_async.worker.alarm import Alarm
 from queuety_async.worker.claiming.claimer import Claimer
 from queuety_async.worker.claiming.sharing import Sharing
+from queuety_async.worker.durable.bodies import Bodies
+from queuety_async.worker.durable.host import Host
 from queuety_async.worker.exchange import Exchange
 from queuety_async.worker.health import Health
 from queuety_async.worker.known_handlers import KnownHandlers
@@ -46,15 +48,26 @@ class Parts:
             connection, lease, settings, self._held_jobs, lambda: runner.stop("release")
         )
         self.status = status = StatusReporter(headroom, handlers)
+        self.bodies = services.bodies = Bodies(Host(services, settler.add_report, lambda: status.is_draining))
         self.claimer = claimer = Claimer(settings, status, lease, headroom, runner, settler, sharing, alarm)
         self.housekeeping = Housekeeping(services, schedules, retention, health, lambda: maintainer.hurry())
         self.maintainer = maintainer = Maintainer(
-            registration, status, runner, settler, self.housekeeping, alarm, health, self._held_jobs
+            registration,
+            status,
+            runner,
+            settler,
+            self.housekeeping,
+            alarm,
+            health,
+            self._held_jobs,
+            self.bodies,
         )
         self.exchange = Exchange(
             connection, registration, handlers, settler, maintainer, claimer, alarm, health, settings.lease
         )
-        self.watchdog = Watchdog(runner, lease, headroom, health, claimer.hurry, self._lease_changed)
+        self.watchdog = Watchdog(
+            runner, lease, headroom, health, self.bodies, claimer.hurry, self._lease_changed
+        )
 
     def hear(self, hint: str | None) -> None:
         """Act on a hint of `queuety.notify_workers`. With `None`, hints may have been missed."""

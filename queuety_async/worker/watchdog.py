@@ -7,6 +7,7 @@ from collections.abc import Callable
 import anyio
 
 from queuety_async.memory.headroom import IDLE_EVERY, SAMPLE_EVERY, Headroom
+from queuety_async.worker.durable.bodies import Bodies
 from queuety_async.worker.health import Health
 from queuety_async.worker.lease import Lease
 from queuety_async.worker.running.runner import Runner
@@ -21,6 +22,7 @@ class Watchdog:
         lease: Lease,
         headroom: Headroom,
         health: Health,
+        bodies: Bodies,
         on_more_room: Callable[[], None],
         on_lease_change: Callable[[bool], None],
     ) -> None:
@@ -28,11 +30,17 @@ class Watchdog:
         self._lease = lease
         self._headroom = headroom
         self._health = health
+        self._bodies = bodies
         self._on_more_room = on_more_room
         self._on_lease_change = on_lease_change
         self._held_lease = True
 
     async def run(self) -> None:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._bodies.look_for_news)
+            await self._watch()
+
+    async def _watch(self) -> None:
         while True:
             await anyio.sleep(SAMPLE_EVERY if self._runner.running else IDLE_EVERY)
             self._lease.loop_seen_at = now = time.monotonic()

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 from queuety_async.errors import InvalidDefinition
 from queuety_async.jobs.handler import Registry
 from queuety_async.jobs.options import one_of
+from queuety_async.recording import recorded_in_bodies
 from queuety_async.store.database import AnyConnection
 from queuety_async.store.paging import checked_id, fetch_page
 from queuety_async.values import codec
@@ -39,6 +40,7 @@ SELECT last, ids FROM batch WHERE last IS NOT NULL
 """
 
 
+@recorded_in_bodies
 class Runs(Generic[H, S]):
     def __init__(self, registry: Registry, handle: type[H], status: type[S]) -> None:
         self._registry = registry

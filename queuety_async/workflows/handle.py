@@ -1,8 +1,8 @@
 """A reference to one run."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import Any, ClassVar, Generic, TypedDict, TypeVar, Unpack
+from typing import Any, ClassVar, Generic, Self, TypedDict, TypeVar, Unpack
 
 from queuety_async.errors import (
     InvalidDefinition,
@@ -13,6 +13,7 @@ from queuety_async.errors import (
 )
 from queuety_async.jobs import streams
 from queuety_async.jobs.handler import Registry
+from queuety_async.recording import recorded_in_bodies
 from queuety_async.spend.owner import checked_detached
 from queuety_async.store.connections import Queries
 from queuety_async.store.database import AnyConnection, Session
@@ -26,7 +27,7 @@ from queuety_async.workflows.engine.definition import LIMITS
 from queuety_async.workflows.engine.state import State, encode_object
 from queuety_async.workflows.status import RunStatus, TimelineEntry, WorkflowStatus, why_it_ended
 from queuety_async.workflows.storage import history
-from queuety_async.workflows.storage.dispatch import dispatch_run
+from queuety_async.workflows.storage.dispatch import dispatch_run, dispatch_runs
 from queuety_async.workflows.storage.mover import move_run, move_woken_runs
 from queuety_async.workflows.storage.signals import try_shared
 
@@ -68,16 +69,25 @@ def _endings(session: Session) -> Endings:
     return Endings(session, "runs")
 
 
+@recorded_in_bodies
 class RunHandle(Generic[S]):
     """What can be done with a workflow run and with a machine alike. Holding one costs nothing."""
 
-    __slots__ = ("_registry", "created", "id")
+    __slots__ = ("_decode", "_registry", "created", "id")
 
     status_type: type[S]
     view: ClassVar[str]
     is_machine: ClassVar[bool]
 
-    def __init__(self, registry: Registry, id: int, *, created: bool = False) -> None:
+    def __init__(
+        self,
+        registry: Registry,
+        id: int,
+        *,
+        created: bool = False,
+        decode: Callable[[str], Any] = codec.decode,
+    ) -> None:
+        self._decode = decode
         self._registry = registry
         self.id = id
         self.created = created
@@ -102,7 +112,7 @@ class RunHandle(Generic[S]):
             raise self._not_found()
         if status != "completed":
             raise WorkflowFailed(why_it_ended(self.id, status, error))
-        final: State = codec.decode(state)
+        final: State = self._decode(state)
         return final
 
     async def cancel(self, *, descendants: bool = False) -> None:
@@ -201,6 +211,7 @@ class RunHandle(Generic[S]):
         return NotFound(f"There is no {noun} {self.id}. It may be purged, or its transaction not committed.")
 
 
+@recorded_in_bodies
 class WorkflowHandle(RunHandle[WorkflowStatus]):
     __slots__ = ()
 
@@ -233,7 +244,7 @@ class WorkflowHandle(RunHandle[WorkflowStatus]):
         """Restart a failed run at its failed step. Branches that succeeded are not run again."""
         await self._move(events.Retry())
 
-    async def fork(self, at: int | None = None, *, detached: bool = False) -> "WorkflowHandle":
+    async def fork(self, at: int | None = None, *, detached: bool = False) -> Self:
         """Start a new run from a transition, by default the last, with the counters as they were.
 
         Its `spend` starts at 0, but what this run had spent by then counts against its limits.
@@ -242,5 +253,10 @@ class WorkflowHandle(RunHandle[WorkflowStatus]):
             number = (await self._status(connection)).budget.transitions if at is None else at
             call = await history.fork_at(connection, self.id, number)
         call.is_detached = checked_detached(detached)
-        fork = await dispatch_run(self._registry, call)
-        return WorkflowHandle(self._registry, fork.id, created=True)
+        if call.bundle.definition.is_durable:
+            async with self._registry.db.session.borrow() as connection, connection.transaction():
+                [fork] = await dispatch_runs(self._registry, [call], connection.connection)
+                await history.copy_record(connection, self.id, fork.id, call)
+        else:
+            fork = await dispatch_run(self._registry, call)
+        return type(self)(self._registry, fork.id, created=True, decode=self._decode)

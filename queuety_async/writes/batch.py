@@ -64,6 +64,8 @@ class Emission(msgspec.Struct, omit_defaults=True):
     number: int
     data: list[str]
     is_resent: bool = False
+    step_name: str | None = None
+    attempt: int | None = None
 
 
 class Batch(msgspec.Struct, omit_defaults=True):

@@ -1,6 +1,7 @@
 """Store the chunks that one attempt emits, in order, without making it wait for each."""
 
 import asyncio
+from typing import NamedTuple
 
 from queuety_async.errors import DatabaseUnavailable
 from queuety_async.writes.batch import Batch, BatchReply, Emission
@@ -8,18 +9,28 @@ from queuety_async.writes.writer import Write, Writer
 
 MOST_UNSTORED_CHUNKS = 2000
 MOST_UNSTORED_BYTES = 1024 * 1024
+NUMBERS_OF_A_STEP = 2**32
+
+
+class StepOfJob(NamedTuple):
+    """The steps of a durable function share one claim. Each numbers its chunks in a range of its own."""
+
+    place: int
+    name: str
+    attempt: int
 
 
 class Emitter(Write):
     """The writer has it exactly while some chunks are not stored, so no chunk can overtake another."""
 
-    def __init__(self, writer: Writer, job_id: int, claim: int) -> None:
+    def __init__(self, writer: Writer, job_id: int, claim: int, step: StepOfJob | None = None) -> None:
         self._writer = writer
         self._job_id = job_id
         self._claim = claim
         self._unstored: list[str] = []
         self._unstored_bytes = 0
-        self._stored = 0
+        self._step = step
+        self._stored = 0 if step is None else step.place * NUMBERS_OF_A_STEP
         self._sent = 0
         self._position = 0
         self._is_resent = False
@@ -52,9 +63,10 @@ class Emitter(Write):
 
     def add_to(self, batch: Batch) -> int:
         self._position, self._sent = len(batch.emissions), len(self._unstored)
-        batch.emissions.append(
-            Emission(self._job_id, self._claim, self._stored, self._unstored.copy(), self._is_resent)
-        )
+        emission = Emission(self._job_id, self._claim, self._stored, self._unstored.copy(), self._is_resent)
+        if self._step is not None:
+            emission.step_name, emission.attempt = self._step.name, self._step.attempt
+        batch.emissions.append(emission)
         return self._unstored_bytes
 
     def succeed(self, reply: BatchReply) -> None:

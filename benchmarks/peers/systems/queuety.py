@@ -3,10 +3,11 @@
 import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 
 from benchmarks.harness.ledger import ledger
 from benchmarks.peers.interface import HOLD_SECONDS, LIMIT, STEPS, Settings
-from queuety_async import Queuety, State
+from queuety_async import Queuety, State, current
 
 NO_JOBS_LEFT = "SELECT max(id) IS NULL FROM queuety.jobs"
 COUNT_COMPLETED_JOBS = "SELECT count(*) FROM queuety.job_status WHERE status = 'completed' AND attempts = 1"
@@ -38,6 +39,26 @@ async def branch(state: State, item: int) -> State:
     return {"key": item}
 
 
+async def record(key: int) -> int:
+    ledger.record(key)
+    return key
+
+
+admitted = app.job(record)
+
+
+@app.durable
+async def with_steps(first: int) -> None:
+    for key in range(first, first + STEPS):
+        await current().step("step", partial(record, key))
+
+
+@app.durable
+async def with_jobs(first: int) -> None:
+    for key in range(first, first + STEPS):
+        await admitted(key)
+
+
 pipeline = app.workflow("pipeline")
 for _ in range(STEPS):
     pipeline = pipeline.then(step)
@@ -45,6 +66,7 @@ for _ in range(STEPS):
 child = app.workflow("child").then(step)
 
 JOBS = {"empty": empty, "limited": limited}
+FUNCTIONS = {"with_steps": with_steps, "with_jobs": with_jobs}
 WORKFLOWS = {
     "pipeline": pipeline,
     "fan_out": app.workflow("fan_out").for_each("keys", branch, "results").then(step),
@@ -65,6 +87,8 @@ class Client:
         await app.jobs.dispatch_many(map(JOBS[job].bind, keys))
 
     async def start(self, workflow: str, first: int, width: int) -> int:
+        if workflow in FUNCTIONS:
+            return (await FUNCTIONS[workflow].dispatch(first)).id
         state = {"keys": list(range(first, first + width)), "key": first + width}
         return (await WORKFLOWS[workflow].dispatch(state)).id
 

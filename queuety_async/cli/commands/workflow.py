@@ -6,6 +6,7 @@ import typer
 
 from queuety_async.app import Queuety
 from queuety_async.cli import inputs
+from queuety_async.cli.commands.check_replay import add_check_replay
 from queuety_async.cli.commands.diagram import add_diagram
 from queuety_async.cli.commands.runs import add_changing, add_reading, read_limit
 from queuety_async.cli.connected import connected
@@ -18,6 +19,7 @@ from queuety_async.workflows.building.builder import Workflow
 cli = group()
 add_reading(cli, "run", lambda app: app.workflows)
 add_diagram(cli, Workflow, lambda app: app.workflows)
+add_check_replay(cli)
 
 
 @connected(cli)

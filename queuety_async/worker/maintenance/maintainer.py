@@ -8,6 +8,7 @@ import msgspec
 
 from queuety_async.store.listener import POLL
 from queuety_async.worker.alarm import Alarm
+from queuety_async.worker.durable.bodies import Bodies
 from queuety_async.worker.health import Health
 from queuety_async.worker.maintenance.housekeeping import Housekeeping
 from queuety_async.worker.maintenance.status import StatusReporter, WorkerReport
@@ -67,7 +68,9 @@ class Maintainer:
         alarm: Alarm,
         health: Health,
         held_jobs: Callable[[], HeldJobs],
+        bodies: Bodies,
     ) -> None:
+        self._bodies = bodies
         self._registration = registration
         self._status = status
         self._runner = runner
@@ -135,6 +138,7 @@ class Maintainer:
         self._settler.add_due_runs(found.due_runs, now)
         if found.cancelled_jobs:
             self._runner.stop("cancelled", set(found.cancelled_jobs))
+        self._bodies.maintain(found.database_time, now)
         self._runner.stop_overdue(found.database_time)
         if found.next_due_in is not None and not found.failures:
             self.hurry(max(found.next_due_in, 0.002))

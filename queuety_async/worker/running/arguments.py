@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from queuety_async.durable.function import Durable
 from queuety_async.errors import Abort, DatabaseUnavailable, InvalidDefinition, InvalidPayload, RetryLater
 from queuety_async.machines.state import Event
 from queuety_async.spend.charges import job_was_lost
@@ -27,7 +28,9 @@ async def bind_arguments(attempt: Attempt, context: JobContext, services: Servic
         if job.owner is not None and job.owner["must_count"]:
             await count_in_trees(services.session, job.id)
         payload = job.payload or await _load(services, READ_PAYLOAD, job.id, attempt)
-        if attempt.step is not None:
+        if isinstance(handler, Durable):
+            return partial(services.bodies.handle, attempt, context)
+        if attempt.step is not None and attempt.step.role != "call":
             return partial(
                 handler.function, *await _of_step(attempt, attempt.step, payload, context, services)
             )
@@ -46,9 +49,8 @@ async def _of_step(
     handler = attempt.handler
     if not isinstance(handler, StepHandler):
         raise InvalidDefinition(f"The handler {handler.name!r} is a job here, but a step in its run.")
-    if (run := attempt.run) is not None:
-        run.state = run.state or await _load(services, READ_STATE, step.run_id, attempt)
-        state = handler.read_state(run.state)
+    if attempt.run is not None:
+        state = handler.read_state(await read_state(attempt, services))
     else:
         state = await _state_of_branch(attempt, handler, step.role, context, services)
     if step.role == "action":
@@ -56,6 +58,14 @@ async def _of_step(
     if step.role == "undo":
         context.error = codec.decode(payload)
     return [state, handler.read_second(payload)] if step.role in SECOND_PARAMETER else [state]
+
+
+async def read_state(attempt: Attempt, services: Services) -> str:
+    """The state of the attempt's run. The claim has brought it, unless it is large."""
+    run, step = attempt.run, attempt.step
+    assert run is not None and step is not None
+    run.state = run.state or await _load(services, READ_STATE, step.run_id, attempt)
+    return run.state
 
 
 async def _state_of_branch(

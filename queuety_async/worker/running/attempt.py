@@ -87,6 +87,8 @@ class Attempt:
     transaction: HandlerTransaction | None = None
     has_begun = False
     """Whether the handler has been called."""
+    has_single_attempt_step = False
+    """In a durable function: whether it has stopped a step that must not begin again."""
     is_interruptible = False
     stop_reason: StopReason | None = None
     stopped_at = 0.0

@@ -12,7 +12,7 @@ from queuety_async.worker.running.services import Services
 from queuety_async.worker.running.transaction import HandlerTransaction
 from queuety_async.writes.attachments import read_attachment, store_attachment
 from queuety_async.writes.batch import Attachment, ChargeRequest
-from queuety_async.writes.emitter import Emitter
+from queuety_async.writes.emitter import Emitter, StepOfJob
 from queuety_async.writes.writer import Writer
 
 
@@ -29,6 +29,7 @@ class JobContext(Context):
     _is_cleanup = False
     _charges: Charges | None = None
     _emitter: Emitter | None = None
+    _step_of_job: StepOfJob | None = None
 
     def __init__(self, attempt: Attempt, services: Services) -> None:
         job = attempt.job
@@ -39,7 +40,7 @@ class JobContext(Context):
             self._is_cleanup = bool(owner["is_cleanup"])
         if (step := attempt.step) is not None:
             self.workflow_id, self.step_name, self.index = step.run_id, step.step_name, step.index
-            self._run_id, self._is_cleanup = step.run_id, step.role == "undo"
+            self._run_id, self._is_cleanup = step.run_id, self._is_cleanup or step.role == "undo"
         self._attempt = attempt
         self._services = services
 
@@ -104,7 +105,7 @@ class JobContext(Context):
     async def _emit(self, data: str) -> None:
         if self._emitter is None:
             writer, self.has_writes = self._services.session.part(Writer), True
-            self._emitter = Emitter(writer, self.job_id, self._attempt.claim.token)
+            self._emitter = Emitter(writer, self.job_id, self._attempt.claim.token, self._step_of_job)
         await self._emitter.emit(data)
         # A handler that was told to stop may have lost its job, and learns that at once.
         if self._attempt.stop_reason is not None:

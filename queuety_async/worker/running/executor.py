@@ -11,6 +11,7 @@ from queuety_async.context import running
 from queuety_async.errors import Abort, DatabaseUnavailable, InvalidPayload, RetryLater
 from queuety_async.jobs.outcome import Outcome
 from queuety_async.spend.charges import job_was_lost
+from queuety_async.store.connections import SchemaConnection
 from queuety_async.worker.running import failures
 from queuety_async.worker.running.arguments import bind_arguments
 from queuety_async.worker.running.attempt import Attempt
@@ -70,7 +71,11 @@ class Executor:
             if attempt.transaction is not None:
                 await attempt.transaction.roll_back()
         finally:
-            self._on_end(attempt)
+            try:
+                if attempt.step is not None and attempt.step.role == "call":
+                    await self._services.bodies.call_ended(attempt)
+            finally:
+                self._on_end(attempt)
 
     async def _understood_definition(self, attempt: Attempt) -> Definition:
         """The definition of a step's run. Raises `NeedsOtherCode` if this worker could not move that run."""
@@ -106,10 +111,7 @@ class Executor:
     async def _complete_in(self, transaction: HandlerTransaction, attempt: Attempt) -> None:
         """Store the completion in the handler's own transaction, and commit the two together."""
         job, claim, event = attempt.job, attempt.claim, attempt.event
-        await transaction.prepare(self._services.lease_seconds)
-        connection = transaction.connection
-        if not await connection.fetch(HOLD_WORKER, claim.worker_id):
-            raise failures.LeaseEnded
+        connection = await prepare_completion(transaction, attempt, self._services)
         if event is not None and attempt.step is not None:
             move = await move_within(
                 self._services.registry, connection, attempt.step.run_id, event, attempt.run
@@ -123,17 +125,31 @@ class Executor:
         attempt.is_settled = True
 
 
+async def prepare_completion(
+    transaction: HandlerTransaction, attempt: Attempt, services: Services
+) -> SchemaConnection:
+    """The connection to write it on. The worker can't be reaped from here until the commit."""
+    await transaction.prepare(services.lease_seconds)
+    if not await transaction.connection.fetch(HOLD_WORKER, attempt.claim.worker_id):
+        raise failures.LeaseEnded
+    return transaction.connection
+
+
 def _record_success(attempt: Attempt, value: object) -> None:
     handler, step = attempt.handler, attempt.step
+    if attempt.event is not None:
+        return  # The job of a durable function's body has made its own.
     try:
-        if step is None or not isinstance(handler, StepHandler):
-            attempt.result = "null" if value is None else handler.signature.encode_result(value)
-            return
-        output = handler.encode_output(step.role, value)
+        if step is not None and isinstance(handler, StepHandler):
+            output = handler.encode_output(step.role, value)
+        else:
+            output = "null" if value is None else handler.signature.encode_result(value)
     except InvalidPayload as error:
         raise Abort(str(error)) from None
-    # Only a branch's output is read from its job. Any other is in the run's history.
-    outcome = Outcome(
-        attempt.job.id, attempt.claim.token, "completed", None if step.index is None else output
-    )
+    if step is None:
+        attempt.result = output
+        return
+    # Only a branch or a durable function's call keeps its output. Any other is in the run's history.
+    kept = output if step.index is not None or step.role == "call" else None
+    outcome = Outcome(attempt.job.id, attempt.claim.token, "completed", kept)
     attempt.event = JobEnded(outcome, step.epoch, step.index, step.cost_units, output)

@@ -31,8 +31,8 @@ class LeaseEnded(Exception):
 def record_failure(attempt: Attempt, error: BaseException, schema: str) -> None:
     """Give the attempt its outcome, and log that. If deciding raises, that error fails the attempt."""
     try:
-        cause = _deciding_error(error)
-        outcome, exceeded = _outcome(attempt, cause, schema), _exceeded_run_limit(cause)
+        cause = deciding_error(error)
+        outcome, exceeded = _outcome(attempt, cause, schema), exceeded_run_limit(cause)
     except Exception as own_error:
         outcome, exceeded, error = _failed(attempt, own_error), None, own_error
     if outcome.status in ("buried", "retry"):
@@ -65,6 +65,9 @@ def _outcome(attempt: Attempt, cause: BaseException, schema: str) -> Outcome:
     released = partial(Outcome, job.id, attempt.claim.token, "release")
     if attempt.stop_reason == "cancelled":
         return released()
+    if attempt.has_single_attempt_step:
+        # Spending one of the job's attempts tells the next worker that its steps have lost one.
+        return Outcome(job.id, attempt.claim.token, "retry", error="it was stopped in the middle of a step")
     if attempt.stop_reason == "release" or isinstance(cause, LeaseEnded):
         return _unless_single_attempt(attempt, released(), "its worker stopped, or lost its lease")
     if attempt.stop_reason == "timeout":
@@ -89,7 +92,7 @@ def _outcome(attempt: Attempt, cause: BaseException, schema: str) -> Outcome:
 
 def _failed(attempt: Attempt, cause: BaseException) -> Outcome:
     job = attempt.job
-    if job.attempt >= job.max_attempts or isinstance(cause, Abort) or _exceeded_run_limit(cause):
+    if job.attempt >= job.max_attempts or isinstance(cause, Abort) or exceeded_run_limit(cause):
         return _burial(attempt, described(cause))
     backoff: Backoff = msgspec.json.decode(job.backoff or "null") or "exponential"
     delay = delay_after(job.attempt, backoff)
@@ -113,7 +116,7 @@ def _burial(attempt: Attempt, why: str) -> Outcome:
     return Outcome(attempt.job.id, attempt.claim.token, "buried", error=why, hook=hook_spec(attempt.handler))
 
 
-def _exceeded_run_limit(error: BaseException) -> ExceededLimit | None:
+def exceeded_run_limit(error: BaseException) -> ExceededLimit | None:
     if isinstance(error, BudgetExceeded) and error.budget in RUN_LIMITS:
         return ExceededLimit.of(error)
     return None
@@ -124,7 +127,7 @@ def _conflict_counter(schema: str, job_id: int) -> Iterator[int]:
     return itertools.count(1)
 
 
-def _deciding_error(error: BaseException) -> BaseException:
+def deciding_error(error: BaseException) -> BaseException:
     """`BudgetExceeded`, `Abort` and `RetryLater` have their effect from inside an exception group too."""
     leaves = list(errors_in(error))
     found = (

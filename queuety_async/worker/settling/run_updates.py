@@ -1,11 +1,13 @@
 """The runs that a worker must move, because jobs of theirs have ended or something of theirs is due."""
 
+import asyncio
 import logging
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 
+from queuety_async.durable.engine.report import CallEnded, Report
 from queuety_async.errors import NeedsOtherCode, NotFound
 from queuety_async.jobs.outcome import Outcome
 from queuety_async.store.connections import Queries
@@ -15,6 +17,8 @@ from queuety_async.worker.running.attempt import Attempt
 from queuety_async.worker.running.services import Services
 from queuety_async.worker.settling.stuck_runs import StuckRuns
 from queuety_async.workflows.engine.events import Fail, RunEvent
+from queuety_async.workflows.engine.move import Move
+from queuety_async.workflows.engine.run import Run
 from queuety_async.workflows.storage.commit import is_idle
 from queuety_async.workflows.storage.planner import MoveRequest, plan
 
@@ -31,11 +35,13 @@ NOTE_WHY = "SELECT queuety.note_why_runs_wait($1, $2, $3)"
 class RunUpdate:
     """One run's ended attempts, and the move that they make. With no attempts, the run has something due."""
 
-    __slots__ = ("attempts", "failure", "refusals", "request", "run_id", "timeouts")
+    __slots__ = ("attempts", "failure", "refusals", "reports", "request", "run_id", "timeouts")
 
     def __init__(self, run_id: int) -> None:
         self.run_id = run_id
         self.attempts: list[Attempt] = []
+        self.reports: list[tuple[Report, asyncio.Future[Move | None]]] = []
+        """From the bodies of durable functions whose jobs go on running, each with the answer it awaits."""
         self.request: MoveRequest | None = None
         self.refusals = 0
         self.timeouts = 0
@@ -45,11 +51,19 @@ class RunUpdate:
     @property
     def size(self) -> int:
         """About how many bytes its move will take."""
-        size = 0
+        size = sum([report.size for report, _ in self.reports]) if self.reports else 0
         for attempt in self.attempts:
+            if isinstance(attempt.event, CallEnded) and attempt.event.report is not None:
+                size += attempt.event.report.size
             size += len((attempt.event and attempt.event.output) or "")
             size += len((attempt.run and attempt.run.state) or "")
         return size
+
+    def answer_reports(self, move: Move | None) -> None:
+        reports, self.reports = self.reports, []
+        for _, answer in reports:
+            if not answer.done():
+                answer.set_result(move)
 
 
 class RunUpdates:
@@ -81,10 +95,20 @@ class RunUpdates:
         update = self._update_of(run_id)
         update.attempts.append(attempt)
         update.request = None
-        if attempt.run is not None and len(update.attempts) == 1:
+        if attempt.run is not None and len(update.attempts) == 1 and not update.reports:
             # It is decided now, while the database is still working on the exchange before.
             update.request = MoveRequest(run_id, [event], attempt.run)
             update.request.decide(self._services.definitions, self._services.registry.guards)
+
+    def add_report(self, run: Run, report: Report) -> asyncio.Future[Move | None]:
+        assert run.id is not None
+        update, answer = self._update_of(run.id), asyncio.get_running_loop().create_future()
+        update.reports.append((report, answer))
+        update.request = None
+        if not update.attempts and not update.refusals and len(update.reports) == 1:
+            update.request = MoveRequest(run.id, [report], run)
+            update.request.decide(self._services.definitions, self._services.registry.guards)
+        return answer
 
     def add_due(self, run_ids: Iterable[int]) -> None:
         for run_id in run_ids:
@@ -129,7 +153,9 @@ class RunUpdates:
                 self._drop_stale_attempts(update, request)
             if request.move is not None and not is_idle(request.move):
                 ready.append(update)
-            elif request.error is not None and not isinstance(request.error, NotFound):
+                continue
+            update.answer_reports(None)
+            if request.error is not None and not isinstance(request.error, NotFound):
                 self._cannot_move(update, request.error, now)
             else:
                 self._stuck.forget(update.run_id)
@@ -148,9 +174,13 @@ class RunUpdates:
         if update.run_id in self._stuck:
             self._stuck.forget(update.run_id)
             self._has_freed_stuck = True
-        fan_out = self._services.fan_outs.by_run.get(update.run_id)
-        if fan_out is not None and update.request is not None and update.request.move is not None:
-            fan_out.run = update.request.move.snapshot()
+        if update.request is None or (move := update.request.move) is None:
+            return
+        if move.progress.body is not None:
+            update.answer_reports(move)
+            self._services.bodies.moved(update.run_id, move)
+        elif (fan_out := self._services.fan_outs.by_run.get(update.run_id)) is not None:
+            fan_out.run = move.snapshot()
 
     def refused(self, update: RunUpdate, now: float) -> None:
         """The run had moved on, or somebody's transaction holds it. It is loaded and decided again."""
@@ -159,11 +189,11 @@ class RunUpdates:
 
     def put_back(self, update: RunUpdate, retry_at: float | None = None) -> None:
         is_stuck = update.refusals > MOST_RETRIES_WITHOUT_JOBS or update.run_id in self._stuck
-        if is_stuck and not update.attempts and not update.timeouts:
+        if is_stuck and not update.attempts and not update.reports and not update.timeouts:
             self._stuck.add(update.run_id, time.monotonic() + RETRY_HELD_AFTER)
             return
         waiting = self._update_of(update.run_id)
-        waiting.attempts[:0] = update.attempts
+        waiting.attempts[:0], waiting.reports[:0] = update.attempts, update.reports
         waiting.request, waiting.refusals, waiting.timeouts = None, update.refusals + 1, update.timeouts
         waiting.failure = update.failure
         if retry_at is not None:
@@ -179,6 +209,7 @@ class RunUpdates:
         if update.request is None:
             fan_out = None if update.refusals else self._services.fan_outs.by_run.get(update.run_id)
             events: list[RunEvent] = [each.event for each in update.attempts if each.event is not None]
+            events += [report for report, _ in update.reports]
             if update.failure is not None and not events:
                 events = [Fail(update.failure)]
             update.request = MoveRequest(update.run_id, events, fan_out.run if fan_out else None)

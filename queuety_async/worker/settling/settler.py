@@ -1,5 +1,6 @@
 """Collect the attempts that have ended, and store their outcomes a batch at a time."""
 
+import asyncio
 import math
 import time
 from collections import deque
@@ -10,6 +11,8 @@ from typing import Any, NamedTuple
 import asyncpg
 import msgspec
 
+from queuety_async.durable.engine.report import Report
+from queuety_async.errors import Abort
 from queuety_async.store.connections import Queries
 from queuety_async.values import codec
 from queuety_async.values.text import described
@@ -18,6 +21,8 @@ from queuety_async.worker.running import failures
 from queuety_async.worker.running.attempt import Attempt, HeldJobs
 from queuety_async.worker.running.services import Services
 from queuety_async.worker.settling.run_updates import RunUpdate, RunUpdates
+from queuety_async.workflows.engine.move import Move
+from queuety_async.workflows.engine.run import Run
 from queuety_async.workflows.storage.commit import document
 
 MOST_BYTES = 8 * 1024 * 1024
@@ -117,6 +122,11 @@ class Settler:
             self._runs.add(attempt.step.run_id, attempt, attempt.event)
         self._alarm.ring()
 
+    def add_report(self, run: Run, report: Report) -> asyncio.Future[Move | None]:
+        """Move a run for a body whose job goes on. The answer is `None` if there was no move to make."""
+        self._alarm.ring()
+        return self._runs.add_report(run, report)
+
     def add_due_runs(self, run_ids: Iterable[int], now: float) -> None:
         self._runs.add_due(run_ids)
         self._runs.retry_stuck(now)
@@ -191,6 +201,11 @@ class Settler:
             run.timeouts += isinstance(error, asyncpg.QueryCanceledError)
             is_hopeless = is_hopeless or run.timeouts >= MOST_TIMEOUTS
         if is_hopeless:
+            for run in runs:
+                for _, answer in run.reports:
+                    if not answer.done():
+                        answer.set_exception(Abort(f"Its record can't be stored: {described(error)}"))
+                run.reports = []
             for attempt in (*plain, *(attempt for run in runs for attempt in run.attempts)):
                 failures.bury(attempt, f"Its outcome can't be stored: {described(error)}")
             for run in runs:

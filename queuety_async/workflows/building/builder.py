@@ -1,10 +1,13 @@
 """The workflow builder."""
 
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any, Literal, Self, Unpack
 
+from queuety_async.context import only_in_a_body, running
 from queuety_async.errors import InvalidDefinition
 from queuety_async.jobs.options import WorkOptions, checked_options, one_of
+from queuety_async.recording import recorded_in_bodies
 from queuety_async.store.database import AnyConnection
 from queuety_async.values import codec
 from queuety_async.values.text import checked_name
@@ -27,7 +30,7 @@ from queuety_async.workflows.building.step_arguments import (
 )
 from queuety_async.workflows.building.step_handler import Decorated, StateStep, ValueStep, work
 from queuety_async.workflows.engine.definition import Work
-from queuety_async.workflows.engine.state import SELF, Itself, encode_object
+from queuety_async.workflows.engine.state import SELF, Itself, State, encode_object
 from queuety_async.workflows.engine.step import Step
 from queuety_async.workflows.handle import WorkflowHandle
 from queuety_async.workflows.steps.children import INDEX_KEY
@@ -35,6 +38,7 @@ from queuety_async.workflows.steps.modes import Mode
 from queuety_async.workflows.storage.dispatch import Bundle, dispatch_run
 
 
+@recorded_in_bodies
 class Workflow(Blueprint):
     """A workflow's definition. A run follows the one it was dispatched with, whatever is deployed later."""
 
@@ -258,6 +262,16 @@ class Workflow(Blueprint):
     ) -> Self:
         """`wait_for_workflows`, for the runs of `start_agents`."""
         return self.wait_for_workflows(runs, mode, result_key, quorum, **naming)
+
+    def __call__(self, state: object = None) -> Coroutine[Any, Any, State]:
+        """In the body of a durable function: run this workflow as its child, and give its final state."""
+        context: Any = running.get()
+        if context is None or not context._is_body:
+            raise only_in_a_body(f"Awaiting the workflow {self.name!r}", "From here, use .dispatch(...).")
+        call: Coroutine[Any, Any, State] = context._call_run(
+            self._registry, lambda: self.bind(state), sys._getframe(1)
+        )
+        return call
 
     def _work(self, handler: Decorated, role: str, options: Mapping[str, Any]) -> Work:
         return work(handler, role, options, self._draft.definition.defaults, StepOptions)

@@ -82,6 +82,7 @@ class Definition(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, 
     name: str
     steps: tuple[Any, ...] = ()
     is_machine: bool = False
+    is_durable: bool = False
     version: str | None = None
     limits: dict[str, int] = {}
     deadline: float | None = None

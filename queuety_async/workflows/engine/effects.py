@@ -28,6 +28,8 @@ class HistoryEntry(InMove):
     forgotten: str | None = None
     detail: str | None = None
     refused_output: str | None = None
+    fact: str | None = None
+    """In the record of a durable function: a `Fact`, as JSON."""
 
 
 class ForkPoint(msgspec.Struct, array_like=True, gc=False):
@@ -100,6 +102,9 @@ class StartChildren(Effect):
     own: list[str]
     first_move: FirstMove | None = None
     """Without one, the children are due at once, and a worker makes each one's first move."""
+    account: str | None = None
+    tags: dict[str, str] | None = None
+    """Without these two, the children have their parent's."""
 
 
 class AwaitRuns(Effect):

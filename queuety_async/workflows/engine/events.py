@@ -7,7 +7,10 @@ from queuety_async.workflows.engine.run import ExceededLimit
 
 
 class RunEvent(msgspec.Struct, gc=False):
-    pass
+    @property
+    def claim(self) -> tuple[int, int] | None:
+        """The job that it comes from, and the claim which that job must still be under."""
+        return None
 
 
 class Start(RunEvent):
@@ -26,6 +29,10 @@ class JobEnded(RunEvent):
     """Whether it fails the run even if its step tolerates failures."""
     exceeded: ExceededLimit | None = None
     """The run's limit that refused its handler a charge or a dispatch."""
+
+    @property
+    def claim(self) -> tuple[int, int]:
+        return self.outcome.id, self.outcome.claim
 
 
 class RunEnded(RunEvent):

@@ -18,7 +18,10 @@ def finish(move: Move, outcome: str, cause: str | None = None) -> None:
         _reject_kept_events(move)
     if (child := progress.child) is not None:
         move.effects.append(CancelChild(child))
-    move.leave_step(f"its run {outcome if outcome != 'cancelled' else 'was cancelled'}")
+    reason = f"its run {outcome if outcome != 'cancelled' else 'was cancelled'}"
+    if definition.is_durable:
+        definition.steps[0].stop(move, reason)
+    move.leave_step(reason)
     progress.phase, progress.is_paused, progress.trigger = "ended", False, None
     if definition.deadline is not None:
         move.deadline_in = None

@@ -45,6 +45,10 @@ class Move:
     refused_output: Patch | None = None
     """An output that could not be merged. If the run fails, its history keeps it."""
     new_signal: StoreSignal | None = None
+    running_job: tuple[int, int] | None = None
+    """A job that goes on running, and the claim that it must still be under for the move to commit."""
+    reply: object = None
+    """What the body of a durable function is told in return for its report."""
     _state: Patch | None = None
     _state_before_merge: Patch | None = None
     _ids_used = 0
@@ -72,6 +76,8 @@ class Move:
 
     @property
     def step_name(self) -> str | None:
+        if (body := self.progress.body) is not None:
+            return body.waits_for
         return self.definition.step_name(self.progress.position)
 
     @property

@@ -1,6 +1,6 @@
 """A run as it is stored, and the facts about it that are loaded only when a move needs them."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import msgspec
 
@@ -45,6 +45,45 @@ class ExceededLimit(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     @classmethod
     def of(cls, error: BudgetExceeded) -> Self:
         return cls(error.budget, error.limit, error.needed)
+
+
+class BodyProgress(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """Where the body of a durable function stands. Its record is in the run's history."""
+
+    turn: int = 0
+    """Counts the reports that the run has taken, and the times that its work was stopped."""
+    stopped_at_turn: int = 0
+    """A body in memory that is from before this turn is of no use."""
+    calls: int = 0
+    """The last number given to a call, or to a job of the body's. It is the epoch of that job or wait."""
+    first_live: int = 0
+    """The run has stopped waiting for the runs of calls with lower numbers."""
+    job: int | None = None
+    """The number of the body's job, while it has one."""
+    children: int = 0
+    watched: list[int] | None = None
+    """The numbers of its waits for runs that are not its children."""
+    news: int = 0
+    """Counts what has happened that the body must be told."""
+    news_heard: int = 0
+    length: int = 0
+    """The facts in its record."""
+    bytes: int = 0
+    began_at: float | None = None
+    due: float | None = None
+    """The time that the run's timer is set for."""
+    signals: list[str] | None = None
+    """The names of the signals that it waits for."""
+    waits_for: str | None = None
+    has_ended: bool = False
+    """Whether the body failed the run itself, and so has run its `finally` blocks."""
+    reopening: dict[str, Any] | None = None
+    """After a retry or a fork: the fields of the `Reopened` fact that a worker is to record."""
+    cancel_reason: str | None = None
+    is_told_of_cancel: bool = False
+    cleanup_limit: int | None = None
+    priority: str | None = None
+    delay: float | None = None
 
 
 class Progress(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -95,6 +134,7 @@ class Progress(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     """In a child: the keys, as JSON, that it did not inherit unchanged."""
     trigger: str | None = None
     """In a machine: the event that led to the state about to be entered."""
+    body: BodyProgress | None = None
 
 
 _decode_progress = msgspec.json.Decoder(Progress).decode
@@ -170,6 +210,14 @@ class EarlierChild(msgspec.Struct, frozen=True):
     limits: dict[str, int | None] | None
 
 
+class RunningCall(msgspec.Struct, frozen=True):
+    """A job of a durable function that is neither finished nor cancelled."""
+
+    number: int
+    cost_units: int
+    has_started: bool
+
+
 class Needs(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a move needs beyond its run's row, as `queuety.run_needs` reads it."""
 
@@ -185,6 +233,8 @@ class Needs(msgspec.Struct, frozen=True, omit_defaults=True):
     """The awaited runs that have ended."""
     earlier_child: int | None = None
     """The run of this id, if it is still stored."""
+    calls: list[int] | None = None
+    """Which of a durable function's jobs with these numbers are still under way."""
     new_ids: int = 0
     """This many ids, for the children and trees that the move creates."""
 
@@ -212,6 +262,7 @@ class Facts(msgspec.Struct, frozen=True):
     branches: list[FinishedBranch] | None = None
     awaited: list[AwaitedRun] | None = None
     earlier_children: list[EarlierChild] | None = None
+    calls: list[RunningCall] | None = None
 
 
 NO_FACTS = Facts()

@@ -38,9 +38,10 @@ def transition(
         # A `Fail` goes first, since the events that are waiting are those whose move can't be stored.
         is_failing = bool(happened) and isinstance(happened[0], events.Fail)
         happened = [*happened, *waiting] if is_failing else [*waiting, *happened]
+    reactions = definition.steps[0].reactions if definition.is_durable else REACTIONS
     for event in happened:
         try:
-            _REACTIONS[type(event)](move, event)
+            reactions[type(event)](move, event)
         except (BudgetExceeded, StepFailed) as error:
             if isinstance(event, events.Signal) and isinstance(error, BudgetExceeded):
                 raise
@@ -290,7 +291,7 @@ def _refuse_if_ended(move: Move, action: str) -> None:
         raise InvalidTransition(f"{noun} {move.run.id} can't {action}: it is {move.status}.")
 
 
-_REACTIONS: dict[type[RunEvent], Callable[[Move, Any], None]] = {
+REACTIONS: dict[type[RunEvent], Callable[[Move, Any], None]] = {
     events.Start: _start,
     events.JobEnded: _job_ended,
     events.RunEnded: _wait_ended,

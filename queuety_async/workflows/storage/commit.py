@@ -40,7 +40,7 @@ class RunChange(msgspec.Struct, omit_defaults=True, gc=False):
     deadline_in: float | None = None
     trees: list[int] | None = None
     job_ids: list[int] | None = None
-    """The jobs whose outcomes it takes, in order. `claims` has the claim that each must still be under."""
+    """The jobs that it comes from, in order. `claims` has the claim that each must still be under."""
     claims: list[int] | None = None
 
 
@@ -85,7 +85,9 @@ class MovesDocument(msgspec.Struct, omit_defaults=True):
 
 def is_idle(move: Move) -> bool:
     """Whether there is nothing to commit."""
-    return not (move.entries or move.outcomes or move.effects or move.jobs or move.changes_timers)
+    return not (
+        move.entries or move.outcomes or move.effects or move.jobs or move.changes_timers or move.reply
+    )
 
 
 def document(moves: Sequence[Move]) -> MovesDocument:
@@ -140,7 +142,10 @@ def _run_change(move: Move) -> RunChange:
         change.sets_deadline, change.deadline_in = True, move.deadline_in
     if move.guardrails.new_tree is not None:
         change.trees = [tree.id for tree in move.guardrails.trees]
-    if move.outcomes:
+    if move.running_job is not None:
+        claims = sorted([move.running_job, *((outcome.id, outcome.claim) for outcome in move.outcomes)])
+        change.job_ids, change.claims = [id for id, _ in claims], [claim for _, claim in claims]
+    elif move.outcomes:
         move.outcomes.sort(key=_id_of)
         change.job_ids, change.claims = [], []
         for outcome in move.outcomes:

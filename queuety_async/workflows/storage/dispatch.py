@@ -1,10 +1,11 @@
 """Create runs."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
 
+from queuety_async.errors import InvalidTransition
 from queuety_async.jobs.dispatch import all_or_none
 from queuety_async.jobs.handler import Registry
 from queuety_async.limits.ceilings import Ceilings, Need
@@ -22,6 +23,7 @@ from queuety_async.workflows.storage.descendants import DispatchedRun, Parent
 from queuety_async.workflows.storage.planner import Definitions, MoveRequest, plan
 
 CREATE = "SELECT run_ids, are_new FROM queuety.create_runs($1, $2, $3)"
+READ_NAMES = "SELECT id, name FROM queuety.run_status WHERE id = ANY ($1::bigint[])"
 STORE_DEFINITIONS = "SELECT queuety.store_definitions($1)"
 
 
@@ -43,7 +45,7 @@ class Bundle:
 
     def rows(self) -> list[dict[str, Any]]:
         """Its rows of `queuety.definitions`."""
-        columns = ("hash", "document", "name", "version", "is_machine", "limits")
+        columns = ("hash", "document", "name", "version", "is_machine", "is_durable", "limits")
         return [{column: getattr(each, column) for column in columns} for each in self.definitions.values()]
 
 
@@ -61,6 +63,10 @@ class RunCall(msgspec.Struct):
     parent: Parent | None = None
     account: str | None = None
     is_detached: bool = False
+    decode: Callable[[str], Any] = codec.decode
+    """Reads the run's result."""
+    digest: str | None = None
+    """In the body of a durable function: the hash of the arguments."""
 
 
 class NewRun(msgspec.Struct, omit_defaults=True, gc=False):
@@ -177,10 +183,36 @@ async def _create(registry: Registry, queries: Queries, calls: list[RunCall]) ->
     text = codec.dump(creation)
     [reply] = await queries.fetch(CREATE, text, list(definitions), False)
     if reply["run_ids"] is None:
-        rows = {row["hash"]: row for bundle in bundles for row in bundle.rows()}
-        await session.dedicated.fetch(STORE_DEFINITIONS, codec.dump(list(rows.values())))
+        await store_definitions(session, bundles)
         [reply] = await queries.fetch(CREATE, text, list(definitions), True)
-    return list(map(DispatchedRun, reply["run_ids"], reply["are_new"]))
+    runs = list(map(DispatchedRun, reply["run_ids"], reply["are_new"]))
+    if not all(reply["are_new"]):
+        await _refuse_runs_of_other_names(queries, calls, runs)
+    return runs
+
+
+async def _refuse_runs_of_other_names(
+    queries: Queries, calls: list[RunCall], runs: list[DispatchedRun]
+) -> None:
+    """A durable function's result has a type, which the run of another name would not have."""
+    found = [
+        (call, run.id)
+        for call, run in zip(calls, runs, strict=True)
+        if not run.is_new and call.bundle.definition.is_durable
+    ]
+    names = dict(await queries.fetch(READ_NAMES, [id for _, id in found])) if found else {}
+    for call, id in found:
+        if names.get(id) not in (None, call.bundle.definition.name):
+            raise InvalidTransition(
+                f"The idempotency key {call.key!r} belongs to run {id} of {names[id]!r}, "
+                f"not to one of {call.bundle.definition.name!r}. Use another key."
+            )
+
+
+async def store_definitions(session: Session, bundles: Iterable[Bundle]) -> None:
+    """Store those that are missing, and keep retention from all of them for more than an hour."""
+    rows = {row["hash"]: row for bundle in bundles for row in bundle.rows()}
+    await session.dedicated.fetch(STORE_DEFINITIONS, codec.dump(list(rows.values())))
 
 
 def _new_run(call: RunCall) -> NewRun:

@@ -10,7 +10,7 @@ from queuety_async.store.connections import Queries
 from queuety_async.store.database import Session
 from queuety_async.values import codec
 from queuety_async.workflows.engine.definition import Definition, read_definition
-from queuety_async.workflows.engine.events import JobEnded, RunEvent, Signal
+from queuety_async.workflows.engine.events import RunEvent, Signal
 from queuety_async.workflows.engine.first_moves import add_first_moves
 from queuety_async.workflows.engine.move import Guards, Move
 from queuety_async.workflows.engine.run import NO_NEEDS, Missing, Needs, Run, read_facts
@@ -92,8 +92,8 @@ class MoveRequest:
         self.needs = needs
         self.must_load = run is None
         self.spare_ids: list[int] = []
-        self.stale_events: list[JobEnded] = []
-        """Outcomes of jobs that turned out to be cancelled or taken back."""
+        self.stale_events: list[RunEvent] = []
+        """Those from jobs that turned out to be cancelled or taken back."""
         self.move: Move | None = None
         self.error: Exception | None = None
 
@@ -124,8 +124,8 @@ class MoveRequest:
     def load_request(self) -> LoadRequest:
         request = LoadRequest(self.run_id, needs=self.needs)
         for event in self.events:
-            if isinstance(event, JobEnded):
-                request.job_ids.append(event.outcome.id)
+            if (claim := event.claim) is not None:
+                request.job_ids.append(claim[0])
             elif isinstance(event, Signal) and event.key is not None:
                 request.needs = msgspec.structs.replace(self.needs, signal_key=event.key)
         return request
@@ -135,7 +135,7 @@ class MoveRequest:
         if (claims := run.facts.live_claims) is not None:
             live = []
             for event in self.events:
-                if isinstance(event, JobEnded) and claims.get(event.outcome.id) != event.outcome.claim:
+                if (claim := event.claim) is not None and claims.get(claim[0]) != claim[1]:
                     self.stale_events.append(event)
                 else:
                     live.append(event)

@@ -74,7 +74,7 @@ BEGIN
                 THEN queuety.units_key(j.cost_units, j.uses_units, j.queue, j.concurrency_group, j.uses_groups) END,
             queuety.memory_for(octet_length(j.payload) + coalesce(r.state_bytes, 0)),
             j.backoff, coalesce(j.concurrency_group, j.uses_groups[1]) IS NOT NULL, j.is_suspect, coalesce(j.trace, r.trace),
-            CASE WHEN num_nonnulls(j.account, j.tags, j.parent_run_id, r.account, r.tags) > 0 THEN ROW(
+            CASE WHEN num_nonnulls(j.account, j.tags, j.parent_run_id, j.is_cleanup, r.account, r.tags) > 0 THEN ROW(
                 coalesce(j.account, r.account), coalesce(j.tags, r.tags), j.parent_run_id, j.is_cleanup,
                 j.parent_run_id IS NOT NULL AND j.is_cleanup IS NULL AND j.is_counted IS NULL
                     AND (SELECT trees IS NOT NULL FROM queuety.runs WHERE id = j.parent_run_id))::queuety.job_owner END,
@@ -86,8 +86,10 @@ BEGIN
         -- OFFSET 0 keeps the subquery apart, so that it is one lookup by key, and none for a plain job.
         LEFT JOIN LATERAL (
             SELECT revision, definition, progress, trees, trace, account, tags,
-                CASE WHEN octet_length(coalesce(state, initial_state)) <= queuety.largest_sent_value() THEN coalesce(state, initial_state) END AS state,
-                octet_length(coalesce(state, initial_state)) AS state_bytes
+                -- A job that a durable function calls has arguments of its own, and never reads the state.
+                CASE WHEN j.role <> 'call' AND octet_length(coalesce(state, initial_state)) <= queuety.largest_sent_value()
+                    THEN coalesce(state, initial_state) END AS state,
+                CASE WHEN j.role <> 'call' THEN octet_length(coalesce(state, initial_state)) END AS state_bytes
             FROM queuety.runs WHERE id = j.run_id AND j.run_id IS NOT NULL AND j.index IS NULL OFFSET 0
         ) AS r ON true
         ORDER BY j.place

@@ -40,7 +40,7 @@ BEGIN
         FROM unnest(ids) AS wanted (id)
         LEFT JOIN LATERAL (
             SELECT s.status, s.error, s.finished_at,
-                CASE WHEN s.status = 'completed' THEN coalesce(s.state, s.initial_state) END AS state
+                CASE WHEN s.status = 'completed' THEN queuety.result_of(s) END AS state
             FROM queuety.runs AS s WHERE s.id = wanted.id OFFSET 0
         ) AS r ON true
         WHERE r.finished_at IS NOT NULL OR r.status IS NULL AND NOT pg_is_in_recovery()

@@ -29,9 +29,9 @@ BEGIN
     ) AS due;
 
     FOREACH v_blocker IN ARRAY coalesce(v_dependent, '{}') LOOP
-        SELECT id, after_id, run_id INTO v_job FROM queuety.jobs WHERE id = v_blocker;
+        SELECT id, after_id, run_id, role INTO v_job FROM queuety.jobs WHERE id = v_blocker;
         -- A compensation waits until the handlers that its run cancelled have really stopped.
-        v_blocker := CASE WHEN v_job.run_id IS NULL THEN v_job.after_id ELSE (
+        v_blocker := CASE WHEN v_job.role IS DISTINCT FROM 'undo' THEN v_job.after_id ELSE (
             SELECT id FROM queuety.jobs WHERE run_id = v_job.run_id AND stop_reason || '' IS NOT NULL LIMIT 1) END;
         -- The lock makes the blocker's end wait for this commit, and so see its dependent.
         PERFORM FROM queuety.jobs WHERE id = v_blocker FOR KEY SHARE SKIP LOCKED;

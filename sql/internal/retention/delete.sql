@@ -39,6 +39,7 @@ BEGIN
     DELETE FROM queuety.history WHERE run_id = ANY (ids);
     DELETE FROM queuety.signals WHERE run_id = ANY (ids);
     DELETE FROM queuety.inbox WHERE run_id = ANY (ids);
+    DELETE FROM queuety.arrivals WHERE run_id = ANY (ids);
     DELETE FROM queuety.chunks WHERE run_id = ANY (ids);
     DELETE FROM queuety.attachments WHERE owner_id = ANY (ids) AND kind = 'run_artifact';
     -- Trees below a root that lives on are left to delete_unused_trees.

@@ -98,6 +98,13 @@ BEGIN
     -- Those whose ids are anywhere in its state. One pattern finds them all in one pass.
     RETURN QUERY SELECT DISTINCT match[1]::bigint FROM regexp_matches(
         coalesce(v_holder.state, v_holder.initial_state), '\m(' || array_to_string(descendants, '|') || ')\M', 'g') AS match;
+    -- A durable function may ask for the result of any that it has started since it last started over.
+    IF v_holder.progress::jsonb ? 'body' THEN
+        RETURN QUERY SELECT id FROM queuety.runs WHERE id = ANY (descendants) AND created_at >= coalesce((
+            SELECT CASE kind WHEN 'started_over' THEN at END FROM queuety.history
+            WHERE run_id = holder ORDER BY position LIMIT 1), '-infinity');
+        RETURN;
+    END IF;
     -- Those that its unfinished step started, since their ids reach the state only when that step completes.
     IF v_holder.status = 'failed' OR EXISTS (SELECT FROM queuety.jobs WHERE run_id = holder) THEN
         RETURN QUERY SELECT id FROM queuety.runs

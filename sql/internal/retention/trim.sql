@@ -1,13 +1,14 @@
 -- A machine, or a workflow that loops, can live for years. These functions delete the old part of its past.
 
 -- Walks the runs in the order of their ids, until it reaches those made since `before`. Returns the unfinished ones
--- that have a history entry from before then, with at least `kept_entries` after it.
+-- that have a history entry from before then, with at least `kept_entries` after it. A durable function is left
+-- out, since a replay needs all of its history.
 CREATE FUNCTION queuety.find_long_histories(
     before timestamptz, kept_entries integer, last_seen bigint, OUT run_ids bigint[], OUT last_id bigint
 ) LANGUAGE plpgsql STABLE SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 BEGIN
     SELECT CASE WHEN min(created_at) < before THEN max(id) END,
-        array_agg(id) FILTER (WHERE CASE WHEN finished_at IS NULL AND created_at < before THEN (
+        array_agg(id) FILTER (WHERE CASE WHEN finished_at IS NULL AND created_at < before AND NOT progress::jsonb ? 'body' THEN (
             -- It looks at the tenth entry, so that a slow run is not rewritten for each single entry that expires.
             SELECT at < before AND position <= (progress::jsonb ->> 'entries')::integer - kept_entries
             FROM queuety.history WHERE run_id = page.id ORDER BY position OFFSET 9 LIMIT 1) END)

@@ -13,7 +13,8 @@ DECLARE
     v_step_name text := v_first_move ->> 'step_name';
     v_parent record;
 BEGIN
-    SELECT root_id, trees, account, tags, trace INTO v_parent FROM queuety.runs WHERE id = parent;
+    SELECT root_id, trees, coalesce(children ->> 'account', account) AS account, coalesce(children -> 'tags', tags) AS tags, trace
+    INTO v_parent FROM queuety.runs WHERE id = parent;
     INSERT INTO queuety.runs (
         id, created_at, updated_at, definition, status, step_name, progress, initial_state,
         wake_at, parent_id, root_id, trees, account, tags, trace)

@@ -10,8 +10,8 @@ DECLARE
     v_rows queuety.definitions[] := ARRAY(SELECT jsonb_populate_recordset(NULL::queuety.definitions, given::jsonb));
 BEGIN
     PERFORM queuety.mark_definitions_used(ARRAY(SELECT hash FROM unnest(v_rows)));
-    INSERT INTO queuety.definitions (hash, name, version, is_machine, limits, document, used_at)
-    SELECT hash, name, version, is_machine, limits, document, queuety.now() FROM unnest(v_rows) ORDER BY hash
+    INSERT INTO queuety.definitions (hash, name, version, is_machine, is_durable, limits, document, used_at)
+    SELECT hash, name, version, is_machine, is_durable, limits, document, queuety.now() FROM unnest(v_rows) ORDER BY hash
     ON CONFLICT DO NOTHING;
 END $$;
 

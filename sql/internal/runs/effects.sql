@@ -31,6 +31,8 @@ BEGIN
         RETURN queuety.send_message((effect -> 'child_id')::bigint, 'retry');
     WHEN 'CancelDescendants' THEN
         RETURN queuety.cancel_descendants(run);
+    ELSE
+        RETURN queuety.apply_durable_effect(run, effect, at);
     END CASE;
     RETURN NULL;
 END $$;

@@ -1,6 +1,7 @@
 -- What a move needs beyond its run's row: Needs in engine/run.py.
 CREATE TYPE queuety.run_needs AS (
-    state boolean, signal_key text, signals integer, branches_since integer, awaited boolean, earlier_child bigint
+    state boolean, signal_key text, signals integer, branches_since integer, awaited boolean, earlier_child bigint,
+    calls integer[]
 );
 
 -- Loads runs for their next moves, all in one snapshot. `requests` is a list of LoadRequest (storage/planner.py).
@@ -44,7 +45,8 @@ BEGIN
                 ) AS signal) END,
             'branches', CASE WHEN (q.needs).branches_since IS NOT NULL THEN queuety.finished_branches(r.id, (q.needs).branches_since) END,
             'awaited', CASE WHEN (q.needs).awaited THEN queuety.ended_awaited_runs(r.id) END,
-            'earlier_children', CASE WHEN (q.needs).earlier_child IS NOT NULL THEN queuety.earlier_children((q.needs).earlier_child) END
+            'earlier_children', CASE WHEN (q.needs).earlier_child IS NOT NULL THEN queuety.earlier_children((q.needs).earlier_child) END,
+            'calls', CASE WHEN (q.needs).calls IS NOT NULL THEN queuety.running_calls(r.id, (q.needs).calls) END
         )::text
     FROM json_to_recordset(requests::json) AS q (id bigint, job_ids bigint[], needs queuety.run_needs),
         LATERAL (SELECT * FROM queuety.runs WHERE runs.id = q.id OFFSET 0) AS r;

@@ -16,11 +16,12 @@ BEGIN
     END IF;
     IF moves ? 'entries' THEN
         INSERT INTO queuety.history (
-            run_id, at, position, transition, kind, step_name, resume, patch, changes, forgotten, detail, refused_output)
-        SELECT run_ids[move], at, position, transition, kind, step_name, resume, patch, changes, forgotten, detail, refused_output
+            run_id, at, position, transition, kind, step_name, resume, patch, changes, forgotten, detail, refused_output, fact)
+        SELECT run_ids[move], at, position, transition, kind, step_name, resume, patch, changes, forgotten, detail,
+            refused_output, fact
         FROM jsonb_to_recordset(moves -> 'entries') AS entry (
             move integer, position integer, transition integer, kind text, step_name text, resume text, patch text,
-            changes text, forgotten text, detail text, refused_output text);
+            changes text, forgotten text, detail text, refused_output text, fact text);
     END IF;
     IF moves ? 'effects' THEN
         FOR v_effect IN SELECT jsonb_array_elements(moves -> 'effects') LOOP

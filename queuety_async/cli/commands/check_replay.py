@@ -1,0 +1,31 @@
+"""`queuety workflow check-replay`."""
+
+import typer
+
+from queuety_async.cli.connected import Json, operator_app, run
+from queuety_async.cli.display.output import Report
+from queuety_async.cli.mistakes import Mistake
+from queuety_async.cli.target import AppOption, Dsn, Schema, find_app
+from queuety_async.durable.check import check_replay
+from queuety_async.operations.result import counted
+
+
+def add_check_replay(cli: typer.Typer) -> None:
+    @cli.command("check-replay")
+    def command(as_json: Json = False, path: AppOption = None, dsn: Dsn = None, schema: Schema = None) -> int:
+        """Replay the durable functions in flight against an app's code, with no effects."""
+        if path is None:
+            raise Mistake("Name the new code with --app MODULE:NAME.")
+        # Opening the user's own app would store its handlers, limits and schedules before the deploy.
+        own, app = find_app(path, dsn, schema), operator_app(path, dsn, schema)
+        app.open_resources = own.open_resources
+        differences = run(app, lambda: check_replay(app.db, own.registry))
+        lines = [
+            f"Run {each.run_id} ({each.name}{'' if each.version is None else f', version {each.version}'}): "
+            f"{each.why}"
+            for each in differences
+        ]
+        count = len(differences)
+        summary = f"{counted(count, 'run')} could not go on." if count else "Every run in flight can go on."
+        Report(differences, *lines, summary).show(as_json=as_json)
+        return 1 if differences else 0

@@ -1,0 +1,1 @@
+"""Durable functions: workflows that are ordinary asyncio code."""

@@ -1,0 +1,1 @@
+"""Run a body against its record. Nothing in this package does I/O."""

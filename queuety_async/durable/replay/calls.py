@@ -1,0 +1,125 @@
+"""What a body can wait for: a call, or a timer."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Generator
+from types import FrameType
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from queuety_async.durable.replay.loop import Callback
+from queuety_async.durable.replay.record import CallId, CallKind, Result
+from queuety_async.errors import InvalidTransition
+
+if TYPE_CHECKING:
+    from queuety_async.durable.replay.body import Body
+
+T = TypeVar("T")
+
+
+class Call(Coroutine[Any, Any, T]):
+    """A recorded call. Like any coroutine, it is made when it is first awaited.
+
+    `request` tells the worker how to make it, and `decode` reads its result.
+    """
+
+    __slots__ = (
+        "_digest", "_file", "_line", "_number", "_steps", "body", "decode", "future", "id", "kind",
+        "name", "request",
+    )  # fmt: skip
+
+    id: CallId
+    future: asyncio.Future[Result]
+
+    def __init__(
+        self,
+        body: "Body",
+        kind: CallKind,
+        name: str,
+        digest: str,
+        request: Any,
+        decode: Callable[[str], T],
+        caller: FrameType,
+    ) -> None:
+        self.body = body
+        self.kind = kind
+        self.name = name
+        self.request = request
+        self.decode = decode
+        self._digest = digest
+        self._file, self._line = caller.f_code.co_filename, caller.f_lineno
+        self._steps: Generator[Any, None, T] | None = None
+        self._number = body.calls_written = body.calls_written + 1
+        body.unawaited[self._number] = self
+
+    @property
+    def line(self) -> str:
+        return f"{self._file}, line {self._line}"
+
+    def __hash__(self) -> int:
+        """By the order of creation, so that a set of calls has a repeatable order."""
+        return self._number
+
+    def __repr__(self) -> str:
+        return f"<call of {self.name!r}>"
+
+    def __await__(self) -> Generator[Any, None, T]:
+        body = self.body
+        if asyncio._get_running_loop() is not body.loop:
+            raise InvalidTransition(
+                f"The call of {self.name!r} ({self.line}) can be awaited only in the body that wrote it, "
+                "not in a step or in another function."
+            )
+        if body.unawaited.pop(self._number, None) is None:
+            raise RuntimeError(f"The call of {self.name!r} ({self.line}) was awaited twice.")
+        self.future = asyncio.Future(loop=body.loop)
+        self.id = body.identify(self.kind, self.name, self._digest)
+        body.wait_for(self)
+        try:
+            result = yield from self.future
+        except BaseException:
+            body.give_up(self)
+            raise
+        if result.failure is not None:
+            raise body.error_of(result.call, result.failure)
+        assert result.value is not None
+        return self.decode(result.value)
+
+    def send(self, value: None, /) -> Any:
+        if self._steps is None:
+            self._steps = self.__await__()
+        return self._steps.send(value)
+
+    def throw(self, error: Any, /, *_: Any) -> Any:
+        if self._steps is None:
+            self.close()
+            raise error
+        return self._steps.throw(error)
+
+    def close(self) -> None:
+        self.body.unawaited.pop(self._number, None)
+        if self._steps is not None:
+            self._steps.close()
+
+
+class Timer:
+    """What `call_at` returns. It is known by its length, and its firing is recorded as its result."""
+
+    __slots__ = ("body", "callback", "due", "id", "loop_time")
+
+    def __init__(self, body: "Body", id: CallId, loop_time: float, due: float, callback: Callback) -> None:
+        self.body = body
+        self.id = id
+        self.loop_time = loop_time
+        """The time that the body asked for."""
+        self.due = due
+        """When it is to fire. That is another time only after a retry, a fork or a change of code."""
+        self.callback = callback
+
+    def when(self) -> float:
+        return self.loop_time
+
+    def cancel(self) -> None:
+        self.callback.cancel()
+        self.body.timers.pop(self.id, None)
+
+    def cancelled(self) -> bool:
+        return self.callback.cancelled()

@@ -1,0 +1,53 @@
+"""Tell a safe change to a body's code from one that would make a recorded call a second time."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from queuety_async.durable.replay.calls import Call
+from queuety_async.durable.replay.record import CallId
+
+_CURE = "Deploy the code that the run began with, and give the new code a new version=."
+
+
+class Unclaimed:
+    """The recorded calls that the body has not made again, each with its place in the record."""
+
+    def __init__(self, is_registered: Callable[[CallId], bool]) -> None:
+        self.by_name: dict[tuple[str, str], dict[CallId, int]] = {}
+        self._is_registered = is_registered
+
+    def add(self, call: CallId, place: int) -> None:
+        if call.digest:
+            self.by_name.setdefault((call.kind, call.name), {}).setdefault(call, place)
+
+    def claim(self, call: CallId) -> None:
+        if (calls := self.by_name.get((call.kind, call.name))) is not None:
+            calls.pop(call, None)
+            if not calls:
+                del self.by_name[call.kind, call.name]
+
+    def difference(self, new_calls: Iterable[Call[Any]], replayed_to: int) -> str | None:
+        """Why one of the calls that the record lacks must not be made, if it stands in for one that it has.
+
+        That is a call of the same name with other arguments. It is also a call with the same arguments
+        as one whose name is gone from the app, unless the replay has passed that one by.
+        """
+        renamed = {
+            (call.kind, call.digest): call
+            for calls in self.by_name.values()
+            if not self._is_registered(next(iter(calls)))
+            for call, place in calls.items()
+            if place > replayed_to
+        }
+        for new in new_calls:
+            if (new.kind, new.name) in self.by_name:
+                return (
+                    f"The body calls {new.id} ({new.line}) with other arguments than those in its record. "
+                    f"If they come from a clock or a random number, make them in a step. If not: {_CURE}"
+                )
+            if (old := renamed.get((new.kind, new.id.digest))) is not None:
+                return (
+                    f"The body calls {new.id} ({new.line}) where its record has {old}, with the same "
+                    f"arguments. If that was renamed, keep name={old.name!r} on it. If not: {_CURE}"
+                )
+        return None

@@ -1,0 +1,211 @@
+"""The event loop that one body runs on. It has a queue of ready callbacks, and nothing else.
+
+So a body's tasks interleave in the same way every time, and an empty queue says exactly when the body
+can do no more until it is told something.
+"""
+
+import asyncio
+import logging
+import sys
+from collections import deque
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context, copy_context
+from operator import itemgetter
+from types import CoroutineType, FrameType
+from typing import Any, NoReturn, TypeVarTuple
+
+from queuety_async.durable.replay.mistakes import USE_A_STEP, refusal
+
+log = logging.getLogger("queuety")
+
+Ts = TypeVarTuple("Ts")
+
+MOST_ROUNDS = 200_000
+"""How often a body may go round its loop with no call or timer between, as `sleep(0)` does."""
+_AS_COMPLETED = asyncio.as_completed.__code__
+
+
+class Spinning(Exception):
+    """The body's loop never becomes idle."""
+
+
+class Callback:
+    """What `call_soon` returns."""
+
+    __slots__ = ("arguments", "context", "function")
+
+    def __init__(
+        self, function: Callable[..., object], arguments: tuple[Any, ...], context: Context | None
+    ) -> None:
+        self.function: Callable[..., object] | None = function
+        self.arguments = arguments
+        self.context = copy_context() if context is None else context
+
+    def cancel(self) -> None:
+        self.function = None
+
+    def cancelled(self) -> bool:
+        return self.function is None
+
+
+class OrderedTask(asyncio.Task[Any]):
+    """It hashes by the order of creation, so that the sets which `wait` returns have a repeatable order."""
+
+    def __init__(self, number: int, coroutine: Any, **options: Any) -> None:
+        self._number = number
+        super().__init__(coroutine, **options)
+
+    def __hash__(self) -> int:
+        return self._number
+
+
+class InlineInBodies(ThreadPoolExecutor):
+    """For a library that sends pure functions to threads. A body's loop calls them instead."""
+
+
+def _refused(what: str) -> Any:
+    def method(*_: Any, **__: Any) -> NoReturn:
+        raise refusal(f"{what} in its body, since a replay would do it again", USE_A_STEP)
+
+    return method
+
+
+class BodyLoop(asyncio.AbstractEventLoop):
+    """`set_timer(when, callback)` returns the handle of a durable timer."""
+
+    def __init__(self, clock: float, set_timer: Callable[[float, Callback], Any]) -> None:
+        self.clock = clock
+        """When the body was last told something. Time stands still while the body runs."""
+        self.tasks: dict[asyncio.Task[Any], None] = {}
+        """The unfinished tasks that the body has made, oldest first."""
+        self.is_quiet = False
+        self.ready: deque[Callback] = deque()
+        self.set_timer = set_timer
+        self._tasks_made = 0
+        self._given_order: dict[object, int] = {}
+        self._unordered: list[tuple[int, Callback]] = []
+
+    def run_until_idle(self) -> None:
+        """Run callbacks until none is left. This can be called from a task of the real loop."""
+        real_loop = asyncio._get_running_loop()
+        # Newer Pythons allow one current task in a thread, whatever its loop.
+        real_task = real_loop and asyncio.current_task(real_loop)
+        if real_task is not None:
+            asyncio._leave_task(real_loop, real_task)  # type: ignore[arg-type]
+        hooks = sys.get_asyncgen_hooks()
+        sys.set_asyncgen_hooks(None, self._close_generator)
+        asyncio._set_running_loop(self)
+        try:
+            ready = self.ready
+            for _ in range(MOST_ROUNDS):
+                if not ready:
+                    return
+                for _ in range(len(ready)):
+                    callback = ready.popleft()
+                    if callback.function is not None:
+                        callback.context.run(callback.function, *callback.arguments)
+                    if self._unordered:
+                        self._restore_order()
+            raise Spinning
+        finally:
+            asyncio._set_running_loop(real_loop)
+            sys.set_asyncgen_hooks(*hooks)
+            if real_task is not None:
+                asyncio._enter_task(real_loop, real_task)  # type: ignore[arg-type]
+
+    def time(self) -> float:
+        return self.clock
+
+    def call_soon(self, callback: Callable[[*Ts], object], *args: *Ts, context: Context | None = None) -> Any:
+        handle = Callback(callback, args, context)
+        self.ready.append(handle)
+        return handle
+
+    def call_later(
+        self, delay: float, callback: Callable[[*Ts], object], *args: *Ts, context: Context | None = None
+    ) -> Any:
+        return self.set_timer(self.clock + delay, Callback(callback, args, context))
+
+    def call_at(
+        self, when: float, callback: Callable[[*Ts], object], *args: *Ts, context: Context | None = None
+    ) -> Any:
+        return self.set_timer(when, Callback(callback, args, context))
+
+    def create_future(self) -> asyncio.Future[Any]:
+        return asyncio.Future(loop=self)
+
+    def create_task(self, coro: Any, *, name: str | None = None, context: Any = None, **_: Any) -> Any:
+        place = self._place_in_as_completed(coro) if type(coro) is CoroutineType else None
+        self._tasks_made += 1
+        task = OrderedTask(self._tasks_made, coro, loop=self, name=name, context=context)
+        if place is not None:
+            self._unordered.append((place, self.ready.pop()))
+        self.tasks[task] = None
+        task.add_done_callback(self.tasks.pop)
+        return task
+
+    def _place_in_as_completed(self, coroutine: Any) -> int | None:
+        """`as_completed` starts coroutines in the order of a set, which is that of their addresses.
+
+        A replay needs the same order every time, so they are started in the order in which they were
+        given. Only the frame of `as_completed` still knows that.
+        """
+        if not self._given_order:
+            frame: FrameType | None = sys._getframe(2)
+            for _ in range(4):
+                if frame is None or frame.f_code is _AS_COMPLETED:
+                    break
+                frame = frame.f_back
+            if frame is None or frame.f_code is not _AS_COMPLETED:
+                return None
+            given = frame.f_locals["fs"]
+            if not isinstance(given, list | tuple):
+                coroutine.close()
+                raise refusal(
+                    f"give as_completed a {type(given).__name__} of coroutines, "
+                    "since a replay would start them in another order",
+                    "Give it a list.",
+                )
+            self._given_order = {each: place for place, each in enumerate(given)}
+        return self._given_order.get(coroutine)
+
+    def _restore_order(self) -> None:
+        self.ready.extend(callback for _, callback in sorted(self._unordered, key=itemgetter(0)))
+        self._given_order, self._unordered = {}, []
+
+    def _close_generator(self, generator: AsyncGenerator[Any, Any]) -> None:
+        if not self.is_quiet:
+            self.create_task(generator.aclose())
+
+    def call_exception_handler(self, context: dict[str, Any]) -> None:
+        if not self.is_quiet:
+            log.error("In a durable function: %s", context["message"], exc_info=context.get("exception"))
+
+    def get_debug(self) -> bool:
+        return False
+
+    def is_running(self) -> bool:
+        return True
+
+    def is_closed(self) -> bool:
+        return False
+
+    def get_task_factory(self) -> None:
+        return None
+
+    def run_in_executor(self, executor: Any, func: Callable[[*Ts], Any], *args: *Ts) -> asyncio.Future[Any]:
+        if not isinstance(executor, InlineInBodies):
+            self.call_soon_threadsafe()
+        future = self.create_future()
+        future.set_result(func(*args))
+        return future
+
+    call_soon_threadsafe = _refused("use a thread")
+    subprocess_exec = subprocess_shell = connect_read_pipe = connect_write_pipe = _refused("run a process")
+    add_signal_handler = _refused("handle the process's signals")
+    getaddrinfo = getnameinfo = create_connection = create_server = start_tls = _refused("use the network")
+    create_unix_connection = create_unix_server = create_datagram_endpoint = _refused("use the network")
+    add_reader = add_writer = sendfile = connect_accepted_socket = _refused("use a socket")
+    sock_accept = sock_connect = sock_sendall = sock_sendto = sock_sendfile = _refused("use a socket")
+    sock_recv = sock_recv_into = sock_recvfrom = sock_recvfrom_into = _refused("use a socket")

@@ -1,0 +1,199 @@
+"""Make a pydantic-ai agent durable: in a durable function, each model request and tool call is a step."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
+from datetime import timedelta
+from typing import Any, ClassVar, Literal, TypeVar
+
+from queuety_async.app import Queuety
+from queuety_async.context import StepOptions, current, running
+from queuety_async.durable.replay.loop import InlineInBodies
+from queuety_async.durable.requests import FailedWithDetails
+from queuety_async.errors import InvalidPayload, JobFailed
+from queuety_async.integrations.extras import extra
+from queuety_async.jobs.options import DEFAULTS
+
+with extra("pydantic-ai"):
+    from pydantic_ai import Agent, RunContext, durable_exec, messages
+    from pydantic_ai.exceptions import AgentRunError, UserError
+    from pydantic_ai.models import Model
+    from pydantic_core import to_jsonable_python
+
+Deps = TypeVar("Deps")
+
+TOOL_KEY = "queuety"
+_THREADS = InlineInBodies(max_workers=40)
+"""pydantic-ai runs plain functions in threads. In a step it still does, and in the body they are called."""
+
+
+class QueuetyDurability(durable_exec.BaseDurabilityCapability[Deps]):
+    """Add it to an agent's `capabilities`. Outside a durable function, the agent works as before.
+
+    Args:
+        stream: Emit the text of each reply to the run's `stream()` as it comes.
+        model_steps: `max_attempts`, `backoff` and `timeout` for model requests.
+        tool_steps: The same for tools. A tool's `metadata={"queuety": {...}}` overrides them, and with
+            `metadata={"queuety": False}` it runs in the body, where it can call jobs and wait for signals.
+        models: Further models that a run may ask for by name.
+    """
+
+    engine_spec: ClassVar = durable_exec.DurabilityEngineSpec(
+        engine_name="Queuety",
+        durable_unit_noun="step",
+        durable_container_noun="durable function",
+        codec=durable_exec.JSON_CODEC,
+        serialization_failure=lambda error: UserError(f"A step's result can't be stored: {error}"),
+        toolset_lifecycles={
+            "function": "enter-always",
+            "mcp": "enter-in-durable-unit",
+            "dynamic": "enter-never",
+        },
+        unsupported_runtime_toolset_kinds=frozenset({"function", "mcp", "dynamic"}),
+        tool_config_key=TOOL_KEY,
+        thread_wakeable_loop=False,
+    )
+
+    def __init__(
+        self,
+        *,
+        stream: bool = False,
+        model_steps: StepOptions | None = None,
+        tool_steps: StepOptions | None = None,
+        models: Mapping[str, Model] | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(models=models, event_stream_handler=_emit_text if stream else None, name=name)
+        self._model_steps: StepOptions = model_steps or {}
+        self._tool_steps: StepOptions = tool_steps or {}
+
+    @property
+    def in_durable_context(self) -> bool:
+        return (context := running.get()) is not None and context._is_body
+
+    def get_durable_operation_backend(self) -> "_Steps":
+        config = durable_exec.RoleBasedOperationConfig[StepOptions](
+            model=self._model_steps,
+            event={},
+            capability={},
+            tool=self._tool_steps,
+            resolve_tool=self._of_tool,
+        )
+        return _Steps(agent_name=self.name, default_model_id=self.default_model_id, config=config)
+
+    def external_event_waiter(self) -> "_Signals":
+        return _Signals()
+
+    async def wrap_run(self, ctx: RunContext[Deps], *, handler: Any) -> Any:
+        if not self.in_durable_context:
+            return await super().wrap_run(ctx, handler=handler)
+        with durable_exec.replay_scope(), Agent.using_thread_executor(_THREADS):
+            return await super().wrap_run(ctx, handler=handler)
+
+    def _of_tool(self, _: object, tool: Any, name: str) -> StepOptions | Literal[False]:
+        if tool is None:
+            return self._tool_steps
+        own = (tool.tool_def.metadata or {}).get(TOOL_KEY, False if tool.tool_def.durable is False else {})
+        if not isinstance(own, dict) and own is not False:
+            raise UserError(f"The {TOOL_KEY!r} metadata of the tool {name!r} must be a dict or False.")
+        return False if own is False else {**self._tool_steps, **own}
+
+
+class _Steps(durable_exec.JournalCallableOperationBackend[StepOptions]):
+    def execution_attempt(self) -> int:
+        return current().attempt
+
+    async def execute(
+        self,
+        *,
+        operation_id: durable_exec.DurableOperationId,
+        name: str,
+        body: Callable[[], Awaitable[object]],
+        cache_key: tuple[object, ...],
+        config: StepOptions,
+    ) -> object:
+        if isinstance(operation_id, durable_exec.EventStreamHandlerId):
+            return None  # Text is emitted inside the model's step. These other events have none.
+        has_run = False
+
+        async def make() -> object:
+            nonlocal has_run
+            has_run = True
+            try:
+                return await body()
+            except Exception as error:
+                is_last = current().attempt >= config.get("max_attempts", DEFAULTS.max_attempts or 1)
+                if durable_exec.is_non_retryable(error) or (is_last and isinstance(error, AgentRunError)):
+                    raise FailedWithDetails(error, _details(error)) from error
+                raise
+
+        try:
+            return await current().step(name, make, **config)
+        except JobFailed as failure:
+            # Fallback models, and the caller's own `except`, go by the class of the error.
+            if (error := _rebuilt(getattr(failure, "details", None))) is None:
+                raise
+            raise error from failure
+        finally:
+            durable_exec.record_durable_unit(executed=has_run)
+
+
+class _Signals(durable_exec.ExternalEventWaiter):
+    """A token names a run, and the signal that it waits for."""
+
+    async def wait(
+        self, name: str, *, ask: Callable[[str], Awaitable[Any]], timeout: timedelta | None
+    ) -> Any:
+        context = current()
+        key = await context.step(f"{name}.token", lambda: secrets.token_hex(16))
+        answer = await context.step(f"{name}.ask", lambda: ask(f"{context.workflow_id}:{key}"))
+        if answer is not None:
+            return answer
+        try:
+            async with asyncio.timeout(None if timeout is None else timeout.total_seconds()):
+                return (await context.wait_for_signal(f"answer:{key}"))["payload"]
+        except TimeoutError as error:
+            raise durable_exec.ExternalEventError(f"No answer came within {timeout}.") from error
+
+
+async def resolve_external_event(app: Queuety, token: str, payload: object) -> None:
+    """Answer the wait that handed out `token`, such as one for an approval. Only the first answer counts."""
+    run_id, _, key = token.strip().partition(":")
+    if not run_id.isdecimal() or not key:
+        raise InvalidPayload("That is not a token which a durable agent has handed out.")
+    answer = {"payload": to_jsonable_python(payload, by_alias=True)}
+    await app.signal(int(run_id), f"answer:{key}", answer, idempotency_key=f"answer:{key}")
+
+
+async def _emit_text(_: RunContext[Any], events: AsyncIterable[messages.AgentStreamEvent]) -> None:
+    async for event in events:
+        match event:
+            case (
+                messages.PartStartEvent(part=messages.TextPart(content=text))
+                | messages.PartDeltaEvent(delta=messages.TextPartDelta(content_delta=text))
+            ) if text and running.get() is not None:
+                await current().emit(text)
+
+
+def _lineage(kind: type) -> list[str]:
+    """Some of pydantic-ai's error classes share a name, and differ only in their bases."""
+    return [f"{each.__module__}.{each.__qualname__}" for each in kind.__mro__]
+
+
+def _details(error: Exception) -> dict[str, Any]:
+    fields = {name: value for name, value in vars(error).items() if not name.startswith("_")}
+    plain = to_jsonable_python({"args": error.args, "fields": fields}, fallback=str)
+    return {"lineage": _lineage(type(error)), **plain}
+
+
+def _rebuilt(details: dict[str, Any] | None) -> Exception | None:
+    """The error that `_details` describes, if it is of one of pydantic-ai's classes that are loaded."""
+    kinds: list[type[Exception]] = [AgentRunError, UserError] if details else []
+    while details and kinds:
+        if _lineage(kind := kinds.pop()) == details["lineage"]:
+            error = RuntimeError.__new__(kind)
+            error.args = tuple(details["args"])
+            vars(error).update(details["fields"])
+            return error
+        kinds += kind.__subclasses__()
+    return None

@@ -1,0 +1,1 @@
+"""Run the bodies of durable functions, and their steps."""

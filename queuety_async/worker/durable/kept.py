@@ -1,0 +1,79 @@
+"""The bodies that a worker has in memory. Keeping one only saves a replay: no other worker knows of it."""
+
+import time
+
+from queuety_async.durable.driver import Driver
+from queuety_async.durable.engine.report import Accepted, Report, Waiting
+from queuety_async.workflows.engine.move import Move
+
+KEEP_FOR = 5.0
+MOST_KEPT = 5000
+
+
+class KeptBody:
+    __slots__ = ("driver", "kept_at", "position", "revision", "unconfirmed")
+
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
+        self.position = 0
+        """It has all of its record that is in the run's history up to here."""
+        self.revision: int | None = None
+        """The run's revision after its last report, if the run then had nothing else for it."""
+        self.unconfirmed: Report | None = None
+        """While a report is not known to be accepted, the body may have seen what the record lacks."""
+        self.kept_at = 0.0
+
+    def confirm(self, move: Move) -> bool:
+        """Note a move of its run that has committed. False unless that took its report, and can go on."""
+        accepted, body = move.reply, move.progress.body
+        if not isinstance(accepted, Accepted) or accepted.report is not self.unconfirmed:
+            return False
+        self.driver.committed(accepted)
+        assert body is not None
+        if body.turn != self.driver.turn:
+            return False
+        self.unconfirmed, self.position = None, move.progress.entries
+        self.revision = move.run.revision + 1 if body.job is None and body.news == body.news_heard else None
+        return True
+
+
+class KeptBodies:
+    """Those that have no job just now, the oldest first."""
+
+    def __init__(self) -> None:
+        self.by_run: dict[int, KeptBody] = {}
+
+    def take(self, run_id: int) -> KeptBody | None:
+        kept = self.by_run.pop(run_id, None)
+        if kept is not None and kept.unconfirmed is not None:
+            kept.driver.unload()
+            return None
+        return kept
+
+    def keep(self, run_id: int, kept: KeptBody, report: Report) -> None:
+        """Keep a body that has made `report`, unless nothing can wake it soon."""
+        kept.unconfirmed, kept.kept_at = report, time.monotonic()
+        waiting = report.then
+        is_of_use = isinstance(waiting, Waiting) and (
+            waiting.name is not None or (waiting.due_in is not None and waiting.due_in < KEEP_FOR)
+        )
+        if not is_of_use:
+            kept.driver.unload()
+            return
+        self.drop(run_id)
+        self.by_run[run_id] = kept
+        if len(self.by_run) > MOST_KEPT:
+            self.drop(next(iter(self.by_run)))
+
+    def drop(self, run_id: int) -> None:
+        if (kept := self.by_run.pop(run_id, None)) is not None:
+            kept.driver.unload()
+
+    def drop_idle(self, longer_than: float = KEEP_FOR) -> None:
+        before, idle = time.monotonic() - longer_than, []
+        for run_id, kept in self.by_run.items():
+            if kept.kept_at > before:
+                break
+            idle.append(run_id)
+        for run_id in idle:
+            self.drop(run_id)

@@ -1,0 +1,150 @@
+"""A deploy in the middle of a run."""
+
+import asyncio
+
+import pytest
+
+from queuety_async import current
+
+
+@pytest.fixture
+def deploy(open_app, made):
+    """Opens an app whose function `order` is `body(jobs)`, with jobs of these names."""
+
+    async def deploy(body, *names, version=None):
+        app = await open_app()
+        jobs = {}
+        for name in names:
+
+            async def job(amount: int) -> str:
+                made.append(f"{current().name} {amount}")
+                return made[-1]
+
+            jobs[name] = app.job(job, name=name)
+
+        @app.durable(version=version)
+        async def order() -> object:
+            return await body(**jobs)
+
+        app.order = order
+        return app
+
+    return deploy
+
+
+async def first(reserve, pay):
+    await reserve(1)
+    receipt = await pay(10)
+    await current().wait_for_signal("ship")
+    return receipt
+
+
+@pytest.fixture
+async def run(deploy):
+    old = await deploy(first, "reserve", "pay")
+    run = await old.order.dispatch()
+    await old.worker().flush()
+    return run
+
+
+async def with_more(reserve, pay, audit):
+    await audit(1)
+    await current().step("log", lambda: 1)
+    return await first(reserve, pay)
+
+
+async def with_less(pay):
+    receipt = await pay(amount=10)
+    await current().wait_for_signal("ship")
+    return receipt
+
+
+async def with_another_amount(reserve, pay):
+    await reserve(1)
+    return await pay(11)
+
+
+async def renamed(reserve, charge):
+    return await first(reserve, charge)
+
+
+@pytest.mark.parametrize(
+    ("body", "names", "added"),
+    [(with_more, ("reserve", "pay", "audit"), ["audit 1"]), (with_less, ("pay",), [])],
+)
+async def test_adding_or_removing_a_call_is_safe(deploy, made, run, body, names, added):
+    new = await deploy(body, *names)
+    assert await new.check_replay() == []
+    await run.signal("ship")
+    await new.worker().flush()
+    assert await run.result(timeout=0) == "pay 10"
+    assert made == ["reserve 1", "pay 10", *added]
+
+
+@pytest.mark.parametrize(
+    ("body", "names", "why"),
+    [
+        (with_another_amount, ("reserve", "pay"), "the job 'pay' ("),
+        (renamed, ("reserve", "charge"), "where its record has the job 'pay'"),
+    ],
+)
+async def test_a_call_that_differs_holds_the_run_until_the_old_code_is_back(
+    deploy, made, run, body, names, why
+):
+    new = await deploy(body, *names)
+    [difference] = await new.check_replay()
+    assert difference.run_id == run.id
+    assert why in difference.why
+    await run.signal("ship")
+    for _ in range(2):
+        await new.worker().flush()
+    [held] = await new.jobs.list(status="pending")
+    assert held.attempts == 0
+    assert why in held.error
+    assert why in (await run.status()).error
+
+    await (await deploy(first, "reserve", "pay")).worker().flush()
+    assert await run.result(timeout=0) == "pay 10"
+    assert (made, (await run.status()).error) == (["reserve 1", "pay 10"], None)
+
+
+async def test_a_held_run_can_be_cancelled(deploy, made, run):
+    new = await deploy(with_another_amount, "reserve", "pay")
+    await run.cancel()
+    await new.worker().flush()
+    status = await run.status()
+    assert (status.status, made) == ("cancelled", ["reserve 1", "pay 10"])
+    assert "its cleanup failed" in status.error
+
+
+async def test_a_run_keeps_its_version_and_waits_for_a_worker_that_has_it(deploy, run):
+    new = await deploy(with_another_amount, "reserve", "pay", version="2")
+    [difference] = await new.check_replay()
+    assert "no such version" in difference.why
+    await run.signal("ship")
+    fresh = await new.order.dispatch()
+    await new.worker().flush()
+    assert (await fresh.result(timeout=0), (await run.status()).status) == ("pay 11", "running")
+
+    @new.durable(name="order")
+    async def old_order() -> object:
+        return await first(new.registry.handlers["reserve"], new.registry.handlers["pay"])
+
+    await new.worker().flush()
+    assert await run.result(timeout=0) == "pay 10"
+
+
+async def test_a_step_that_is_added_does_not_restart_a_timer(deploy, env):
+    async def sleeper():
+        await asyncio.sleep(100)
+
+    async def with_step():
+        await current().step("new", lambda: 1)
+        await sleeper()
+
+    old = await deploy(sleeper)
+    run = await old.order.dispatch()
+    await old.worker().flush()
+    await env.advance(100)
+    await (await deploy(with_step)).worker().flush()
+    await run.result(timeout=0)

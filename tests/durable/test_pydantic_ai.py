@@ -1,0 +1,164 @@
+"""An agent in a durable function."""
+
+import asyncio
+import threading
+
+import pytest
+from pydantic_ai import (
+    Agent,
+    DeferredToolResults,
+    ModelHTTPError,
+    ModelResponse,
+    TextPart,
+    Tool,
+    ToolCallPart,
+)
+from pydantic_ai.capabilities import HandleDeferredToolCalls
+from pydantic_ai.models.function import FunctionModel
+
+from queuety_async import WorkflowFailed, current
+from queuety_async.integrations.pydantic_ai import QueuetyDurability, resolve_external_event
+
+
+@pytest.fixture
+def calling(made):
+    """A model that calls these tools at once, and then answers with what they returned."""
+
+    def calling(*tools):
+        async def respond(messages, _):
+            made.append("model")
+            if len(messages) == 1:
+                return ModelResponse([ToolCallPart(name, {}) for name in tools])
+            return ModelResponse([TextPart(" ".join(str(part.content) for part in messages[-1].parts))])
+
+        return FunctionModel(respond)
+
+    return calling
+
+
+@pytest.fixture
+def dispatch(app):
+    async def dispatch(agent, **limits):
+        @app.durable(**limits)
+        async def chat(prompt: str) -> str:
+            return (await agent.run(prompt)).output
+
+        return await chat.dispatch("go")
+
+    return dispatch
+
+
+async def test_tools_run_side_by_side_and_plain_ones_in_threads(flush, made, calling, dispatch):
+    both = threading.Barrier(2, timeout=10)
+
+    def left() -> str:
+        both.wait()
+        return "left"
+
+    def right() -> str:
+        both.wait()
+        return "right"
+
+    agent = Agent(
+        calling("left", "right"),
+        name="helper",
+        instructions=lambda: "Be brief.",
+        tools=[left, right],
+        capabilities=[QueuetyDurability()],
+    )
+    run = await dispatch(agent)
+    await flush()
+    assert await run.result(timeout=0) == "left right"
+    assert (await agent.run("outside a durable function")).output == "left right"
+    assert made == ["model"] * 4
+
+
+async def test_a_tool_waits_days_for_an_approval_and_nothing_is_asked_again(
+    app, env, flush, made, calling, dispatch
+):
+    tokens = []
+
+    async def refund() -> str:
+        made.append("refund")
+        return "refunded"
+
+    async def ask(ctx, requests, token):
+        tokens.append((token, requests.approvals[0].tool_call_id))
+
+    agent = Agent(
+        calling("refund"),
+        name="helper",
+        tools=[Tool(refund, requires_approval=True)],
+        capabilities=[HandleDeferredToolCalls(ask, id="approvals"), QueuetyDurability()],
+    )
+    run = await dispatch(agent)
+    await flush()
+    await env.advance(3 * 86_400)
+    assert (await run.status()).status == "waiting_for_signal"
+    [(token, call_id)] = tokens
+    await resolve_external_event(app, token, DeferredToolResults(approvals={call_id: True}))
+    await flush()
+    assert await run.result(timeout=0) == "refunded"
+    assert (made, len(tokens)) == (["model", "refund", "model"], 1)
+
+
+async def test_a_tool_in_the_body_starts_a_child_whose_spend_counts_against_the_tree(
+    app, flush, calling, dispatch
+):
+    async def pay():
+        await current().charge(60)
+
+    @app.durable
+    async def sub_agent() -> None:
+        await current().step("pay", pay)
+
+    async def delegate() -> str:
+        await asyncio.gather(sub_agent(), sub_agent())
+        return "done"
+
+    tool = Tool(delegate, metadata={"queuety": False})
+    agent = Agent(calling("delegate"), name="helper", tools=[tool], capabilities=[QueuetyDurability()])
+    run = await dispatch(agent, max_tree_spend=100)
+    await flush()
+    with pytest.raises(WorkflowFailed, match="max_tree_spend is 100"):
+        await run.result(timeout=0)
+
+
+async def test_text_streams_to_the_run(flush, dispatch):
+    async def tokens(messages, _):
+        for token in ("Hel", "lo"):
+            yield token
+
+    agent = Agent(
+        FunctionModel(stream_function=tokens), name="helper", capabilities=[QueuetyDurability(stream=True)]
+    )
+    run = await dispatch(agent)
+    await flush()
+    assert await run.result(timeout=0) == "Hello"
+    assert [chunk.data async for chunk in run.stream()] == ["Hel", "lo"]
+    assert (await run.status()).budget.transitions == 1
+
+
+async def test_a_models_error_keeps_its_class_and_a_retry_asks_again(app, flush, made):
+    async def respond(messages, _):
+        made.append("model")
+        if len(made) <= 2:
+            raise ModelHTTPError(503, "small")
+        return ModelResponse([TextPart("back")])
+
+    durability = QueuetyDurability(model_steps={"max_attempts": 2, "backoff": [0]})
+    agent = Agent(FunctionModel(respond), name="helper", capabilities=[durability])
+
+    @app.durable
+    async def chat() -> str:
+        try:
+            return (await agent.run("go")).output
+        except ModelHTTPError as error:
+            raise OSError(f"the provider said {error.status_code}") from error
+
+    run = await chat.dispatch()
+    await flush()
+    assert "the provider said 503" in (await run.status()).error
+    await run.retry()
+    await flush()
+    assert (await run.result(timeout=0), len(made)) == ("back", 3)

@@ -1,0 +1,224 @@
+"""Timers, signals, cancels and pauses."""
+
+import asyncio
+import gc
+
+import anyio
+import pytest
+
+from queuety_async import InvalidTransition, WorkflowFailed, current
+from tests.support.waiting import eventually, reaches
+
+DAY = 86_400
+
+
+@pytest.fixture
+def review(app):
+    @app.durable
+    async def review() -> object:
+        try:
+            async with asyncio.timeout(3 * DAY):
+                return await current().wait_for_signal("review")
+        except TimeoutError:
+            return "late"
+
+    return review
+
+
+async def test_whichever_came_first_wins_however_late_a_worker_looks(env, flush, review):
+    early, in_time, late = [await review.dispatch() for _ in range(3)]
+    await early.signal("review", {"ok": 1})
+    await flush()
+    assert await early.result() == {"ok": 1}
+    waiting = await late.status()
+    assert (waiting.status, waiting.current_step_name) == ("waiting_for_signal", "review")
+    assert (waiting.wake_at - await env.now()).total_seconds() == pytest.approx(3 * DAY, abs=30)
+
+    await env.advance(2 * DAY)
+    await in_time.signal("review", {"ok": 2})
+    await env.advance(2 * DAY)
+    await late.signal("review", {"ok": 3})
+    await flush()
+    assert (await in_time.result(), await late.result()) == ({"ok": 2}, "late")
+
+
+async def test_signals_are_taken_in_order_also_those_sent_for_a_later_wait(app, note):
+    @app.durable
+    async def chat() -> list[int]:
+        await current().wait_for_signal("open")
+        await note("opened")
+        return [(await current().wait_for_signal("message"))["n"] for _ in range(3)]
+
+    run = await chat.dispatch()
+    async with app.worker():
+        await reaches(run, "waiting_for_signal")
+        for name, number in (("message", 1), ("open", 0), ("message", 2), ("message", 3)):
+            await run.signal(name, {"n": number})
+        assert await run.result(timeout=20) == [1, 2, 3]
+
+
+async def test_a_timeout_cancels_its_job_and_frees_what_that_held(app, env, flush, note):
+    @app.job(cost_units=4)
+    async def slow() -> None: ...
+
+    @app.durable(max_cost_units=4)
+    async def hurried() -> str:
+        with anyio.move_on_after(60):
+            await slow.options(delay=DAY)()
+        return await note.options(cost_units=4)("instead")
+
+    run = await hurried.dispatch()
+    await flush()
+    await env.advance(60)
+    await flush()
+    assert await run.result() == "INSTEAD"
+    assert [job.status for job in await app.jobs.list(name="slow")] == ["cancelled"]
+
+
+async def test_a_timer_counts_from_when_the_body_set_it_not_from_when_its_news_came(app, env, flush):
+    @app.durable
+    async def slow_start() -> None:
+        await current().wait_for_signal("go")
+        await asyncio.sleep(60)
+
+    run = await slow_start.dispatch()
+    await flush()
+    await run.signal("go")
+    await env.advance(DAY)
+    await flush()
+    assert (await run.status()).status == "running"
+    await env.advance(60)
+    await flush()
+    await run.result(timeout=0)
+
+
+async def test_a_cancel_is_raised_at_the_await_and_cleanup_runs_durably_children_first(
+    app, env, flush, made, note
+):
+    @app.durable
+    async def child() -> None:
+        try:
+            await asyncio.sleep(DAY)
+        finally:
+            await asyncio.sleep(60)
+            await note("child undone")
+
+    @app.durable
+    async def trip() -> None:
+        await note("booked")
+        try:
+            await asyncio.gather(child(), note.options(delay=30)("never"))
+        except asyncio.CancelledError:
+            await note(f"refunded: {current().error}")
+            raise
+
+    run = await trip.dispatch()
+    await flush()
+    await run.cancel()
+    await run.cancel()
+    await flush()
+    assert (await run.status()).status == "compensating"
+    await env.advance(60)
+    await flush()
+    assert made == ["booked", "child undone", "refunded: cancel() was called."]
+    with pytest.raises(WorkflowFailed, match=r"was cancelled: cancel\(\) was called.$"):
+        await run.result()
+
+
+async def test_cleanup_begins_only_when_the_cancelled_step_has_stopped(app, made, note):
+    async def endless():
+        made.append("began")
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.sleep(0.05)
+            made.append("stopped")
+
+    @app.durable
+    async def work() -> None:
+        try:
+            await current().step("endless", endless)
+        finally:
+            await note("undone")
+            raise OSError("cleanup broke")
+
+    run = await work.dispatch()
+    async with app.worker():
+        await eventually(lambda: made)
+        await run.cancel()
+        status = await reaches(run, "cancelled")
+    assert made == ["began", "stopped", "undone"]
+    assert "Then its cleanup failed: OSError: cleanup broke" in status.error
+
+
+async def test_a_run_that_never_began_is_cancelled_at_once_and_an_ended_one_is_not(app, flush, made, note):
+    @app.durable
+    async def work() -> None:
+        try:
+            await note("work")
+        finally:
+            await note("finally")
+
+    unstarted, done = await work.dispatch(), await work.dispatch()
+    await unstarted.cancel()
+    assert (await unstarted.status()).status == "cancelled"
+    await flush()
+    assert made == ["work", "finally"]
+    with pytest.raises(InvalidTransition, match="it is completed"):
+        await done.cancel()
+
+
+async def test_leaving_memory_starts_nothing_and_is_no_cancel(app, flush, made, note, caplog):
+    @app.durable
+    async def guarded() -> None:
+        async def branch():
+            try:
+                await current().wait_for_signal("never")
+            except asyncio.CancelledError:
+                made.append("cancelled")
+                raise
+            finally:
+                await note("finally")
+
+        async with asyncio.timeout(DAY), asyncio.TaskGroup() as group, anyio.create_task_group() as other:
+            group.create_task(branch())
+            other.start_soon(branch)
+
+    run = await guarded.dispatch()
+    await flush()
+    gc.collect()
+    await flush()
+    assert (made, caplog.records) == ([], [])
+    assert (await run.status()).status == "waiting_for_signal"
+
+
+async def test_a_pause_lets_what_is_running_finish_and_holds_the_next_call(app, flush, made, note):
+    async def pause_own_run():
+        await app.workflows.get(current().workflow_id).pause()
+
+    @app.durable
+    async def work() -> None:
+        await current().step("pause", pause_own_run)
+        await asyncio.gather(note("job"), current().step("step", lambda: made.append("step")))
+
+    run = await work.dispatch()
+    await flush()
+    status = await run.status()
+    assert (status.status, status.budget.transitions, made) == ("paused", 1, [])
+    await run.resume()
+    await flush()
+    await run.result(timeout=0)
+    assert sorted(made) == ["job", "step"]
+
+
+async def test_a_run_can_be_delayed_and_scheduled(app, env, flush, made, note):
+    @app.durable
+    async def report(text: str) -> None:
+        await note(text)
+
+    app.schedule("hourly", report.bind("tick"), every=3600)
+    await report.options(delay=60, priority="high").dispatch("delayed")
+    for wait, expected in ((0, []), (60, ["delayed"]), (3600, ["delayed", "tick"])):
+        await env.advance(wait)
+        await flush()
+        assert made == expected
