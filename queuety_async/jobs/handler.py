@@ -30,6 +30,7 @@ MOST_NOTED_NAMES = 10_000
 
 class HandlerOptions(WorkOptions, total=False):
     name: str
+    in_process: bool
     memory_mb: int
     rate_limit: Rate
 
@@ -48,6 +49,7 @@ class Handler:
         options: dict[str, Any] = dict(given)
         self.name = checked_name(options.pop("name", getattr(function, "__name__", None)), "a handler's name")
         owner = f"the handler {self.name!r}"
+        self.in_process = options.pop("in_process", False)
         memory_mb = options.pop("memory_mb", None)
         self.memory_bytes = (
             None if memory_mb is None else whole(memory_mb, f"memory_mb of {owner}", maximum=2**24) << 20
@@ -63,9 +65,20 @@ class Handler:
         self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
             type(function).__call__
         )
+        if self.in_process is not False:
+            self._check_in_process()
         self.signature = Signature(function, self.name)
         self.registry = registry
         self.buried_hook: Handler | None = None
+
+    def _check_in_process(self) -> None:
+        if self.in_process is not True:
+            raise InvalidDefinition(f"in_process of the handler {self.name!r} must be True or False.")
+        needs = f"The handler {self.name!r} has in_process=True, so it must be"
+        if self.is_async:
+            raise InvalidDefinition(f"{needs} a plain def.")
+        if not inspect.isfunction(self.function) or "<" in self.function.__qualname__:
+            raise InvalidDefinition(f"{needs} defined at the top of a module, where a child can import it.")
 
     async def job_arguments(self, payload: str) -> dict[str, Any]:
         return self.signature.decode_arguments(payload)

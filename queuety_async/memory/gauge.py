@@ -25,7 +25,8 @@ class ChildProcesses(Protocol):
     @property
     def is_starting(self) -> bool: ...
 
-    def memory(self) -> int: ...
+    def memory(self) -> list[tuple[str | None, int]]:
+        """For each process, the name of the handler that it is running, if any, and its bytes."""
 
 
 class Gauge:
@@ -45,9 +46,7 @@ class Gauge:
     def sample(self, now: float) -> None:
         before, self.rss, self.sampled_at = self.rss, process_memory(), now
         if self.children is not None:
-            self.rss += self.children.memory()
-            if self.children.is_starting:
-                self.grew_at = now  # Its job has not begun, so nothing says yet that it is light.
+            self._add_children(self.children, now)
         record, self._highest = self._highest, highest_process_memory()
         # If the process's highest memory has risen, a peak may have come and gone since the last sample.
         top = max(self.rss, self._highest) if self._highest > record + NOISE else self.rss
@@ -83,6 +82,16 @@ class Gauge:
                     other.suspected_bytes = min(
                         other.suspected_bytes, other.sure_bytes + left // other.running
                     )
+
+    def _add_children(self, children: ChildProcesses, now: float) -> None:
+        for handler, size in children.memory():
+            self.rss += size
+            # A child runs one job, so here nothing has to be inferred.
+            for profile in self._profiles:
+                if profile.name == handler:
+                    profile.measure(size)
+        if children.is_starting:
+            self.grew_at = now  # Its job has not begun, so nothing says yet that it is light.
 
     def _attribute(self, top: int, growth: int) -> None:
         undeclared, excess = self._undeclared(), self._unexplained(top)

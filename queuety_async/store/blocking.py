@@ -15,6 +15,7 @@ from typing import Any, Generic, TypeVar
 import anyio.from_thread
 import anyio.to_thread
 
+from queuety_async.context import running
 from queuety_async.errors import InvalidTransition
 from queuety_async.store.database import Database
 from queuety_async.store.drivers.calling_thread import calling_thread
@@ -39,6 +40,8 @@ class Blocking:
         try:
             if _has_running_loop():
                 raise InvalidTransition("app.blocking would block this thread's event loop. Await the call.")
+            if (context := running.get()) is not None:
+                context._parent_in(self._db)  # A handler in a child process is refused here.
             loop = self._loop_of_handler() or self._background_loop()
         except BaseException:
             if inspect.iscoroutine(call):

@@ -128,7 +128,7 @@ class Worker:
             services = Services(self._registry, session, pool, self.settings.lease)
             parts = Parts(services, self._schedules, self.settings, self._retention)
             exits.push_async_callback(parts.connection.close)
-            exits.callback(parts.runner.close)
+            exits.push_async_callback(parts.runner.close)
             listener = session.part(Listener)
             listener.subscribe("work", parts.hear)
             exits.callback(listener.unsubscribe, "work", parts.hear)
@@ -170,6 +170,7 @@ class Worker:
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(parts.watchdog.run)
                     tasks.start_soon(parts.housekeeping.run)
+                    tasks.start_soon(parts.runner.children.end_idle_ones)
                     tasks.start_soon(self._cut_drain_short, parts, tasks.cancel_scope)
                     await self._work(parts, until_idle)
                     tasks.cancel_scope.cancel()

@@ -12,6 +12,7 @@ from queuety_async.errors import Abort, DatabaseUnavailable, InvalidPayload, Ret
 from queuety_async.jobs.outcome import Outcome
 from queuety_async.spend.charges import job_was_lost
 from queuety_async.store.connections import SchemaConnection
+from queuety_async.worker.children.processes import Children
 from queuety_async.worker.running import failures
 from queuety_async.worker.running.arguments import bind_arguments
 from queuety_async.worker.running.attempt import Attempt
@@ -34,9 +35,12 @@ COMPLETE = "SELECT queuety.complete_job($1, $2, $3)"
 
 
 class Executor:
-    def __init__(self, services: Services, most_threads: int, on_end: Callable[[Attempt], None]) -> None:
+    def __init__(
+        self, services: Services, children: Children, most_threads: int, on_end: Callable[[Attempt], None]
+    ) -> None:
         self._services = services
         self._middleware = services.registry.middleware
+        self._children = children
         self._threads = anyio.CapacityLimiter(most_threads)
         self._on_end = on_end
 
@@ -94,12 +98,14 @@ class Executor:
     async def _call_through(
         self, attempt: Attempt, context: JobContext, call: Callable[[], Any], depth: int
     ) -> object:
-        """Call the handler inside the middleware from `depth` on, and in a thread if it is a plain def."""
+        """Call the handler inside the middleware from `depth` on. A plain def gets a thread or a process."""
         if depth < len(self._middleware):
             call_next = partial(self._call_through, attempt, context, call, depth + 1)
             return await self._middleware[depth](context, call_next)
         if attempt.handler.is_async:
             return await call()
+        if attempt.handler.in_process:
+            return await self._children.call(call, context)
         attempt.is_interruptible = False
         try:
             value = await anyio.to_thread.run_sync(call, limiter=self._threads)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 
 from queuety_async.jobs.outcome import Outcome
 from queuety_async.memory.headroom import Headroom
+from queuety_async.worker.children.processes import Children
 from queuety_async.worker.running.attempt import Attempt, Claim, ClaimedJob, ClaimedStep, StopReason
 from queuety_async.worker.running.executor import Executor
 from queuety_async.worker.running.services import Services
@@ -32,7 +33,9 @@ class Runner:
         self._services = services
         self._headroom = headroom
         self._on_end = on_end
-        self._executor = Executor(services, concurrency, self._ended)
+        self.children = Children()
+        headroom.count_children(self.children)
+        self._executor = Executor(services, self.children, concurrency, self._ended)
         self._not_started: list[tuple[list[ClaimedJob], Claim]] = []
         self._next_timeout = math.inf
         self._database_time = 0.0
@@ -107,8 +110,9 @@ class Runner:
             due = attempt.deadline if attempt.stop_reason is None else attempt.stopped_at + SLOW_TO_STOP
             self._next_timeout = min(self._next_timeout, due)
 
-    def close(self) -> None:
+    async def close(self) -> None:
         self._headroom.close()
+        await self.children.close()
 
     def last_deadline(self) -> float:
         """Safe to call from another thread."""

@@ -1,0 +1,1 @@
+"""Run the handlers that have `in_process=True` in child processes."""
