@@ -1,20 +1,27 @@
-"""The app under test. Every handler writes to the ledger."""
+"""The app under test. Every handler writes to the journal."""
 
 import asyncio
 import os
+import secrets
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import psutil
 
-from benchmarks.soak.ledger import VARIABLE, note
-from queuety_async import Abort, Queuety, Rate, State, current
+from benchmarks.soak.journal import VARIABLE, note
+from queuety_async import Abort, Allowance, BudgetExceeded, Queuety, Rate, State, current
 
-BUDGETS = {"providers": 14, "tenant": 6, "serial": 2}
-"""A queue's units, the units of each of its groups, and another group's concurrency_limit."""
+OLD_VERSION, NEW_VERSION = "1", "2"
+VERSION_VARIABLE = "SOAK_VERSION"
+IS_NEW = os.environ.get(VERSION_VARIABLE, NEW_VERSION) == NEW_VERSION
+"""The load is dispatched by the new version, while workers of either may be up."""
+
+BUDGETS = {"providers": 14, "tenant": 6, "serial": 2, "model": 8, "customer": 2}
+"""A queue's units, those of each of its groups, a concurrency_limit, and two groups in one job's `uses`."""
 RATE_UNITS, RATE_SECONDS = 15, 0.5
 MAX_SPEND, MAX_COST_UNITS = 10, 7
+ALLOWANCE, WORST_CASE, ACTUAL = 30, 5, 2
 BRANCHES, CHILDREN = 6, 2
 BEAT = 1.0
 CREATE_EFFECTS = "CREATE TABLE effects (name text NOT NULL)"  # no key, so that a repeat is stored
@@ -39,7 +46,12 @@ async def vitals() -> AsyncIterator[None]:
 app = Queuety(
     resources=vitals,
     queue_cost_budgets={"providers": BUDGETS["providers"]},
-    group_cost_budgets={"tenant:*": BUDGETS["tenant"]},
+    group_cost_budgets={
+        "tenant:*": BUDGETS["tenant"],
+        "model": BUDGETS["model"],
+        "customer:*": BUDGETS["customer"],
+    },
+    allowances={"payer:*": Allowance(ALLOWANCE)},
     group_rate_limits={"metered": Rate(RATE_UNITS, per=RATE_SECONDS)},
 )
 # Each fault may spend an attempt, and a burial must mean that the queue went wrong.
@@ -108,6 +120,12 @@ async def call_provider(key: int, tenant: int, cost: int) -> int:
     return ran(key)
 
 
+@app.job(uses={"customer:{customer}": 1, "model": "{size}"}, max_attempts=50)
+async def ask_model(key: int, customer: int, size: int) -> int:
+    await hold(0.02, {"model": size, f"customer:{customer}": 1})
+    return ran(key)
+
+
 @app.job(concurrency_group="serial", concurrency_limit=BUDGETS["serial"], max_attempts=50)
 async def serial(key: int) -> int:
     await hold(0.015, {"serial": 1})
@@ -116,10 +134,37 @@ async def serial(key: int) -> int:
 
 @app.job(concurrency_group="metered", max_attempts=50, backoff=[0.2])
 async def metered(key: int) -> int:
-    admitted = (await app.jobs.get(current().job_id).status()).started_at
-    assert admitted is not None
-    note("admitted", current().job_id, admitted.timestamp())
+    if admitted := (await app.jobs.get(current().job_id).status()).started_at:
+        note("admitted", current().job_id, admitted.timestamp())
     return ran(key)
+
+
+@app.job(account="payer:{payer}", max_attempts=50, backoff=[0.2])
+async def bill(key: int, payer: int) -> int:
+    """Each payer has more of these than its allowance covers."""
+    receipt, began = secrets.token_hex(8), time.time()
+    with suppress(BudgetExceeded):
+        charge = await current().charge(WORST_CASE, labels={"receipt": receipt})
+        note("billed", receipt, key, current().attempt, began)
+        await asyncio.sleep(0.02)
+        await charge.settle(ACTUAL)
+    return ran(key)
+
+
+if IS_NEW:
+
+    @job
+    async def greet(key: int, is_polite: bool = False) -> int:
+        """An old worker that took this would not know the second argument."""
+        if not is_polite:
+            raise Abort("an argument was dropped")
+        return ran(key)
+
+else:
+
+    @job
+    async def greet(key: int) -> int:
+        raise Abort("an old worker ran a job that it doesn't understand")
 
 
 @job
@@ -170,8 +215,9 @@ order = (
 
 @step
 async def spend(state: State, item: int) -> None:
+    began = time.time()
     await current().charge(3)
-    note("charged", state["key"], 3)
+    note("charged", state["key"], 3, began)
 
 
 @step
@@ -182,6 +228,36 @@ async def wander(state: State) -> State:
 
 spender = app.workflow("spender").max_spend(MAX_SPEND).for_each("items", spend)
 wanderer = app.workflow("wanderer").max_cost_units(MAX_COST_UNITS).then(wander, cost_units=2)
+
+
+@job
+async def square(key: int, n: int) -> int:
+    await write_once(f"square:{key}:{n}")
+    return n * n
+
+
+@app.durable
+async def review(key: int) -> list[object]:
+    """The timeout is shorter than any step of the clock, and far longer than the work."""
+
+    async def draft() -> int:
+        await write_once(f"draft:{key}")
+        return key
+
+    async with asyncio.timeout(1800):
+        drafted = await current().step("draft", draft, max_attempts=50, backoff=[0.2])
+        squares = await asyncio.gather(*(square(key, n) for n in range(CHILDREN)))
+        await asyncio.sleep(0.5)
+        return [drafted, squares, await current().wait_for_signal("approval")]
+
+
+async def label(state: State) -> State:
+    return moved(state)
+
+
+# The new version has a step in the middle that the old one lacks.
+parcel = app.workflow("parcel").then(ship, name="weigh")
+parcel = (parcel.then(step(label)) if IS_NEW else parcel).then(ship)
 
 
 @step

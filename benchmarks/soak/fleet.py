@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.harness.child import ROOT
-from benchmarks.soak import ledger
+from benchmarks.soak import journal
+from benchmarks.soak.app import NEW_VERSION, OLD_VERSION, VERSION_VARIABLE
 
 LEASE = 3
 WORK = ["-m", "queuety_async", "work", "benchmarks.soak.app:app", f"--lease={LEASE}", "--drain-timeout=2"]
@@ -28,31 +29,42 @@ class Fleet:
         """When a frozen process was past its lease."""
         self.findings: list[str] = []
         self.directory = directory
+        self.frozen: set[int] = set()
+        self.versions: dict[int, str] = {}
+        """The version of the app that each process runs."""
+        self._version = NEW_VERSION
         self._dsn = dsn
         self._prefixes: dict[int, Sequence[str]] = {}
         self._doomed: set[int] = set()
 
     def spawn(self, prefix: Sequence[str]) -> Process:
-        """The ledger knows a process by its id, so an id that has come round again is passed over."""
-        while (member := self._launch(prefix)).pid in self._prefixes:
+        """The journal knows a process by its id, so an id that has come round again is passed over."""
+        # The first worker is never replaced, so there is always one that must leave new work alone.
+        version = self._version if self._prefixes else OLD_VERSION
+        while (member := self._launch(prefix, version)).pid in self._prefixes:
             member.kill()
             member.wait()
-        self._prefixes[member.pid] = prefix
+        self._prefixes[member.pid], self.versions[member.pid] = prefix, version
         return member
 
-    def _launch(self, prefix: Sequence[str]) -> Process:
+    def _launch(self, prefix: Sequence[str], version: str) -> Process:
+        variables = {
+            "QUEUETY_DSN": self._dsn,
+            journal.VARIABLE: str(self.directory),
+            VERSION_VARIABLE: version,
+        }
         with (self.directory / "workers.log").open("ab") as log:
             return subprocess.Popen(
                 [*prefix, sys.executable, *WORK],
                 cwd=ROOT,
-                env={**os.environ, "QUEUETY_DSN": self._dsn, ledger.VARIABLE: str(self.directory)},
+                env=os.environ | variables,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
             )
 
     def has_worked(self, member: Process) -> bool:
-        path = ledger.path_of(self.directory, member.pid)
+        path = journal.path_of(self.directory, member.pid)
         if not path.exists():
             return False
         with path.open() as file:
@@ -66,6 +78,16 @@ class Fleet:
         if number == signal.SIGKILL:
             self.ended_at[member.pid] = time.time()
         member.send_signal(number)
+
+    async def deploy(self, version: str) -> None:
+        """Replace the workers with ones of this version, one after another, but for the first."""
+        self._version = version
+        for place in range(1, len(self.members)):
+            while self.versions[(member := self.members[place]).pid] != version:
+                if member.pid not in self.frozen and member.pid not in self._doomed:
+                    self.end(member, signal.SIGTERM)
+                await asyncio.sleep(0.2)
+            await asyncio.sleep(0.5)
 
     async def replace_the_dead(self) -> None:
         """A worker may refuse to start while the database is down. Once it works, it must not exit."""

@@ -1,7 +1,8 @@
-"""Hold the ledger and the database against what was promised. Each finding is a broken guarantee."""
+"""Hold the journal and the database against what was promised. Each finding is a broken guarantee."""
 
 import json
 import statistics
+import time
 from collections import Counter, defaultdict
 from itertools import pairwise
 from typing import Any
@@ -9,24 +10,37 @@ from typing import Any
 import asyncpg
 
 from benchmarks.soak import app as soak
-from benchmarks.soak.account import Account
+from benchmarks.soak.evidence import Evidence
 from benchmarks.soak.load import EVENTS, Load
 
 ORDER_STEPS = 6
+LONGEST_PAUSE = 60
+"""Several outages in a row take less than this."""
 MEMORY_SLACK = 8 << 20
 JOBS = """
 SELECT id, name, status, (payload ->> 'key')::integer, result::text FROM queuety.job_status
 WHERE workflow_id IS NULL AND name <> 'beat'
 """
 RUNS = """
-SELECT id, name, status, error, state::text, transitions, spend, cost_units FROM queuety.workflow_status
+SELECT id, name, status, error, state::text, transitions, spend, cost_units, result::text
+FROM queuety.workflow_status
 UNION ALL
-SELECT id, name, status, error, state::text, transitions, spend, cost_units FROM queuety.machine_status
+SELECT id, name, status, error, state::text, transitions, spend, cost_units, NULL
+FROM queuety.machine_status
 """
-BEATS = "SELECT id, date_part('epoch', created_at) FROM queuety.job_status WHERE name = 'beat' ORDER BY 2"
+BEATS = "SELECT date_part('epoch', created_at) FROM queuety.job_status WHERE name = 'beat'"
+LEDGER = """
+SELECT labels ->> 'receipt', amount, is_settled FROM queuety.spend_ledger WHERE account LIKE 'payer:%'
+"""
+BALANCES = """
+SELECT account, charged, spent FROM (
+    SELECT account, sum(amount) AS charged FROM queuety.spend_ledger
+    WHERE account IS NOT NULL GROUP BY account
+) AS ledger LEFT JOIN queuety.account_status USING (account)
+"""
 LEFTOVERS = {
     "jobs that hold units": "SELECT count(*) FROM queuety.job_status WHERE status = 'processing'",
-    "reservations": "SELECT count(*) FROM queuety.live_reservations",
+    "reservations": "SELECT count(*) FROM queuety.reservations JOIN queuety.jobs ON jobs.id = job_id",
     "undelivered effects on runs": "SELECT count(*) FROM queuety.inbox",
     "workers": "SELECT count(*) FROM queuety.workers",
     "connections": "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'queuety'",
@@ -34,24 +48,26 @@ LEFTOVERS = {
 
 
 class Judge:
-    def __init__(self, load: Load, account: Account, admin: asyncpg.Connection) -> None:
+    def __init__(self, load: Load, evidence: Evidence, admin: asyncpg.Connection) -> None:
         self.findings: dict[str, list[object]] = defaultdict(list)
         self.figures: dict[str, str] = {}
         self._load = load
-        self._account = account
+        self._evidence = evidence
         self._admin = admin
         self._effects: Counter[str] = Counter()
+        self._completing_attempts: dict[int, int] = {}
 
-    async def hear_all(self, veteran: int) -> None:
+    async def judge_all(self, oldest: int) -> None:
         for error in self._load.surprises:
             self.findings["a caller got an error other than DatabaseUnavailable"].append(error)
         await self._jobs()
         await self._runs()
         await self._transactions()
+        await self._ledger()
         await self._schedule()
         self._budgets()
         self._rate()
-        self._vitals(veteran)
+        self._vitals(oldest)
         for name, sql in LEFTOVERS.items():
             count = await self._admin.fetchval(sql)
             self._expect(not count, f"leaked {name}", count)
@@ -61,7 +77,7 @@ class Judge:
             self.findings[finding].append(witness)
 
     async def _jobs(self) -> None:
-        load, account = self._load, self._account
+        load, evidence = self._load, self._evidence
         stored = [0] * len(load.kinds)
         async with self._admin.transaction():
             async for id, name, status, key, result in self._admin.cursor(JOBS, prefetch=10_000):
@@ -69,17 +85,27 @@ class Judge:
                 stored[key] = id
                 if status != ("buried" if name == "doomed" else "completed"):
                     self.findings["a job ended wrongly, or never"].append((id, name, status))
-                elif account.job_of_key[key] != id:
+                elif evidence.job_of_key[key] != id:
                     self.findings["a job ended without its handler having run"].append(id)
-                elif result and int(result) < account.last_attempt[key]:
+                elif result and int(result) < evidence.last_attempt[key]:
                     self.findings["the result of a superseded attempt was stored"].append(id)
+                if name == "bill" and result:
+                    self._completing_attempts[key] = int(result)
                 if name == "pay" and status == "completed":
                     self._effects[f"pay:{key}"] = 1
-        for key, id in enumerate(load.job_ids):
-            self._expect(id in (0, stored[key]), "a dispatch that returned was lost", id)
-        self._expect(not account.doubled_keys, "a dispatch ran as two jobs", len(account.doubled_keys))
+        forgotten = 0
+        for burst in load.bursts:
+            missing = [load.job_ids[key] for key in burst.keys if stored[key] != load.job_ids[key]]
+            may_be_lost = load.timeline.may_be_lost(burst.began, burst.ended)
+            is_lost_whole = may_be_lost and not any(stored[key] for key in burst.keys)
+            self._expect(not missing or is_lost_whole, "a dispatch that returned was lost", missing[:1])
+            forgotten += len(missing)
+        ids = [id for pair in zip(load.job_ids, stored, strict=True) if (id := max(pair))]
+        self._expect(len(set(ids)) == len(ids), "an id was given to two jobs", len(ids) - len(set(ids)))
+        self.figures["Dispatches that a lagging replica never received"] = f"{forgotten:,}"
+        self._expect(not evidence.doubled_keys, "a dispatch ran as two jobs", len(evidence.doubled_keys))
         self.figures["Jobs dispatched, beside steps"] = f"{len(stored) - stored.count(0):,}"
-        self.figures["Handlers that ran again"] = f"{account.repeats:,}"
+        self.figures["Handlers that ran again"] = f"{evidence.repeats:,}"
 
     async def _runs(self) -> None:
         runs = {run["id"]: run for run in await self._admin.fetch(RUNS)}
@@ -105,17 +131,25 @@ class Judge:
         )
 
     def _is_right_spender(self, run: Any, state: Any, key: int) -> bool:
-        is_within = self._account.charged[key] <= run["spend"] <= soak.MAX_SPEND
+        is_within = self._evidence.charged[key] <= run["spend"] <= soak.MAX_SPEND
         return is_within and run["status"] == "failed" and "max_spend" in run["error"]
 
     def _is_right_wanderer(self, run: Any, state: Any, key: int) -> bool:
-        laps = self._account.wandered[key]
+        visits = self._evidence.wandered[key]
         return (
             run["status"] == "failed"
             and "max_cost_units" in run["error"]
-            and sum(laps.values()) == run["cost_units"] <= soak.MAX_COST_UNITS
-            and len(laps) == len(state["trail"]) == run["transitions"] == soak.MAX_COST_UNITS // 2
+            and sum(visits.values()) == run["cost_units"] <= soak.MAX_COST_UNITS
+            and len(visits) == len(state["trail"]) == run["transitions"] == soak.MAX_COST_UNITS // 2
         )
+
+    def _is_right_review(self, run: Any, state: Any, key: int) -> bool:
+        self._effects.update([f"draft:{key}", *(f"square:{key}:{n}" for n in range(soak.CHILDREN))])
+        squares = [n * n for n in range(soak.CHILDREN)]
+        return run["status"] == "completed" and json.loads(run["result"]) == [key, squares, {"of": key}]
+
+    def _is_right_parcel(self, run: Any, state: Any, key: int) -> bool:
+        return (run["status"], state["trail"]) == ("completed", ["weigh", "label", "ship"])
 
     def _is_right_counter(self, run: Any, state: Any, key: int) -> bool:
         return (run["status"], state["count"]) == ("completed", EVENTS)
@@ -128,18 +162,38 @@ class Judge:
             self.findings["a transaction's write was lost"].append(name)
         self.figures["Writes through transaction()"] = f"{written.total():,}"
 
+    async def _ledger(self) -> None:
+        rows = await self._admin.fetch(LEDGER)
+        stored = {receipt: (amount, is_settled) for receipt, amount, is_settled in rows}
+        self._expect(len(stored) == len(rows), "a charge was stored twice", len(rows) - len(stored))
+        for bill in self._evidence.bills:
+            settled, unsettled = (soak.ACTUAL, True), (soak.WORST_CASE, False)
+            found = stored.get(bill.receipt)
+            self._expect(found in (settled, unsettled), "a charge that returned was lost", bill)
+            if self._completing_attempts.get(bill.key) == bill.attempt:
+                self._expect(found == settled, "a job completed without its settle", bill)
+        most = 0
+        for account, charged, spent in await self._admin.fetch(BALANCES):
+            self._expect(charged == spent, "a balance differs from the ledger", (account, charged, spent))
+            self._expect(charged <= soak.ALLOWANCE, "over the allowance", (account, charged))
+            most = max(most, charged)
+        self.figures["Charges to accounts"] = f"{len(rows):,}"
+        self.figures["Most spent of an allowance"] = f"{most} of {soak.ALLOWANCE}"
+
     async def _schedule(self) -> None:
-        times = [at for _, at in await self._admin.fetch(BEATS)]
-        self._expect(self._account.beats, "the schedule never fired", 0)
+        times = sorted(self._load.timeline.real_time(at) for (at,) in await self._admin.fetch(BEATS))
+        self._expect(self._evidence.beats, "the schedule never fired", 0)
         # Late ticks may crowd together, but no stretch of time holds more than two beyond its share.
         surplus = 0.0
         for earlier, later in pairwise(times):
             surplus = max(0.0, surplus + 1 - (later - earlier) / soak.BEAT)
             self._expect(surplus <= 2, "ticks fired twice", later)
+        for earlier, later in pairwise([*times, time.time()]):
+            self._expect(later - earlier < LONGEST_PAUSE, "the schedule stalled", earlier)
 
     def _budgets(self) -> None:
         peaks = dict.fromkeys(soak.BUDGETS, 0)
-        for scope, spans in self._account.spans.items():
+        for scope, spans in self._evidence.spans.items():
             kind, in_use = scope.partition(":")[0], 0
             edges = (edge for start, end, units in spans for edge in ((start, units), (end, -units)))
             for at, change in sorted(edges):
@@ -150,14 +204,14 @@ class Judge:
             self.figures[f"Most in use: {kind}"] = f"{peak} of {soak.BUDGETS[kind]}"
 
     def _rate(self) -> None:
-        times = sorted(at for at, _ in self._account.admissions)
+        times = sorted(at for at, _ in self._evidence.admissions)
         for first, one_too_many in zip(times, times[soak.RATE_UNITS :], strict=False):
             self._expect(one_too_many - first > soak.RATE_SECONDS - 1e-5, "over the rate", first)
         self.figures["Starts under the rate"] = f"{len(times):,}"
 
-    def _vitals(self, veteran: int) -> None:
+    def _vitals(self, oldest: int) -> None:
         """The first quarter is for warming up."""
-        samples = self._account.vitals[veteran]
+        samples = self._evidence.vitals[oldest]
         quarter = max(1, len(samples) // 4)
         early, late = samples[quarter : 2 * quarter], samples[-quarter:]
         before, after = (statistics.median(sample.rss for sample in part) for part in (early, late))

@@ -14,9 +14,10 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from benchmarks.harness.server import SETTINGS, connected
-from benchmarks.soak import ledger
+from benchmarks.soak import journal
 from benchmarks.soak.fleet import LEASE, Fleet
 from benchmarks.soak.load import Load
+from benchmarks.soak.timeline import Timeline
 from benchmarks.soak.trial import fleet_on, run_trial
 from queuety_async.localdb import throwaway
 
@@ -72,7 +73,7 @@ async def partition(dsn: str, fleet: Fleet, seconds: float) -> dict[str, object]
     run("nft", MEND)
     mended = time.time()
     await asyncio.sleep(seconds * 3 / 4 - PARTITION)
-    ran = [entry for entry in ledger.entries(fleet.directory) if entry.kind == "ran"]
+    ran = [entry for entry in journal.entries(fleet.directory) if entry.kind == "ran"]
     back = [entry.at - mended for entry in ran if entry.pid == victim and entry.at > mended]
     if not back:
         fleet.findings.append("the cut-off worker never worked again")
@@ -91,8 +92,8 @@ def main() -> None:
         prefixes = [stack.enter_context(host(number)) for number in range(WORKERS)]
         server = stack.enter_context(throwaway(settings=SETTINGS, port=PORT))
         fleet = stack.enter_context(fleet_on(server.tcp_dsn.replace("127.0.0.1", "10.0.0.1")))
-        faults = partial(partition, server.dsn, fleet)
-        asyncio.run(run_trial(server.dsn, fleet, prefixes, Load(1, 200), faults, SECONDS))
+        load, faults = Load(1, 200, 1, Timeline()), partial(partition, server.dsn, fleet)
+        asyncio.run(run_trial(server.dsn, server.dsn, fleet, prefixes, load, faults, SECONDS))
 
 
 if __name__ == "__main__":

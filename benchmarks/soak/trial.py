@@ -11,8 +11,8 @@ from pathlib import Path
 
 from benchmarks.harness.output import table
 from benchmarks.harness.server import connected
-from benchmarks.soak.account import Account
-from benchmarks.soak.app import CREATE_EFFECTS, app
+from benchmarks.soak.app import CREATE_EFFECTS, NEW_VERSION, app
+from benchmarks.soak.evidence import Evidence
 from benchmarks.soak.fleet import LEASE, Fleet
 from benchmarks.soak.judge import Judge
 from benchmarks.soak.load import Load
@@ -31,12 +31,12 @@ Faults = Callable[[float], Awaitable[Mapping[str, object]]]
 
 @contextmanager
 def fleet_on(dsn: str) -> Iterator[Fleet]:
-    """Its ledger and log are kept if the block raises."""
+    """Its journal and log are kept if the block raises."""
     fleet = Fleet(dsn, Path(tempfile.mkdtemp(prefix="queuety-soak-")))
     try:
         yield fleet
     except BaseException:
-        print(f"The ledger and the workers' log are in {fleet.directory}")
+        print(f"The journal and the workers' log are in {fleet.directory}")
         raise
     finally:
         fleet.kill_all()
@@ -44,15 +44,21 @@ def fleet_on(dsn: str) -> Iterator[Fleet]:
 
 
 async def run_trial(
-    dsn: str, fleet: Fleet, prefixes: Sequence[Sequence[str]], load: Load, faults: Faults, seconds: float
+    dsn: str,
+    admin_dsn: str,
+    fleet: Fleet,
+    prefixes: Sequence[Sequence[str]],
+    load: Load,
+    faults: Faults,
+    seconds: float,
 ) -> None:
     """Start a worker behind each of the command `prefixes`. Exits with 1 if any guarantee is broken."""
     os.environ["QUEUETY_DSN"] = dsn
-    async with connected(dsn) as admin:
-        await admin.execute(CREATE_EFFECTS)
+    async with connected(dsn) as owner:
+        await owner.execute(CREATE_EFFECTS)
     async with app, asyncio.TaskGroup() as tasks:
         fleet.members += map(fleet.spawn, prefixes)
-        veteran = fleet.members[0].pid
+        oldest = fleet.members[0].pid
         async with asyncio.timeout(60):
             while len(await app.db.fetch("SELECT FROM queuety.workers")) < len(prefixes):  # noqa: ASYNC110
                 await asyncio.sleep(0.1)
@@ -60,15 +66,16 @@ async def run_trial(
         loading = tasks.create_task(load.run(seconds))
         figures = await faults(seconds)
         calm_since = time.monotonic()
+        await fleet.deploy(NEW_VERSION)
         await loading
-        await _quiet(dsn, fleet, seconds)
+        await _quiet(admin_dsn, fleet, seconds)
         figures = {**figures, "Seconds to finish afterwards": round(time.monotonic() - calm_since)}
         keeper.cancel()
     await fleet.stop()
     await asyncio.sleep(1)  # for the server to see the connections close
-    async with connected(dsn) as admin:
-        judge = Judge(load, Account(fleet, len(load.kinds)), admin)
-        await judge.hear_all(veteran)
+    async with connected(admin_dsn) as admin:
+        judge = Judge(load, Evidence(fleet, len(load.kinds), load.timeline), admin)
+        await judge.judge_all(oldest)
     rows = {"Minutes of faults": f"{seconds / 60:.3g}", **figures, **judge.figures}
     print(
         table(["Figure", "Value"], [[name[0].upper() + name[1:], str(value)] for name, value in rows.items()])

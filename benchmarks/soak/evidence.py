@@ -1,11 +1,15 @@
-"""The ledger, read into the shapes that the judge needs."""
+"""The journal, read into the shapes that the judge needs."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from benchmarks.soak.fleet import Fleet
-from benchmarks.soak.ledger import Entry, entries
+from benchmarks.soak.fleet import LEASE, Fleet
+from benchmarks.soak.journal import Entry, entries
+from benchmarks.soak.timeline import Timeline
+
+LONGEST_DELAY = 3 * LEASE
+"""Between a claim and its handler's entry, if the worker is frozen in between."""
 
 
 class Span(NamedTuple):
@@ -20,8 +24,17 @@ class Vitals(NamedTuple):
     descriptors: int
 
 
-class Account:
-    def __init__(self, fleet: Fleet, keys: int) -> None:
+class Bill(NamedTuple):
+    """A charge that returned."""
+
+    receipt: str
+    key: int
+    attempt: int
+    began: float
+
+
+class Evidence:
+    def __init__(self, fleet: Fleet, keys: int, timeline: Timeline) -> None:
         self.job_of_key = [0] * keys
         self.last_attempt = [0] * keys
         self.doubled_keys: set[int] = set()
@@ -29,10 +42,12 @@ class Account:
         self.spans: dict[str, list[Span]] = defaultdict(list)
         self.admissions: set[tuple[float, int]] = set()
         self.charged: Counter[int] = Counter()
+        self.bills: list[Bill] = []
         self.wandered: dict[int, dict[int, int]] = defaultdict(dict)
         self.beats: set[int] = set()
         self.vitals: dict[int, list[Vitals]] = defaultdict(list)
         self._fleet = fleet
+        self._timeline = timeline
         self._taken: dict[tuple[int, str], Entry] = {}
         for entry in entries(fleet.directory):
             self._read(entry)
@@ -42,23 +57,31 @@ class Account:
     def _read(self, entry: Entry) -> None:
         match entry.kind, *entry.fields:
             case "ran", key, job_id, attempt:
-                self._ran(int(key), int(job_id), int(attempt))
+                # If its claim was forgotten, the number of this attempt is used again.
+                is_forgotten = self._timeline.may_be_lost(entry.at - LONGEST_DELAY, entry.at)
+                self._ran(int(key), int(job_id), 0 if is_forgotten else int(attempt))
             case "take", token, *_:
                 self._taken[entry.pid, token] = entry
             case "give", token:
                 self._close(self._taken.pop((entry.pid, token)), entry.at)
             case "admitted", job_id, at:
-                self.admissions.add((float(at), int(job_id)))
-            case "charged", key, amount:
-                self.charged[int(key)] += int(amount)
-            case "wandered", key, lap, cost:
-                self.wandered[int(key)][int(lap)] = int(cost)
+                admitted_at = self._timeline.real_time(float(at))
+                if not self._timeline.may_be_lost(admitted_at, admitted_at + 0.5):
+                    self.admissions.add((admitted_at, int(job_id)))
+            case "charged", key, amount, began:
+                if not self._timeline.may_be_lost(float(began), entry.at):
+                    self.charged[int(key)] += int(amount)
+            case "billed", receipt, key, attempt, began:
+                if not self._timeline.may_be_lost(float(began), entry.at + LONGEST_DELAY):
+                    self.bills.append(Bill(receipt, int(key), int(attempt), float(began)))
+            case "wandered", key, visit, cost:
+                self.wandered[int(key)][int(visit)] = int(cost)
             case "beat", job_id:
                 self.beats.add(int(job_id))
             case "vitals", *readings:
                 self.vitals[entry.pid].append(Vitals(*map(int, readings)))
             case _:
-                raise ValueError(f"The ledger has an unknown entry: {entry}")
+                raise ValueError(f"The journal has an unknown entry: {entry}")
 
     def _ran(self, key: int, job_id: int, attempt: int) -> None:
         if self.job_of_key[key] == job_id:

@@ -23,7 +23,7 @@ def _file() -> int:
 
 
 def path_of(directory: Path, pid: int) -> Path:
-    return directory / f"{pid}.ledger"
+    return directory / f"{pid}.journal"
 
 
 def note(kind: str, *fields: object) -> None:
@@ -32,7 +32,7 @@ def note(kind: str, *fields: object) -> None:
 
 
 def entries(directory: Path) -> Iterator[Entry]:
-    for path in directory.glob("*.ledger"):
+    for path in directory.glob("*.journal"):
         pid = int(path.stem)
         with path.open() as file:
             for line in file:
