@@ -41,10 +41,13 @@ def run(app: Queuety, work: Callable[[], Awaitable[T]]) -> T:
         raise Mistake(f"PostgreSQL refused: {error}") from error
 
 
-def connected(cli: typer.Typer, name: str | None = None) -> Callable[[F], F]:
+def connected(
+    cli: typer.Typer, name: str | None = None, *, filters: Callable[..., object] | None = None
+) -> Callable[[F], F]:
     """Add `function(app, ...)` to `cli`, with `--json`, `--app`, `--dsn` and `--schema` too.
 
-    A function that needs to know of `--json` takes `as_json`.
+    A function that needs to know of `--json` takes `as_json`. The parameters of `filters` become options
+    too, and the function gets what that returns as `filters`.
     """
 
     def add(function: F) -> F:
@@ -56,14 +59,20 @@ def connected(cli: typer.Typer, name: str | None = None) -> Callable[[F], F]:
             schema: Schema = None,
             **own: Any,
         ) -> int:
+            if filters is not None:
+                own["filters"] = filters(**{each.name: own.pop(each.name) for each in filter_options})
             app = operator_app(path, dsn, schema)
             report = run(app, lambda: function(app, **own, **({"as_json": as_json} if is_told else {})))
             report.show(as_json=as_json)
             return report.exit_code
 
         _, *parameters = inspect.signature(function).parameters.values()
-        own = [parameter for parameter in parameters if parameter.name != "as_json"]
-        is_told = own != parameters
+        is_told = any(parameter.name == "as_json" for parameter in parameters)
+        filter_options = [*inspect.signature(filters).parameters.values()] if filters else []
+        own = [
+            each for each in parameters if each.name != "as_json" and not (filters and each.name == "filters")
+        ]
+        own += filter_options
         *shared, _ = inspect.signature(command).parameters.values()
         command.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *shared)}

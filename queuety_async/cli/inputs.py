@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -35,7 +36,7 @@ Payload = Annotated[
 Key = Annotated[
     str | None, typer.Option("--idempotency-key", metavar="KEY", help="A repeat with it counts once.")
 ]
-Before = Annotated[int | None, id_option("--before", "Only those with a lower id: the next page.")]
+Before = Annotated[int | None, id_option("--before", "Only those with a lower id, as for the next page.")]
 Limit = Annotated[
     int, typer.Option("--limit", "-n", metavar="N", min=1, max=LARGEST_PAGE, help="The most to show.")
 ]
@@ -43,6 +44,12 @@ Named = Annotated[str | None, typer.Option("--name", metavar="NAME", help="Only 
 OlderThan = Annotated[
     str, typer.Option(metavar="TIME", help="Only those that ended this long ago, such as 7d.")
 ]
+Tags = Annotated[list[str] | None, typer.Option("--tag", metavar="NAME=VALUE", help="Only those with it.")]
+OfAccount = Annotated[
+    str | None, typer.Option("--account", metavar="NAME", help="Only those of this account.")
+]
+OptionalId = Annotated[int | None, typer.Argument(metavar="[ID]", show_default=False)]
+All = Annotated[bool, typer.Option("--all", help="All that match the filters, in place of one.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Don't ask first.")]
 
 
@@ -101,14 +108,30 @@ def read_tags(given: list[str] | None) -> dict[str, str]:
     return tags
 
 
-async def confirm_deletion(what: str, older_than: str, yes: bool, **filters: str | None) -> float:
+def check_one_or_all(id: int | None, is_all: bool, filters: Mapping[str, object]) -> None:
+    if (id is None) != is_all or (id is not None and any(filters.values())):
+        raise Mistake("Give either an id, or --all with any of the filters of the list command.")
+
+
+async def confirm(verb: str, what: str, yes: bool, filters: Mapping[str, object], ending: str = "") -> None:
+    """Ask before acting on all that match."""
+    conditions = [
+        f"{name} {str(value) if isinstance(value, str) else value!r}"
+        for name, value in filters.items()
+        if value
+    ]
+    what = f"all {what}" + (f" with {' and '.join(conditions)}" if conditions else "") + ending
+    if not yes and not sys.stdin.isatty():
+        raise Mistake(f"This would {verb} {what}. Add --yes to go ahead.")
+    if not yes and not await agrees(f"{verb.capitalize()} {what}?", default=False):
+        raise typer.Abort
+
+
+async def confirm_deletion(noun: str, older_than: str, yes: bool, filters: Mapping[str, object]) -> float:
     """Ask before a bulk delete, and return `older_than` in seconds."""
     age = parse_duration(older_than, "--older-than", allow_zero=True)
-    conditions = [f"{name} {value!r}" for name, value in filters.items() if value is not None]
-    what = f"all {what}" + (f" with {' and '.join(conditions)}" if conditions else "")
-    what += f" that ended more than {older_than.strip()} ago" if age else ""
-    if not yes and not sys.stdin.isatty():
-        raise Mistake(f"This would delete {what}. Add --yes to go ahead.")
-    if not yes and not await agrees(f"Delete {what}?", default=False):
-        raise typer.Abort
+    ending = f" that ended more than {older_than.strip()} ago" if age else ""
+    await confirm(
+        "delete", f"{filters['status'] or 'completed'} {noun}s", yes, {**filters, "status": None}, ending
+    )
     return age

@@ -1,13 +1,15 @@
-"""`app.jobs`: find, dispatch and remove jobs."""
+"""`app.jobs`: find and dispatch jobs, and act on many at once."""
 
 import builtins
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, TypeVar, Unpack
 
 import msgspec
 
-from queuety_async.errors import InvalidPayload, NotFound
+from queuety_async.errors import InvalidDefinition, InvalidPayload, NotFound
 from queuety_async.jobs.dispatch import JobCall, dispatch_job, dispatch_jobs
+from queuety_async.jobs.filters import JobFilters, select_jobs
 from queuety_async.jobs.handle import JobHandle
 from queuety_async.jobs.handler import Registry
 from queuety_async.jobs.job import DispatchOptions, Job, Recipe
@@ -15,32 +17,21 @@ from queuety_async.jobs.options import Options, one_of
 from queuety_async.jobs.status import LIST_STATUSES, JobState, JobStatus, job_status
 from queuety_async.recording import recorded_in_bodies
 from queuety_async.store.database import AnyConnection
-from queuety_async.store.paging import checked_id, fetch_page
+from queuety_async.store.paging import OnProgress, Selection, checked_id
 from queuety_async.values import codec
-from queuety_async.values.tags import checked_tags
 from queuety_async.values.text import checked_name
-from queuety_async.values.units import Duration, seconds
+from queuety_async.values.units import Duration
 
 R = TypeVar("R")
 ENDED = (JobState.COMPLETED, JobState.BURIED, JobState.CANCELLED)
 
 FIND_HANDLER = "SELECT options::text, defaults FROM queuety.handlers WHERE name = $1 AND NOT is_step"
-# Jobs that end after the first batch began are left alone, so that a job can't be retried for ever.
-EACH_FINISHED = """
-WITH batch AS (
-    SELECT array_agg(id) AS ids FROM (
-        SELECT id FROM queuety.finished_jobs AS f
-        WHERE id > $1 AND status = $2 AND run_id IS NULL AND finished_at <= $3
-            AND ($4::text IS NULL OR handler = $4) AND ($5::text IS NULL OR queue = $5) {spared}
-        ORDER BY id LIMIT 2000
-    ) AS found
-)
-SELECT ids[cardinality(ids)], queuety.{action}(ids) FROM batch WHERE ids IS NOT NULL
-"""
-RETRY = EACH_FINISHED.format(action="retry_jobs", spared="")
-PURGE = EACH_FINISHED.format(
-    action="delete_jobs", spared="AND NOT EXISTS (SELECT FROM queuety.jobs WHERE after_id = f.id OFFSET 0)"
-)
+RETRY = "SELECT queuety.retry_jobs($1)"
+CANCEL_UNLOCKED = "SELECT cancelled, locked FROM queuety.cancel_unlocked_jobs($1, $2)"
+CANCEL_ONE = "SELECT queuety.cancel_lone_job($1, $2)"
+DELETE = "SELECT queuety.delete_unawaited_jobs($1)"
+CANCELLED = "cancel_all() was called"
+BATCH = 2000
 
 
 @recorded_in_bodies
@@ -79,79 +70,57 @@ class Jobs:
         """Store all of the jobs or none, and return their handles in order."""
         return await dispatch_jobs(self._registry, calls, connection)
 
-    async def list(
-        self,
-        *,
-        status: JobState | str | None = None,
-        name: str | None = None,
-        queue: str | None = None,
-        concurrency_group: str | None = None,
-        group: str | None = None,
-        workflow_id: int | None = None,
-        account: str | None = None,
-        tags: Mapping[str, str] | None = None,
-        before: int | None = None,
-        limit: int = 100,
-    ) -> builtins.list[JobStatus]:
-        """The newest jobs that match. For the next page, pass the last one's id as `before`.
+    async def list(self, *, limit: int = 100, **filters: Unpack[JobFilters]) -> builtins.list[JobStatus]:
+        """The newest jobs that match. For the next page, pass the last one's id as `before`."""
+        return [job_status(row) for row in await select_jobs(self._db, filters).page(LIST_STATUSES, limit)]
 
-        `group` matches a job's `concurrency_group`, or any group in its `uses`.
-        """
-        filters = {
-            "status = {}": None if status is None else one_of(status, "status", tuple(JobState)),
-            "name = {}": _filter(name, "name"),
-            "queue = {}": _filter(queue, "queue"),
-            "concurrency_group = {}": _filter(concurrency_group, "concurrency_group"),
-            "(concurrency_group = {0} OR uses ? {0})": _filter(group, "group"),
-            "workflow_id = {}": None if workflow_id is None else checked_id(workflow_id, "run"),
-            "account = {}": _filter(account, "account"),
-            "tags @> {}::text::jsonb": codec.dump(checked_tags(tags)) if tags else None,
-        }
-        return [job_status(row) for row in await fetch_page(self._db, LIST_STATUSES, filters, before, limit)]
+    async def count(self, *, limit: int | None = None, **filters: Unpack[JobFilters]) -> int:
+        """How many jobs match. It stops counting at `limit`."""
+        return await select_jobs(self._db, filters).count(limit)
+
+    async def retry_all(self, *, on_progress: OnProgress = None, **filters: Unpack[JobFilters]) -> int:
+        """Retry the buried jobs that match, or with that `status` the cancelled ones. Returns how many."""
+        jobs = self._plain_jobs(filters, "retry", (JobState.BURIED, JobState.CANCELLED))
+        return await jobs.apply(partial(self._call, RETRY), BATCH, on_progress)
 
     async def retry_buried(
-        self,
-        *,
-        name: str | None = None,
-        queue: str | None = None,
-        on_progress: Callable[[int], object] | None = None,
+        self, *, name: str | None = None, queue: str | None = None, on_progress: OnProgress = None
     ) -> int:
-        """Retry the buried jobs that are not part of a run, and return how many."""
-        return await self._each(RETRY, JobState.BURIED, 0, name, queue, on_progress)
+        """The same as `retry_all`, with only these filters."""
+        return await self.retry_all(name=name, queue=queue, on_progress=on_progress)
+
+    async def cancel_all(self, *, on_progress: OnProgress = None, **filters: Unpack[JobFilters]) -> int:
+        """Cancel the unfinished jobs that match, also those that are running. Returns how many."""
+        jobs = self._plain_jobs(filters, "cancel", (None, *(each for each in JobState if each not in ENDED)))
+        unfinished = jobs.where("finished_at IS NULL")
+        return await unfinished.apply(self._cancel, BATCH // 4, on_progress)
 
     async def purge(
-        self,
-        *,
-        status: JobState | str = JobState.COMPLETED,
-        older_than: Duration = 0,
-        name: str | None = None,
-        queue: str | None = None,
-        on_progress: Callable[[int], object] | None = None,
+        self, *, older_than: Duration = 0, on_progress: OnProgress = None, **filters: Unpack[JobFilters]
     ) -> int:
-        """Delete finished jobs of one status, and return how many. A run's jobs go only with the run."""
-        return await self._each(
-            PURGE, one_of(status, "the status to purge", ENDED), older_than, name, queue, on_progress
-        )
+        """Delete the jobs that match and have one final `status`, by default completed. Returns how many."""
+        jobs = await self._plain_jobs(filters, "purge", ENDED).ended_before(older_than)
+        return await jobs.apply(partial(self._call, DELETE), BATCH, on_progress)
 
-    async def _each(
-        self,
-        sql: str,
-        status: str,
-        age: Duration,
-        name: str | None,
-        queue: str | None,
-        on_progress: Callable[[int], object] | None,
-    ) -> int:
-        age = seconds(age, "older_than", allow_zero=True)
-        name, queue = _filter(name, "name"), _filter(queue, "queue")
-        [(until,)] = await self._db.fetch("SELECT queuety.now() - $1 * interval '1 second'", age)
-        last = count = 0
-        while rows := await self._db.fetch(sql, last, status, until, name, queue):
-            last, count = rows[0][0], count + rows[0][1]
-            if on_progress is not None:
-                on_progress(count)
+    def _plain_jobs(self, filters: JobFilters, verb: str, statuses: tuple[JobState | None, ...]) -> Selection:
+        """Those that match and are no part of a run. The first of `statuses` is the default."""
+        if (run_id := filters.get("workflow_id")) is not None:
+            raise InvalidDefinition(
+                f"The steps of a run go only with it. To {verb} them, {verb} run {run_id}."
+            )
+        if (status := filters.get("status")) is None:
+            status = statuses[0]
+        else:
+            status = one_of(status, f"the status to {verb}", tuple(filter(None, statuses)))
+        return select_jobs(self._db, filters | {"status": status}).where("workflow_id IS NULL")
+
+    async def _cancel(self, ids: builtins.list[int]) -> int:
+        [reply] = await self._db.fetch(CANCEL_UNLOCKED, ids, CANCELLED)
+        count: int = reply["cancelled"]
+        for job_id in reply["locked"]:
+            count += await self._call(CANCEL_ONE, job_id, CANCELLED)
         return count
 
-
-def _filter(value: str | None, what: str) -> str | None:
-    return None if value is None else checked_name(value, what)
+    async def _call(self, sql: str, *arguments: object) -> int:
+        [(count,)] = await self._db.fetch(sql, *arguments)
+        return int(count)

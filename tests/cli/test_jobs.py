@@ -130,7 +130,7 @@ async def test_buried_jobs_are_retried_in_bulk_only_when_asked(queuety, app, ech
     for queue in ("a", "a", "b"):
         await echo.options(queue=queue).dispatch(value="fail")
     await app.worker().flush()
-    assert "--buried" in await queuety.refusal("job", "retry", "--queue", "a")
+    assert "--all" in await queuety.refusal("job", "retry", "--queue", "a")
     assert await queuety.json("job", "retry", "--buried", "--queue", "a") == {"retried": 2}
     assert [job.queue for job in await app.jobs.list(status="buried")] == ["b"]
 
@@ -139,6 +139,20 @@ async def test_an_unknown_id_is_named(queuety):
     for command in ("show", "explain", "cancel", "retry"):
         assert "no job 77" in await queuety.refusal("job", command, 77)
     assert "at most" in await queuety.refusal("job", "show", 2**70)
+
+
+async def test_jobs_are_cancelled_retried_and_purged_by_the_filters_of_list(queuety, app, echo):
+    await echo.dispatch("bo")
+    job = await echo.options(tags={"team": "red"}).dispatch("ana")
+
+    assert "either an id" in await queuety.refusal("job", "cancel", job.id, "--group", "tenant:ana")
+    refusal = await queuety.refusal("job", "cancel", "--all", "--group", "tenant:ana")
+    assert "cancel all unfinished jobs with group 'tenant:ana'" in refusal
+    assert await queuety.json("job", "cancel", "--all", "--group", "tenant:ana", "-y") == {"cancelled": 1}
+    assert await queuety.json("job", "retry", "--all", "--status", "CANCELLED") == {"retried": 1}
+    await app.worker().flush()
+    assert await queuety.json("job", "purge", "--tag", "team=red", "-y") == {"deleted": 1}
+    assert len(await app.jobs.list()) == 1
 
 
 async def test_a_purge_with_no_terminal_needs_yes(queuety, app, env, echo):

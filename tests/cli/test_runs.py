@@ -189,3 +189,16 @@ async def test_closed_streams_are_no_reason_to_fail(queuety, run, monkeypatch):
         sys.stdin.close()
         sys.stdout.close()
     assert (answer.code, (await run.status()).status) == (0, "paused")
+
+
+async def test_runs_are_retried_cancelled_and_purged_by_the_filters_of_list(queuety, app):
+    flow = app.workflow("fails").then(app.step(lambda state: 1 / 0, name="divide", max_attempts=1))
+    await app.workflows.dispatch_many([flow.bind(), flow.tags(team="red").bind()])
+    await app.worker().flush()
+
+    red = "--tag", "team=red"
+    assert await queuety.json("workflow", "retry", "--all", *red) == {"retried": 1}
+    assert "--yes" in await queuety.refusal("workflow", "cancel", "--all", *red)
+    assert await queuety.json("workflow", "cancel", "--all", *red, "--yes") == {"cancelled": 1}
+    assert await queuety.json("workflow", "purge", "--status", "cancelled", *red, "-y") == {"deleted": 1}
+    assert await app.workflows.count() == 1

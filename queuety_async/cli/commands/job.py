@@ -1,7 +1,7 @@
 """`queuety job`."""
 
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 import typer
@@ -24,6 +24,7 @@ from queuety_async.cli.display.readings import waiting_table
 from queuety_async.cli.inputs import Id, id_option
 from queuety_async.cli.mistakes import Mistake
 from queuety_async.cli.typers import group
+from queuety_async.jobs.filters import JobFilters
 from queuety_async.jobs.options import Priority
 from queuety_async.jobs.status import JobState
 from queuety_async.monitoring import Monitor
@@ -40,27 +41,32 @@ def _own(metavar: str, about: str) -> Any:
     return typer.Option(metavar=metavar, help=f"{about}, in place of the handler's.")
 
 
-@connected(cli, "list")
-async def list_jobs(
-    app: Queuety,
+def _filters(
     state: Annotated[JobState | None, typer.Option("--status", case_sensitive=False)] = None,
     name: inputs.Named = None,
     queue: InQueue = None,
     group: Annotated[str | None, typer.Option(metavar="NAME", help="Only those in this group.")] = None,
     workflow: Annotated[int | None, id_option("--workflow", "Only those of this run.")] = None,
+    account: inputs.OfAccount = None,
+    tags: inputs.Tags = None,
     before: inputs.Before = None,
-    limit: inputs.Limit = 50,
-) -> Report:
-    """List jobs, newest first."""
-    jobs = await app.jobs.list(
+) -> JobFilters:
+    return JobFilters(
         status=state,
         name=name,
         queue=queue,
         group=group,
         workflow_id=workflow,
+        account=account,
+        tags=inputs.read_tags(tags),
         before=before,
-        limit=limit,
     )
+
+
+@connected(cli, "list", filters=_filters)
+async def list_jobs(app: Queuety, filters: JobFilters, limit: inputs.Limit = 50) -> Report:
+    """List jobs, newest first."""
+    jobs = await app.jobs.list(limit=limit, **filters)
     rows = (
         (
             job.id,
@@ -171,45 +177,48 @@ def _moment(text: str) -> datetime:
     return moment
 
 
-@connected(cli)
+@connected(cli, filters=_filters)
 async def retry(
     app: Queuety,
-    job_id: Annotated[int | None, typer.Argument(metavar="[ID]", show_default=False)] = None,
-    buried: Annotated[bool, typer.Option("--buried", help="Retry all buried jobs, in place of one.")] = False,
-    name: inputs.Named = None,
-    queue: InQueue = None,
+    filters: JobFilters,
+    job_id: inputs.OptionalId = None,
+    is_all: Annotated[
+        bool, typer.Option("--all", "--buried", help="All that match the filters, in place of one.")
+    ] = False,
 ) -> Report:
-    """Run a buried or cancelled job again, or all buried jobs."""
-    if job_id is None and buried:
-        with progress("Retried") as count_to:
-            count = await app.jobs.retry_buried(name=name, queue=queue, on_progress=count_to)
-        return Report({"retried": count}, f"Retried {counted(count, 'job')}.")
-    if job_id is None or buried or name is not None or queue is not None:
-        raise Mistake("Give either a job's id, or --buried with any of --name and --queue.")
-    return reported(await operations.retry(app, job_id))
+    """Run a buried or cancelled job again, or all the buried ones that match."""
+    inputs.check_one_or_all(job_id, is_all, filters)
+    if job_id is not None:
+        return reported(await operations.retry(app, job_id))
+    with progress("Retried") as count_to:
+        count = await app.jobs.retry_all(on_progress=count_to, **filters)
+    return Report({"retried": count}, f"Retried {counted(count, 'job')}.")
 
 
-@connected(cli)
-async def cancel(app: Queuety, job_id: Id) -> Report:
-    """Cancel a job, even while it runs."""
-    return reported(await operations.cancel(app, job_id))
-
-
-@connected(cli)
-async def purge(
+@connected(cli, filters=_filters)
+async def cancel(
     app: Queuety,
-    state: Annotated[
-        Literal["completed", "buried", "cancelled"], typer.Option("--status", case_sensitive=False)
-    ] = "completed",
-    older_than: inputs.OlderThan = "0",
-    name: inputs.Named = None,
-    queue: InQueue = None,
+    filters: JobFilters,
+    job_id: inputs.OptionalId = None,
+    is_all: inputs.All = False,
     yes: inputs.Yes = False,
 ) -> Report:
-    """Delete finished jobs of one status."""
-    age = await inputs.confirm_deletion(f"{state} jobs", older_than, yes, name=name, queue=queue)
+    """Cancel a job, even while it runs, or all that match."""
+    inputs.check_one_or_all(job_id, is_all, filters)
+    if job_id is not None:
+        return reported(await operations.cancel(app, job_id))
+    await inputs.confirm("cancel", "unfinished jobs", yes, filters)
+    with progress("Cancelled") as count_to:
+        count = await app.jobs.cancel_all(on_progress=count_to, **filters)
+    return Report({"cancelled": count}, f"Cancelled {counted(count, 'job')}.")
+
+
+@connected(cli, filters=_filters)
+async def purge(
+    app: Queuety, filters: JobFilters, older_than: inputs.OlderThan = "0", yes: inputs.Yes = False
+) -> Report:
+    """Delete finished jobs of one status, by default completed."""
+    age = await inputs.confirm_deletion("job", older_than, yes, filters)
     with progress("Deleted") as count_to:
-        count = await app.jobs.purge(
-            status=state, older_than=age, name=name, queue=queue, on_progress=count_to
-        )
+        count = await app.jobs.purge(older_than=age, on_progress=count_to, **filters)
     return Report({"deleted": count}, f"Deleted {counted(count, 'job')}.")

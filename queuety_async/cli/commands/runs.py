@@ -1,7 +1,7 @@
 """The commands that workflow runs and machines both have."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 import typer
@@ -27,7 +27,7 @@ from queuety_async.monitoring import Monitor
 from queuety_async.monitoring.run_limits import RUN_LIMITS, run_limits
 from queuety_async.operations import runs as operations
 from queuety_async.values.text import brief
-from queuety_async.workflows.catalog import Runs
+from queuety_async.workflows.catalog import RunFilters, Runs
 from queuety_async.workflows.status import Budget
 
 
@@ -45,30 +45,24 @@ def budget_table(budget: Budget) -> RenderableType:
     return table(("Budget", "Used", "Limit", ""), rows)
 
 
+def run_filters(
+    state: Annotated[str | None, typer.Option("--status", metavar="STATUS", help="Such as failed.")] = None,
+    name: inputs.Named = None,
+    tags: inputs.Tags = None,
+    account: inputs.OfAccount = None,
+    parent: Annotated[int | None, id_option("--parent", "Only the children of this run.")] = None,
+    before: inputs.Before = None,
+) -> RunFilters:
+    return RunFilters(
+        status=state, name=name, tags=inputs.read_tags(tags), account=account, parent_id=parent, before=before
+    )
+
+
 def add_reading(cli: typer.Typer, noun: str, runs_of: Callable[[Queuety], Runs[Any, Any]]) -> None:
-    @connected(cli, "list")
-    async def list_runs(
-        app: Queuety,
-        state: Annotated[
-            str | None, typer.Option("--status", metavar="STATUS", help="Such as failed.")
-        ] = None,
-        name: inputs.Named = None,
-        tag: Annotated[
-            list[str] | None, typer.Option(metavar="NAME=VALUE", help="Only those with it.")
-        ] = None,
-        parent: Annotated[int | None, id_option("--parent", "Only the children of this run.")] = None,
-        before: inputs.Before = None,
-        limit: inputs.Limit = 50,
-    ) -> Report:
+    @connected(cli, "list", filters=run_filters)
+    async def list_runs(app: Queuety, filters: RunFilters, limit: inputs.Limit = 50) -> Report:
         """List them, newest first."""
-        runs = await runs_of(app).list(
-            status=state,
-            name=name,
-            tags=inputs.read_tags(tag),
-            parent_id=parent,
-            before=before,
-            limit=limit,
-        )
+        runs = await runs_of(app).list(limit=limit, **filters)
         rows = (
             (
                 run.id,
@@ -166,16 +160,27 @@ def add_reading(cli: typer.Typer, noun: str, runs_of: Callable[[Queuety], Runs[A
 
 
 def add_changing(cli: typer.Typer, noun: str, runs_of: Callable[[Queuety], Runs[Any, Any]]) -> None:
-    @connected(cli)
+    @connected(cli, filters=run_filters)
     async def cancel(
         app: Queuety,
-        run_id: Id,
+        filters: RunFilters,
+        run_id: inputs.OptionalId = None,
         descendants: Annotated[
             bool, typer.Option("--descendants", help="The whole tree below it too.")
         ] = False,
+        is_all: inputs.All = False,
+        yes: inputs.Yes = False,
     ) -> Report:
-        """Stop one."""
-        return reported(await operations.cancel(app, runs_of(app).get(run_id), descendants=descendants))
+        """Stop one, or all that match."""
+        inputs.check_one_or_all(run_id, is_all, filters)
+        if run_id is not None:
+            return reported(await operations.cancel(app, runs_of(app).get(run_id), descendants=descendants))
+        await inputs.confirm(
+            "cancel", f"{noun}s", yes, filters, ", and all below them" if descendants else ""
+        )
+        with progress("Cancelled") as count_to:
+            count = await runs_of(app).cancel_all(descendants=descendants, on_progress=count_to, **filters)
+        return Report({"cancelled": count}, f"Cancelled {counted(count, noun)}.")
 
     @connected(cli)
     async def set_limits(
@@ -196,20 +201,14 @@ def add_changing(cli: typer.Typer, noun: str, runs_of: Callable[[Queuety], Runs[
         await runs_of(app).get(run_id).delete()
         return Report({"deleted": 1}, f"Deleted {noun} {run_id}.")
 
-    @connected(cli)
+    @connected(cli, filters=run_filters)
     async def purge(
-        app: Queuety,
-        state: Annotated[
-            Literal["completed", "failed", "cancelled"], typer.Option("--status", case_sensitive=False)
-        ] = "completed",
-        older_than: inputs.OlderThan = "0",
-        name: inputs.Named = None,
-        yes: inputs.Yes = False,
+        app: Queuety, filters: RunFilters, older_than: inputs.OlderThan = "0", yes: inputs.Yes = False
     ) -> Report:
-        """Delete those that ended with one status."""
-        age = await inputs.confirm_deletion(f"{state} {noun}s", older_than, yes, name=name)
+        """Delete those that ended with one status, by default completed."""
+        age = await inputs.confirm_deletion(noun, older_than, yes, filters)
         with progress("Deleted") as count_to:
-            count = await runs_of(app).purge(status=state, older_than=age, name=name, on_progress=count_to)
+            count = await runs_of(app).purge(older_than=age, on_progress=count_to, **filters)
         return Report({"deleted": count}, f"Deleted {counted(count, noun)}.")
 
 

@@ -8,13 +8,15 @@ from queuety_async.app import Queuety
 from queuety_async.cli import inputs
 from queuety_async.cli.commands.check_replay import add_check_replay
 from queuety_async.cli.commands.diagram import add_diagram
-from queuety_async.cli.commands.runs import add_changing, add_reading, read_limit
+from queuety_async.cli.commands.runs import add_changing, add_reading, read_limit, run_filters
 from queuety_async.cli.connected import connected
-from queuety_async.cli.display.output import Report, reported
+from queuety_async.cli.display.output import Report, counted, progress, reported
 from queuety_async.cli.inputs import Id
+from queuety_async.cli.mistakes import Mistake
 from queuety_async.cli.typers import group
 from queuety_async.operations import runs, signals
 from queuety_async.workflows.building.builder import Workflow
+from queuety_async.workflows.catalog import RunFilters
 
 cli = group()
 add_reading(cli, "run", lambda app: app.workflows)
@@ -46,17 +48,26 @@ async def resume(app: Queuety, run_id: Id) -> Report:
     return reported(await runs.resume(app.workflows.get(run_id)))
 
 
-@connected(cli)
+@connected(cli, filters=run_filters)
 async def retry(
     app: Queuety,
-    run_id: Id,
+    filters: RunFilters,
+    run_id: inputs.OptionalId = None,
+    is_all: inputs.All = False,
     limits: Annotated[
         list[str] | None,
         typer.Option("--set-limit", metavar="LIMIT=N", help="Change a limit first, such as max_spend=2000."),
     ] = None,
 ) -> Report:
-    """Restart a failed one at its failed step."""
-    return reported(await runs.retry(app.workflows.get(run_id), dict(map(read_limit, limits or ()))))
+    """Restart a failed one at its failed step, or all that match."""
+    inputs.check_one_or_all(run_id, is_all, filters)
+    if run_id is not None:
+        return reported(await runs.retry(app.workflows.get(run_id), dict(map(read_limit, limits or ()))))
+    if limits:
+        raise Mistake("--set-limit changes one run. Give its id in place of --all.")
+    with progress("Retried") as count_to:
+        count = await app.workflows.retry_all(on_progress=count_to, **filters)
+    return Report({"retried": count}, f"Retried {counted(count, 'run')}.")
 
 
 @connected(cli)
