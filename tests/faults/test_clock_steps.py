@@ -11,6 +11,7 @@ from benchmarks.harness.clock import stepped_clock
 from queuety_async import Rate, current
 from queuety_async.localdb import throwaway
 from queuety_async.worker.clock import Clock
+from queuety_async.worker.durable.host import Host
 from tests.resources.gates import Gates
 from tests.support.waiting import eventually, reaches
 from tests.support.workers import worker_processes
@@ -221,3 +222,51 @@ async def test_schedules_neither_stall_nor_repeat_a_tick(env, app, clock, gates,
     if step < 0:
         assert 500 < due_in["often"] < 620
         assert len(gates.started) == 3
+
+
+@either_way
+async def test_a_durable_timeout_keeps_its_length_though_its_body_loads_during_the_step(
+    app, clock, noticed, step, monkeypatch
+):
+    @app.durable
+    async def review() -> dict:
+        async with asyncio.timeout(600):
+            return await current().wait_for_signal("verdict") | await current().wait_for_signal("reason")
+
+    run = await review.dispatch()
+    await app.worker().flush()
+    await run.signal("verdict", {"fine": True})
+    load, steps = Host.load, [step]
+
+    async def step_and_load(host, request):
+        if steps:
+            await asyncio.sleep(0.1)  # The worker is now idle, so the load is the first to see the step.
+            clock.step(steps.pop())
+        return await load(host, request)
+
+    monkeypatch.setattr(Host, "load", step_and_load)
+    async with app.worker():
+        await eventually(lambda: not steps)
+        await asyncio.sleep(0.1)
+        await noticed()
+        await run.signal("reason", {"why": "short"})
+        assert await run.result(10) == {"fine": True, "why": "short"}
+
+
+@slow
+@either_way
+async def test_a_durable_sleep_keeps_its_length(env, app, clock, noticed, step):
+    @app.durable
+    async def nap() -> None:
+        await asyncio.sleep(600)
+
+    async with app.worker():
+        run = await nap.dispatch()
+        await eventually(lambda: app.db.fetch("SELECT FROM queuety.runs WHERE wake_at IS NOT NULL"))
+        clock.step(step)
+        await noticed()
+        await env.advance(540)
+        await noticed()
+        assert (await run.status()).finished_at is None
+        await env.advance(61)
+        await run.result(10)

@@ -48,10 +48,14 @@ class Host:
         """It outlasts an outage. The job that asks is stopped if that costs the worker its lease."""
         while True:
             with suppress(DatabaseUnavailable):
+                asked_at = self.now()
                 loaded = await self.services.session.part(_loader).submit(request)
-                if loaded is not None:
+                if loaded is None:
+                    return None
+                # Any other time may come from a step of the clock, which only an exchange can tell.
+                if asked_at - 1 < loaded.news.now < self.now() + 1:
                     self.saw_time(loaded.news.now, time.monotonic())
-                return loaded
+                    return loaded
             await asyncio.sleep(POLL / 4)
 
     async def prepare_children(self, driver: Driver, report: Report) -> None:

@@ -11,6 +11,7 @@ SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_pla
 #variable_conflict use_column
 DECLARE
     -- The times in a record are by the steady clock, so a step of the database's clock moves no timer.
+    -- A signal or result from before a step back would seem to lie in the future, and so counts as arriving now.
     v_stepped interval := (SELECT stepped FROM queuety.clock WHERE is_the_row);
     v_now double precision := date_part('epoch', queuety.now() - v_stepped);
 BEGIN
@@ -20,12 +21,12 @@ BEGIN
             'now', v_now,
             'arrivals', (
                 SELECT coalesce(json_agg(arrival), '[]') FROM (
-                    SELECT number, date_part('epoch', at - v_stepped) AS at, value, failure::json
+                    SELECT number, least(date_part('epoch', at - v_stepped), v_now) AS at, value, failure::json
                     FROM queuety.arrivals WHERE run_id = r.id ORDER BY arrivals.at, number
                 ) AS arrival),
             'signals', (
                 SELECT coalesce(json_agg(signal), '[]') FROM (
-                    SELECT number, date_part('epoch', at - v_stepped) AS at, name, payload FROM queuety.signals
+                    SELECT number, least(date_part('epoch', at - v_stepped), v_now) AS at, name, payload FROM queuety.signals
                     WHERE run_id = r.id AND NOT is_consumed AND number > CASE
                         WHEN q.after_signal = 0 THEN 0
                         WHEN q.turn = coalesce((r.progress::json -> 'body' ->> 'turn')::integer, 0) THEN q.after_signal
