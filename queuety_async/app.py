@@ -25,6 +25,7 @@ from queuety_async.schedules.schedule import Overlap, Schedule, Schedules
 from queuety_async.schedules.timing import checked_timing
 from queuety_async.spend.accounts import Accounts
 from queuety_async.spend.allowance import Allowance, declared_allowances, write_allowances
+from queuety_async.spend.erasure import Erased, Erasure
 from queuety_async.spend.owner import acting_for
 from queuety_async.store.address import Pool, checked_schema
 from queuety_async.store.blocking import Blocking
@@ -265,6 +266,16 @@ class Queuety:
         So does all that follows from it. Work that names an account of its own keeps that.
         """
         return acting_for(account, tags)
+
+    async def erase(
+        self, account: str | None = None, *, tags: Mapping[str, str] | None = None, timeout: Duration = 60
+    ) -> Erased:
+        """Cancel and remove all the work of an account, or all that has these tags. No compensation runs.
+
+        The ledger keeps only the amounts and times, and when erasing by tags, the accounts. It waits up to
+        `timeout` for running handlers to stop, and then raises `TimeoutError`. It is safe to call again.
+        """
+        return await Erasure(self.db, account, tags).run(timeout)
 
     def worker(self, **options: Unpack[WorkerOptions]) -> Worker:
         """A worker for this app's handlers. Use it with `async with`, or await `run`, `flush` or `once`."""

@@ -14,6 +14,7 @@ from queuety_async import (
     END,
     SELF,
     Abort,
+    Allowance,
     BudgetExceeded,
     Context,
     Event,
@@ -257,3 +258,18 @@ async def mistakes(job: JobHandle[Summary], run: WorkflowHandle) -> None:
     testing.context(atempt=2)  # type: ignore[call-arg]
     RetryLater(30, pause="all")  # type: ignore[arg-type]
     Queuety(group_cost_budgets={"openai": "12"})  # type: ignore[dict-item]
+
+
+async def accounts() -> None:
+    with app.acting_for("tenant:acme", tags={"request": "r-1"}):
+        await summarize.options(account="tenant:acme", tags={"a": "b"}, detached=True).dispatch(1)
+    await research_run.account("tenant:acme").cleanup_spend(5).dispatch({}, detached=True)
+    await current().charge(100, labels={"model": "large"})
+    assert_type(current().account, str | None)
+    await app.accounts.set_allowance("tenant:*", Allowance(100, per="month", timezone="Europe/Warsaw"))
+    assert_type((await app.accounts.balance("tenant:acme")).spent, int)
+    await app.erase(account="tenant:acme")
+
+    Allowance(100, per="year")  # type: ignore[arg-type]
+    Queuety(allowances={"tenant:*": 100})  # type: ignore[dict-item]
+    await current().charge(1, labels={"tokens": 5})  # type: ignore[dict-item]

@@ -66,6 +66,11 @@ class World:
 
     async def perform(self, app, plan):
         owner = plan["owner"]
+        if owner["run"] and current().workflow_id:
+            # A parent that is retried starts its child afresh, as another run with a max_spend of its own.
+            name = f"{owner['run']}, as {current().workflow_id}"
+            self.limits[name] = self.limits[owner["run"]]
+            owner = owner | {"run": name}
         calls = [self.call(owner, *charge) for charge in plan["charges"]]
         for call in [asyncio.gather(*calls)] if plan["at_once"] else calls:
             await call

@@ -30,7 +30,11 @@ BEGIN
     WITH gone AS (
         DELETE FROM queuety.runs WHERE id = ANY (ARRAY(
             SELECT id FROM queuety.runs WHERE id = ANY (ids) AND finished_at IS NOT NULL FOR UPDATE SKIP LOCKED))
-        RETURNING id, parent_id, root_id
+        RETURNING id, parent_id, root_id, idempotency_key, account, tags
+    ), owned AS (
+        -- The key stays, and must still be found if its owner is erased.
+        UPDATE queuety.workflow_dispatch_keys AS k SET account = gone.account, tags = gone.tags FROM gone
+        WHERE k.idempotency_key = gone.idempotency_key AND k.workflow_id = gone.id AND num_nonnulls(gone.account, gone.tags) > 0
     )
     SELECT array_agg(id), array_agg(parent_id), array_agg(DISTINCT coalesce(root_id, id)) INTO ids, v_parents, v_roots FROM gone;
     PERFORM queuety.relink_children(ids, v_parents);
