@@ -239,8 +239,12 @@ running: ContextVar[Context | None] = ContextVar("queuety_context", default=None
 acting: ContextVar[Acting | None] = ContextVar("queuety_acting", default=None)
 
 
-def only_in_a_body(what: str, cure: str) -> InvalidTransition:
-    return InvalidTransition(f"{what} works only in the body of a durable function. {cure}")
+class WrongPlace(InvalidTransition):
+    """A call is made where it can't work. A step that raises this is not tried again."""
+
+
+def only_in_a_body(what: str, cure: str) -> WrongPlace:
+    return WrongPlace(f"{what} works only in the body of a durable function. {cure}")
 
 
 def current() -> Context:

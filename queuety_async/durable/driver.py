@@ -9,14 +9,14 @@ import math
 import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
-from operator import itemgetter
+from operator import attrgetter
 from typing import Any
 
 import msgspec
 
 from queuety_async.durable.engine.report import Accepted, Failed, Report, Stopped, Waiting
 from queuety_async.durable.replay.body import Body
-from queuety_async.durable.replay.calls import Call
+from queuety_async.durable.replay.calls import Call, Timer
 from queuety_async.durable.replay.ending import Raised, Returned, StartedOver
 from queuety_async.durable.replay.record import (
     RUN_BY_WORKER,
@@ -77,13 +77,13 @@ class Driver:
         """Why the run must be held, if this code would repeat a call of its record."""
         self._twin = Twin(self.body, make_body(self.began_at)) if has_twin else None
         self._to_start: dict[CallId, Call[Any]] = {}
-        self._signal_waits: dict[CallId, None] = {}
+        self._signal_waits: dict[str, dict[CallId, None]] = {}
+        """By name, the oldest first."""
         self._signals: dict[str, deque[SentSignal]] = {}
         self._facts: list[AnyFact] = []
         self._given_up: list[int] = []
         self._arrivals_read: list[int] = []
         self._signals_taken: list[int] = []
-        self._heard_at = 0.0
 
     @property
     def has_ended(self) -> bool:
@@ -110,38 +110,38 @@ class Driver:
             self._signals.setdefault(signal.name, deque()).append(signal)
         if progress.cancel_reason is not None and self.body.record.cancel is None:
             self.tell(Cancelled(news.now, progress.cancel_reason))
+        # A timer that is set from here on is due after `now`, so this list stays complete.
+        due = [timer for timer in self.body.timers.values() if timer.due <= news.now]
+        timers = deque(sorted(due, key=attrgetter("due")))
         for arrival in news.arrivals:
-            self._tell_what_is_due(arrival.at, news.now)
+            self._tell_what_came_by(arrival.at, timers, news.now)
             self._arrivals_read.append(arrival.number)
             if (call := self.body.record.numbered.get(arrival.number)) is not None:
                 self.tell(Result(call, news.now, arrival.value, arrival.failure))
-        self._heard_at = news.now
-        self._tell_what_is_due(news.now, news.now)
+        self._tell_what_came_by(math.inf, timers, news.now)
 
     def take_early_signals(self, now: float) -> None:
         """The body may have begun to wait for a signal that the last news had brought already."""
         if self._signal_waits:
-            self._tell_what_is_due(self._heard_at, now)
+            self._tell_what_came_by(math.inf, deque(), now)
 
-    def _tell_what_is_due(self, until: float, now: float) -> None:
-        """Fire the timers that are due by `until`, and hand over the signals that had come by then."""
-        body = self.body
-        while (body.timers or self._signal_waits) and not self.has_ended:
-            # A timer that is set meanwhile is due after `now`, so only a signal can add to this list.
-            due = [(timer.due, id) for id, timer in body.timers.items() if timer.due <= until]
-            for id in self._signal_waits:
-                if (kept := self._signals.get(id.name)) and kept[0].at <= until:
-                    due.append((kept[0].at, id))
-            if not due:
-                return
-            for _, id in sorted(due, key=itemgetter(0)):
-                if id in body.timers:
+    def _tell_what_came_by(self, until: float, timers: deque[Timer], now: float) -> None:
+        """Fire those of the timers that were due by `until`, and hand over the signals that had come."""
+        while not self.has_ended:
+            signal = self._oldest_awaited_signal() if self._signal_waits else None
+            if timers and timers[0].due <= until and (signal is None or timers[0].due < signal.at):
+                if (id := timers.popleft().id) in self.body.timers:
                     self.tell(Result(id, now, "null"))
-                elif id in self._signal_waits:
-                    signal = self._signals[id.name].popleft()
-                    self._signals_taken.append(signal.number)
-                    self.tell(Result(id, now, signal.payload))
-                    break
+            elif signal is not None and signal.at <= until:
+                self._signals[signal.name].popleft()
+                self._signals_taken.append(signal.number)
+                self.tell(Result(next(iter(self._signal_waits[signal.name])), now, signal.payload))
+            else:
+                return
+
+    def _oldest_awaited_signal(self) -> SentSignal | None:
+        kept = (self._signals[name] for name in self._signals.keys() & self._signal_waits.keys())
+        return min((each[0] for each in kept if each), key=attrgetter("number"), default=None)
 
     def next_due(self, now: float) -> float | None:
         """When a timer fires next, or a step that failed is tried again."""
@@ -171,7 +171,7 @@ class Driver:
                 if id not in body.record.timers:
                     self._note(TimerSet(id, min(timer.due, now + 2 * LONGEST_TIMER)))
             due = self.next_due(now)
-            signals = sorted({id.name for id in self._signal_waits}) if self._signal_waits else None
+            signals = sorted(self._signal_waits) if self._signal_waits else None
             name = next(iter(body.waiting)).name if body.waiting else None
             report.then = Waiting(steps, due, None if due is None else max(0.0, due - now), signals, name)
             report.given_up = self._given_up
@@ -232,7 +232,7 @@ class Driver:
                 if call.kind in RUN_BY_WORKER:
                     self.steps[call.id] = call
                 elif call.kind == "signal":
-                    self._signal_waits[call.id] = None
+                    self._signal_waits.setdefault(call.name, {})[call.id] = None
                 else:
                     self._to_start[call.id] = call
             body.fresh.clear()
@@ -251,7 +251,10 @@ class Driver:
         if id.kind in RUN_BY_WORKER:
             self.steps.pop(id, None)
         elif id.kind == "signal":
-            self._signal_waits.pop(id, None)
+            waits = self._signal_waits.get(id.name, {})
+            waits.pop(id, None)
+            if not waits:
+                self._signal_waits.pop(id.name, None)
         else:
             self._to_start.pop(id, None)
 

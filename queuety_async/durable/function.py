@@ -6,7 +6,7 @@ from contextvars import copy_context
 from functools import cached_property, partial
 from typing import Any, Generic, NoReturn, ParamSpec, TypeVar, Unpack
 
-from queuety_async.context import running
+from queuety_async.context import WrongPlace, running
 from queuety_async.durable.context import BodyContext, Origin
 from queuety_async.durable.digests import by_name, digest
 from queuety_async.durable.engine.reactions import DurableBody
@@ -124,7 +124,7 @@ class DurableWithOptions(Generic[P, R]):
         """In the body of a durable function: run this one as its child, and give its result."""
         name = self._function.run_name
         if not isinstance(context := running.get(), BodyContext):
-            raise InvalidTransition(
+            raise WrongPlace(
                 f"The durable function {name!r} can be awaited only in the body of another. "
                 f"From here, use `run = await {name}.dispatch(...)`, and then `await run.result()`."
             )
@@ -185,6 +185,7 @@ class Durable(Handler, DurableWithOptions[P, R]):
     def new_body(self, arguments: str, origin: Origin, began_at: float) -> Body:
         """A body that has not run yet."""
         body = Body(began_at, self._is_registered)
+        body.loop.name = self.run_name
         variables = copy_context()
         variables.run(running.set, BodyContext(body, self, self.run_name, origin))
         body.start(partial(self._run, self.signature.decode_arguments(arguments)), variables, self._line)

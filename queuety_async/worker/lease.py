@@ -9,6 +9,7 @@ from contextlib import suppress
 import anyio
 import asyncpg
 
+from queuety_async.durable.replay.loop import running_function
 from queuety_async.errors import DatabaseUnavailable
 from queuety_async.store.connections import DedicatedConnection
 from queuety_async.store.database import Session
@@ -134,6 +135,11 @@ class Lease:
     def _watch_loop(self, blocked_for: float) -> None:
         if blocked_for <= min(self.seconds, BLOCK_WORTH_A_WARNING):
             self._health.worked(RUNNING_THE_LOOP)
+        elif (function := running_function()) is not None:
+            self._health.failed(
+                RUNNING_THE_LOOP,
+                f"The body of {function!r} has blocked the event loop. Do long or blocking work in a job.",
+            )
         elif (task := asyncio.current_task(self._worker_loop)) is not None:
             self._health.failed(
                 RUNNING_THE_LOOP,

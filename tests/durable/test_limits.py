@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 
-from queuety_async import InvalidTransition, JobFailed, WorkflowFailed, current
+from queuety_async import Allowance, BudgetExceeded, InvalidTransition, JobFailed, WorkflowFailed, current
 
 
 @pytest.fixture
@@ -235,3 +235,73 @@ async def test_an_idempotency_key_gives_the_first_run_unless_that_has_another_na
     with pytest.raises(InvalidTransition, match=r"belongs to run .* of 'one'"):
         await app.workflows.dispatch_many([one.bind(3), other.options(idempotency_key="k").bind()])
     assert len(await app.workflows.list()) == 1
+
+
+async def test_a_child_that_passes_its_parents_tree_limit_fails_the_parent_unseen(
+    app, flush, made, ways_to_call
+):
+    @app.durable
+    async def spender(text: str) -> None:
+        await ways_to_call["paid job"](text)
+
+    @app.durable(max_tree_spend=20)
+    async def parent() -> None:
+        with suppress(WorkflowFailed):
+            await spender.options(max_tree_spend=5)("over its own limit")
+        for text in "abc":
+            with suppress(WorkflowFailed):
+                await spender(text)
+
+    run = await parent.dispatch()
+    await flush()
+    with pytest.raises(WorkflowFailed, match="max_tree_spend is 20"):
+        await run.result(timeout=0)
+    await run.set_limits(max_tree_spend=30)
+    await run.retry()
+    await flush()
+    await run.result(timeout=0)
+    assert made == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("way", ["paid job", "paid step"])
+async def test_an_allowances_refusal_reaches_the_body_and_its_replay(app, flush, made, ways_to_call, way):
+    await app.accounts.set_allowance("acme", Allowance(15))
+
+    @app.durable
+    async def careful() -> list[object]:
+        await ways_to_call[way]("first")
+        try:
+            await ways_to_call[way]("second")
+        except BudgetExceeded as refusal:
+            with app.acting_for("house"):
+                await ways_to_call[way]("on the house")
+            await current().wait_for_signal("go")
+            return [refusal.budget, refusal.limit, current().account]
+        return []
+
+    run = await careful.options(account="acme").dispatch()
+    await flush()
+    await run.signal("go")
+    await flush()
+    assert await run.result(timeout=0) == ["allowance", 15, "acme"]
+    assert [(await app.accounts.balance(name)).spent for name in ("acme", "house")] == [10, 10]
+    assert ((await run.status()).budget.spend, made) == (20, ["first", "on the house"])
+
+
+async def test_cleanup_may_spend_what_was_set_aside_for_it(app, flush, made, ways_to_call):
+    @app.durable(max_spend=10, cleanup_spend=20)
+    async def work() -> None:
+        try:
+            await ways_to_call["paid job"]("work")
+            await current().wait_for_signal("never")
+        finally:
+            for way in ("paid job", "paid step", "paid job"):
+                await ways_to_call[way](way)
+
+    run = await work.dispatch()
+    await flush()
+    await run.cancel()
+    await flush()
+    status = await run.status()
+    assert (status.status, made) == ("cancelled", ["work", "paid job", "paid step"])
+    assert "its cleanup failed" in status.error

@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 
+import anyio
 import pytest
 
 from queuety_async import InvalidDefinition, InvalidTransition, WorkflowFailed, current
@@ -15,6 +16,10 @@ async def a_socket(app, note):
 
 async def a_thread(app, note):
     await asyncio.to_thread(print)
+
+
+async def a_thread_of_anyio(app, note):
+    await anyio.to_thread.run_sync(pytest.fail)
 
 
 async def a_process(app, note):
@@ -80,6 +85,7 @@ async def a_stream(app, note):
     [
         (a_socket, r"can't use the network.*current\(\).step"),
         (a_thread, r"can't use a thread.*current\(\).step"),
+        (a_thread_of_anyio, r"can't use a thread.*current\(\).step"),
         (a_process, r"can't run a process.*current\(\).step"),
         (a_charge, r"can't charge\(\).*current\(\).step"),
         (a_transaction, r"can't begin a transaction\(\).*current\(\).step"),

@@ -16,6 +16,7 @@ from queuety_async.workflows.engine.effects import CancelDescendants
 from queuety_async.workflows.engine.move import Move
 from queuety_async.workflows.engine.run import Missing, Needs
 from queuety_async.workflows.engine.transition import REACTIONS
+from queuety_async.workflows.status import why_it_ended
 
 ALLOWANCE = "allowance"
 
@@ -96,7 +97,19 @@ def _run_ended(move: Move, event: events.RunEnded) -> None:
         body.watched = [number for number in body.watched if number != event.epoch] or None
     else:
         body.children -= 1
+        if event.status == "failed" and move.run.trees and body.cancel_reason is None:
+            _fail_with_shared_tree(move, event.id)
     _arrive(move, Arrival(event.epoch, ended_run=event.id))
+
+
+def _fail_with_shared_tree(move: Move, child_id: int) -> None:
+    """The limit of a tree that both runs count against is this run's too, so its body must not see it."""
+    if move.run.facts.awaited is None:
+        raise Missing(Needs(awaited=True))
+    for child in move.run.facts.awaited:
+        limit = child.exceeded if child.id == child_id else None
+        if limit and any(getattr(tree, limit.budget) == limit.limit for tree in move.guardrails.trees):
+            raise StepFailed(why_it_ended(child_id, "failed", child.error), limit)
 
 
 def _arrive(move: Move, arrival: Arrival) -> None:

@@ -23,7 +23,16 @@ Ts = TypeVarTuple("Ts")
 
 MOST_ROUNDS = 200_000
 """How often a body may go round its loop with no call or timer between, as `sleep(0)` does."""
+_ANYIO_THREAD = "run_sync_in_worker_thread"
 _AS_COMPLETED = asyncio.as_completed.__code__
+
+
+_running: list["BodyLoop | None"] = [None]
+
+
+def running_function() -> str | None:
+    """The name of the function whose body is running. Another thread asks this of a blocked worker."""
+    return None if (loop := _running[0]) is None else loop.name
 
 
 class Spinning(Exception):
@@ -75,6 +84,7 @@ class BodyLoop(asyncio.AbstractEventLoop):
     """`set_timer(when, callback)` returns the handle of a durable timer."""
 
     def __init__(self, clock: float, set_timer: Callable[[float, Callback], Any]) -> None:
+        self.name = ""
         self.clock = clock
         """When the body was last told something. Time stands still while the body runs."""
         self.tasks: dict[asyncio.Task[Any], None] = {}
@@ -96,6 +106,7 @@ class BodyLoop(asyncio.AbstractEventLoop):
         hooks = sys.get_asyncgen_hooks()
         sys.set_asyncgen_hooks(None, self._close_generator)
         asyncio._set_running_loop(self)
+        _running[0] = self
         try:
             ready = self.ready
             for _ in range(MOST_ROUNDS):
@@ -109,6 +120,7 @@ class BodyLoop(asyncio.AbstractEventLoop):
                         self._restore_order()
             raise Spinning
         finally:
+            _running[0] = None
             asyncio._set_running_loop(real_loop)
             sys.set_asyncgen_hooks(*hooks)
             if real_task is not None:
@@ -183,6 +195,13 @@ class BodyLoop(asyncio.AbstractEventLoop):
             log.error("In a durable function: %s", context["message"], exc_info=context.get("exception"))
 
     def get_debug(self) -> bool:
+        # anyio starts its threads without the loop. All that the loop sees is the future that it makes
+        # first, since every new future calls this method.
+        maker = sys._getframe(1)
+        if maker.f_code.co_name == "submit" and maker.f_back is not None:
+            maker = maker.f_back
+        if maker.f_code.co_name == _ANYIO_THREAD:
+            self.call_soon_threadsafe()
         return False
 
     def is_running(self) -> bool:

@@ -85,6 +85,8 @@ class AttemptFailed(Fact, tag="attempt_failed"):
     attempts: int
     due: float
     error: str
+    conflicts: int = 0
+    """How often its transaction has lost to another, which spends no attempt."""
 
 
 class Result(Fact, tag="result"):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 import time
 from collections.abc import Awaitable, Callable
 from inspect import isawaitable
@@ -9,7 +10,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from queuety_async.context import AttachmentKind, running
+from queuety_async.context import AttachmentKind, WrongPlace, running
 from queuety_async.durable.engine.reactions import ALLOWANCE
 from queuety_async.durable.engine.report import Stopped
 from queuety_async.durable.replay.calls import Call
@@ -21,7 +22,6 @@ from queuety_async.errors import (
     BudgetExceeded,
     DatabaseUnavailable,
     InvalidPayload,
-    InvalidTransition,
     QueuetyError,
     RetryLater,
 )
@@ -47,22 +47,18 @@ TIMED_BY_MAINTENANCE = 60.0
 StepOutcome = Result | AttemptFailed | Stopped
 
 
-class CalledInStep(InvalidTransition):
-    """No further attempt would do any better."""
-
-
 class StepContext(JobContext):
     _is_durable = True
 
     def _call_job(self, job: Any, *_: Any) -> NoReturn:
-        raise CalledInStep(
+        raise WrongPlace(
             f"The step {self.step_name!r} calls the job {job._handler.name!r} ({calling_line()}), which "
             "would run it with no admission and no record. Call the job from the function's body."
         )
 
     async def _fetch(self, kind: AttachmentKind, name: str) -> str | None:
         if kind == "checkpoint":
-            raise CalledInStep(
+            raise WrongPlace(
                 f"The step {self.step_name!r} can't use checkpoint(). Make each part a step of its own."
             )
         return await super()._fetch(kind, name)
@@ -163,13 +159,20 @@ class StepAttempt(Attempt):
         if isinstance(cause, RetryLater):
             wait = seconds(cause.seconds, "RetryLater's seconds", allow_zero=True)
             return AttemptFailed(id, self.number - 1, now + wait, why)
+        earlier = self.call.body.record.failed_attempts.get(id)
+        conflicts = earlier.conflicts if earlier else 0
+        is_conflict = self.transaction is not None and self.transaction.is_our_conflict(cause)
+        if is_conflict and conflicts < failures.FREE_CONFLICTS and attempts.most > 1:
+            # As in a job, this is no fault of the step's. The random wait parts steps that overlap.
+            wait = random.uniform(0, min(3600, (now - self.claim.database_time) * 2 ** (conflicts + 1)))
+            return AttemptFailed(id, self.number - 1, now + wait, why, conflicts + 1)
         if (
             id.kind == "operation"
             and isinstance(cause, QueuetyError)
             and not isinstance(cause, DatabaseUnavailable)
         ):
             return Result(id, now, failure=Failure.of(cause))
-        is_last = self.number >= attempts.most or isinstance(cause, Abort | CalledInStep)
+        is_last = self.number >= attempts.most or isinstance(cause, Abort | WrongPlace)
         fate = "has failed" if is_last else f"failed attempt {self.number}"
         level, fields = logging.ERROR if is_last else logging.WARNING, self.log_fields
         log.log(
@@ -186,4 +189,6 @@ class StepAttempt(Attempt):
             details = codec.dump(cause.details) if isinstance(cause, FailedWithDetails) else None
             failure = Failure("JobFailed", f"The step {id.name!r} failed: {why}", details=details)
             return Result(id, now, failure=failure)
-        return AttemptFailed(id, self.number, now + delay_after(self.number, attempts.backoff), why)
+        return AttemptFailed(
+            id, self.number, now + delay_after(self.number, attempts.backoff), why, conflicts
+        )

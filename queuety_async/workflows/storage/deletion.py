@@ -9,7 +9,7 @@ from queuety_async.workflows.engine.run import read_progress
 from queuety_async.workflows.storage.history import READ_RUN, replayed
 
 DELETE = "SELECT deleted, has_more FROM queuety.delete_unneeded_runs($1)"
-FIND_LONG_HISTORIES = "SELECT run_ids, last_id FROM queuety.find_long_histories($1, $2, $3)"
+FIND_LONG_HISTORIES = "SELECT run_ids, function_ids, last_id FROM queuety.find_long_histories($1, $2, $3)"
 READ_OLD_ENTRIES = "SELECT * FROM queuety.read_old_entries($1, $2, $3)"
 TRIM_HISTORY = "SELECT queuety.trim_history($1, $2, $3, $4)"
 TRIM_JOBS = "SELECT queuety.trim_jobs($1, $2, $3)"
@@ -35,11 +35,17 @@ async def trim_histories(
     while after_id is not None:
         [page] = await database.fetch(FIND_LONG_HISTORIES, before, FEWEST_KEPT_ENTRIES, after_id)
         for run_id in page["run_ids"] or ():
-            until = await _trim_history(database, run_id, before, keys_before)
-            has_more_jobs = until is not None
-            while has_more_jobs:
-                [(has_more_jobs,)] = await database.fetch(TRIM_JOBS, run_id, until, failed_before)
+            if (until := await _trim_history(database, run_id, before, keys_before)) is not None:
+                await _trim_jobs(database, run_id, until, failed_before)
+        for run_id in page["function_ids"] or ():
+            await _trim_jobs(database, run_id, before, failed_before)
         after_id = page["last_id"]
+
+
+async def _trim_jobs(database: Queries, run_id: int, until: datetime, failed_before: datetime | None) -> None:
+    has_more = True
+    while has_more:
+        [(has_more,)] = await database.fetch(TRIM_JOBS, run_id, until, failed_before)
 
 
 async def _trim_history(

@@ -1,18 +1,22 @@
 -- A machine, or a workflow that loops, can live for years. These functions delete the old part of its past.
 
 -- Walks the runs in the order of their ids, until it reaches those made since `before`. Returns the unfinished ones
--- that have a history entry from before then, with at least `kept_entries` after it. A durable function is left
--- out, since a replay needs all of its history.
+-- that have a history entry from before then, with at least `kept_entries` after it. A replay needs all the history of a
+-- durable function, but none of its finished jobs, so those with old jobs are returned apart.
 CREATE FUNCTION queuety.find_long_histories(
-    before timestamptz, kept_entries integer, last_seen bigint, OUT run_ids bigint[], OUT last_id bigint
+    before timestamptz, kept_entries integer, last_seen bigint, OUT run_ids bigint[], OUT function_ids bigint[],
+    OUT last_id bigint
 ) LANGUAGE plpgsql STABLE SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 BEGIN
     SELECT CASE WHEN min(created_at) < before THEN max(id) END,
         array_agg(id) FILTER (WHERE CASE WHEN finished_at IS NULL AND created_at < before AND NOT progress::jsonb ? 'body' THEN (
             -- It looks at the tenth entry, so that a slow run is not rewritten for each single entry that expires.
             SELECT at < before AND position <= (progress::jsonb ->> 'entries')::integer - kept_entries
-            FROM queuety.history WHERE run_id = page.id ORDER BY position OFFSET 9 LIMIT 1) END)
-    INTO last_id, run_ids
+            FROM queuety.history WHERE run_id = page.id ORDER BY position OFFSET 9 LIMIT 1) END),
+        array_agg(id) FILTER (WHERE CASE WHEN finished_at IS NULL AND created_at < before AND progress::jsonb ? 'body' THEN (
+            SELECT f.finished_at < before FROM queuety.finished_jobs AS f
+            WHERE run_id = page.id AND status || '' <> 'buried' ORDER BY epoch LIMIT 1) END)
+    INTO last_id, run_ids, function_ids
     FROM (SELECT id, created_at, finished_at, progress FROM queuety.runs WHERE id > last_seen ORDER BY id LIMIT 1000) AS page;
 END $$;
 
@@ -62,7 +66,7 @@ RETURNS boolean LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     -- The epoch, not the time, tells which step a job belongs to, since the clock can step.
     v_step_began integer := (
-        SELECT coalesce(p #>> '{tally, since}', p ->> 'epoch')::integer
+        SELECT coalesce((p #>> '{body, calls}')::integer + 1, (p #>> '{tally, since}')::integer, (p ->> 'epoch')::integer)
         FROM queuety.runs, LATERAL (SELECT progress::jsonb AS p) AS parsed WHERE id = run);
     v_jobs bigint[] := ARRAY(
         SELECT id FROM queuety.finished_jobs
