@@ -56,7 +56,14 @@ PAGES = [
         "waiting?name=absent",
         "budgets?name=tenant:9",
     ),
-    *("budgets?name=absent", "jobs?group=tenant:9", "workflows?name=absent", "runs/2/children", "accounts"),
+    *(
+        "budgets?name=absent",
+        "jobs?group=tenant:9",
+        "workflows?name=absent",
+        "runs/2/children",
+        "jobs?account=tenant:9",
+        "accounts",
+    ),
     *("accounts?name=tenant:9", "account?name=tenant:0", "account?name=tenant:9", "charges", "charges?run=2"),
     *("charges?account=tenant:0&status=unsettled", "charges?label=model=absent"),
 ]

@@ -80,6 +80,18 @@ async def test_jobs_are_found_by_id_name_queue_group_and_status_a_page_at_a_time
     assert listed(await client.get(f"jobs?id={one.id}&name=rare&status=scheduled")) == [one.id]
 
 
+async def test_a_search_among_very_many_jobs_goes_on_where_it_stopped(app, mount, conn, work, monkeypatch):
+    monkeypatch.setattr("queuety_async.dashboard.pages.jobs.WINDOW", 20)
+    jobs = await app.jobs.dispatch_many(work.options(queue="b" if n % 45 else "a").bind() for n in range(50))
+    await conn.execute("ANALYZE jobs")
+    client = await mount()
+    pages = [await client.get("jobs?queue=a")]
+    while 'rel="next"' in pages[-1].text:
+        assert "Older looks further back" in words(pages[-1])
+        pages.append(await follow(client, pages[-1], "next"))
+    assert list(map(listed, pages)) == [[jobs[45].id], [], [jobs[0].id]]
+
+
 async def test_a_huge_value_is_cut_short_and_says_so(app, mount):
     @app.job
     async def take(text: str): ...
@@ -238,3 +250,17 @@ async def test_a_schedule_does_not_link_to_a_job_that_is_purged(app, env, open_a
     assert "/jobs/" in (await client.get("schedules")).text
     await app.jobs.purge()
     assert "/jobs/" not in (await client.get("schedules")).text
+
+
+async def test_a_fan_out_that_settled_with_failures_says_so(app, mount):
+    @app.step
+    async def fetch(state, item):
+        if item < 3:
+            raise Abort("no")
+
+    run = (
+        await app.workflow("w").for_each("items", fetch, mode="settled").dispatch({"items": list(range(20))})
+    )
+    await app.worker().flush()
+    page = await (await mount()).get(f"runs/{run.id}")
+    assert (steps(page), "3 of 20" in words(page)) == (["troubled", "completed current"], True)

@@ -3,43 +3,68 @@
 from typing import Any
 
 from queuety_async.dashboard import excerpts
+from queuety_async.dashboard.fields import LARGEST, Fields
 from queuety_async.dashboard.pages.run import can_retry, find_run
 from queuety_async.dashboard.pages.visit import PAGE, Listing, Values, Visit
 from queuety_async.errors import NotFound
 from queuety_async.jobs.status import JobState, JobStatus
 
+WINDOW = 400_000
+"""Among this many jobs or more, a search that no index serves looks at so many ids for each page."""
+INDEXED_STATUSES = (JobState.PROCESSING, JobState.BURIED, JobState.CANCELLED)
+
+# The table sizes are the planner's estimates. A status other than completed is only in the table `jobs`.
+FIND_WINDOW = """
+SELECT edge, EXISTS (SELECT FROM queuety.job_status WHERE id <= edge) AS has_older FROM (
+    SELECT id - $2 AS edge FROM queuety.job_status WHERE id < $1 ORDER BY id DESC LIMIT 1
+) AS newest WHERE $2 < (
+    SELECT sum(reltuples) FROM pg_class
+    WHERE oid = 'queuety.jobs'::regclass OR oid = 'queuety.finished_jobs'::regclass AND $3)
+"""
+
+
+def job_filters(fields: Fields) -> dict[str, Any]:
+    """The arguments of `app.jobs.list` that a query or a form asks for."""
+    return {
+        "status": fields.choice("status", "The status", tuple(JobState)),
+        "name": fields.name("name", "The handler's name"),
+        "queue": fields.name("queue", "The queue's name"),
+        "group": fields.name("group", "The group's name"),
+        "account": fields.name("account", "The account's name"),
+        "workflow_id": fields.number("run", "A run's id"),
+    }
+
 
 async def jobs(visit: Visit) -> Values:
-    fields = visit.fields
     listing: Listing[JobStatus] = Listing()
     hidden_id = None
     with visit.noting_problems():
-        group = fields.name("group", "The group's name")
-        filters: dict[str, Any] = {
-            "status": fields.choice("status", "The status", tuple(JobState)),
-            "name": fields.name("name", "The handler's name"),
-            "queue": fields.name("queue", "The queue's name"),
-            "workflow_id": fields.number("run", "A run's id"),
-        }
-        if (job_id := fields.number("id", "A job's id")) is None:
-            listing = visit.newest_first(
-                await visit.app.jobs.list(**filters, group=group, before=visit.before, limit=PAGE + 1)
-            )
-        elif found := await _find_job(visit, job_id):
-            is_in_group = group in (None, found.concurrency_group, *found.uses)
-            if is_in_group and all(
-                value in (None, getattr(found, field)) for field, value in filters.items()
-            ):
-                listing = Listing([found])
-            else:
-                hidden_id = job_id
+        filters = job_filters(visit.fields)
+        if (job_id := visit.fields.number("id", "A job's id")) is None:
+            listing = await _search(visit, filters)
+        elif found := await visit.app.jobs.list(**filters, after=job_id - 1, before=job_id + 1):
+            listing = Listing(found)
+        elif await _find_job(visit, job_id):
+            hidden_id = job_id
     return {
-        "query": visit.typed("id", "status", "name", "queue", "group", "run"),
+        "query": visit.typed("id", "status", "name", "queue", "group", "account", "run"),
         "statuses": list(JobState),
         "listing": listing,
+        "is_cut_short": listing.next is not None and len(listing.rows) < PAGE,
+        "window": WINDOW,
         "hidden_id": hidden_id,
         "lost": await visit.monitor.lost_jobs(),
     }
+
+
+async def _search(visit: Visit, filters: dict[str, Any]) -> Listing[JobStatus]:
+    edge, status = None, filters["status"]
+    if any(filters.values()) and filters["workflow_id"] is None and status not in INDEXED_STATUSES:
+        has_finished = status in (None, JobState.COMPLETED)
+        for window in await visit.app.db.fetch(FIND_WINDOW, visit.before or LARGEST, WINDOW, has_finished):
+            edge = window["edge"] if window["has_older"] else None
+    rows = await visit.app.jobs.list(**filters, after=edge, before=visit.before, limit=PAGE + 1)
+    return visit.newest_first(rows) if len(rows) > PAGE else visit.paged(rows, edge)
 
 
 async def job(visit: Visit) -> Values:
@@ -62,6 +87,4 @@ async def job(visit: Visit) -> Values:
 
 async def _find_job(visit: Visit, job_id: int) -> JobStatus | None:
     """A list leaves out the payload and the result, which `status()` would fetch whole."""
-    return next(
-        (job for job in await visit.app.jobs.list(before=job_id + 1, limit=1) if job.id == job_id), None
-    )
+    return next(iter(await visit.app.jobs.list(after=job_id - 1, before=job_id + 1)), None)

@@ -38,6 +38,7 @@ async def _runs(visit: Visit, catalog: Runs[Any, Any], statuses: list[str]) -> V
         filters: dict[str, Any] = {
             "status": fields.choice("status", "The status", statuses),
             "name": fields.name("name", "The name"),
+            "account": fields.name("account", "The account's name"),
             "parent_id": fields.number("parent", "A parent's id"),
         }
         if (run_id := fields.number("id", "A run's id")) is None:
@@ -51,7 +52,7 @@ async def _runs(visit: Visit, catalog: Runs[Any, Any], statuses: list[str]) -> V
             else:
                 hidden_id = run_id
     return {
-        "query": visit.typed("id", "status", "name", "tag", "parent"),
+        "query": visit.typed("id", "status", "name", "account", "tag", "parent"),
         "statuses": statuses,
         "listing": listing,
         "hidden_id": hidden_id,
