@@ -2,16 +2,14 @@
 
 from typing import Any
 
-import asyncpg
 from msgspec import UNSET, UnsetType
 
 from queuety_async.app import Queuety
-from queuety_async.errors import InvalidTransition, QueuetyError
+from queuety_async.errors import InvalidTransition
 from queuety_async.machines.state import MachineState
 from queuety_async.monitoring import Monitor
 from queuety_async.operations.result import Result, refuse_if_changed
 from queuety_async.operations.runs import now_at
-from queuety_async.values.text import described
 from queuety_async.workflows.engine.definition import Definition
 from queuety_async.workflows.status import WorkflowStatus
 from queuety_async.workflows.steps import WaitForSignals
@@ -91,12 +89,6 @@ async def send(
             f"The event {event!r} is guarded by {', '.join(guards)}, which is code of your app. Start the "
             "command or the dashboard with --app MODULE:app, so that it can run the guard."
         ) from refusal
-    except (QueuetyError, OSError, asyncpg.PostgresError):
-        raise
-    except Exception as error:  # send() lets a guard's own error through.
-        raise InvalidTransition(
-            f"A guard failed on {event!r}, so nothing was changed: {described(error)}"
-        ) from error
     result = await now_at(machine)
     if before.status == "running":
         return Result(result.subject, f"{result.text} An event is kept until the state's action has ended.")
