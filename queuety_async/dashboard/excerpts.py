@@ -1,10 +1,11 @@
-"""The beginnings of users' values. One may be 64 MiB, which no page should fetch, parse or show."""
+"""What the pages of a job and of a run show of its values, history, stream and artifacts."""
 
 from typing import Any
 
 import msgspec
 
 from queuety_async.jobs.status import JobStatus
+from queuety_async.monitoring.excerpt import excerpt
 from queuety_async.store.database import Database
 
 TIMELINE = 100
@@ -12,20 +13,13 @@ CHUNKS = 50
 ARTIFACTS = 50
 
 
-def excerpt(column: str, longest: int = 20_000) -> str:
-    """The SQL for the beginning of a column's text."""
-    text = f"{column}::text"
-    return (
-        f"CASE WHEN octet_length({text}) > {longest} AND substr({text}, {longest + 1}, 1) <> '' "
-        f"THEN substr({text}, 1, {longest}) || '… (cut short)' ELSE {text} END AS {column}"
-    )
-
-
 JOB = f"""
 SELECT {excerpt("payload")}, {excerpt("progress")}, {excerpt("result")}
 FROM queuety.job_status WHERE id = $1
 """
 STATE = f"SELECT {excerpt('state')} FROM queuety.run_status WHERE id = $1"
+RESULT = f"SELECT {excerpt('result')} FROM queuety.runs WHERE id = $1"
+HAS_UNDONE = "SELECT FROM queuety.runs WHERE id = $1 AND progress::jsonb @> '{\"has_undone\": true}'"
 EVENTS = f"""
 SELECT position, transition, kind, step_name, at, detail, {excerpt("output", 2000)} FROM (
     SELECT * FROM queuety.workflow_events WHERE workflow_id = $1 ORDER BY position DESC LIMIT {TIMELINE}
@@ -66,6 +60,15 @@ class StepHistory(msgspec.Struct, frozen=True):
 
 async def step_histories(db: Database, run_id: int) -> dict[str, StepHistory]:
     return {row["step_name"]: StepHistory(**row) for row in await db.fetch(STEP_HISTORIES, run_id)}
+
+
+async def can_retry(db: Database, run: Any) -> bool:
+    """A run that may have undone some of its work can't go on from where it failed."""
+    return run.status == "failed" and not await db.fetch(HAS_UNDONE, run.id)
+
+
+async def function_result(db: Database, run_id: int) -> str | None:
+    return next((result for (result,) in await db.fetch(RESULT, run_id)), None)
 
 
 async def job_values(db: Database, job: JobStatus) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import msgspec
 
 from queuety_async.errors import NotFound
 from queuety_async.limits.scopes import ScopeKind
+from queuety_async.monitoring.calls import Calls, read_calls
 from queuety_async.monitoring.readings import (
     BudgetUsage,
     HandlerStats,
@@ -199,6 +200,10 @@ class Monitor:
         if rows := await self._db.fetch(READ_TREE, checked_id(run_id, "run")):
             return tree_of(rows)
         raise _no_run(run_id)
+
+    async def calls(self, run_id: int) -> Calls:
+        """The latest calls of a durable function, and what it waits for."""
+        return await read_calls(self._db, checked_id(run_id, "run"))
 
     async def run_names(self, run_ids: Iterable[int]) -> dict[int, str]:
         """The names of those of these runs that are not purged."""

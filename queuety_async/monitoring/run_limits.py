@@ -16,6 +16,12 @@ RUN_LIMITS: dict[str, tuple[str, str | None]] = {
     "max_tree_cost_units": ("Tree cost units", "tree_cost_units"),
     "max_tree_workflows": ("Tree runs", "tree_workflows"),
 }
+# Three of the limits count something else in a durable function.
+DURABLE_LABELS = {
+    "max_transitions": "Calls",
+    "max_for_each_items": "Calls at once",
+    "max_state_bytes": "Record bytes",
+}
 
 
 class RunLimit(msgspec.Struct, frozen=True):
@@ -27,11 +33,12 @@ class RunLimit(msgspec.Struct, frozen=True):
     limit: int | None
 
 
-def run_limits(budget: Budget) -> list[RunLimit]:
+def run_limits(budget: Budget, *, is_durable: bool = False) -> list[RunLimit]:
     """The limits that can be set on a run. Those of a tree are left out unless it counts against one."""
     has_tree = budget.tree_workflows is not None
+    labels = DURABLE_LABELS if is_durable else {}
     return [
-        RunLimit(name, label, getattr(budget, use) if use else None, getattr(budget, name))
+        RunLimit(name, labels.get(name, label), getattr(budget, use) if use else None, getattr(budget, name))
         for name, (label, use) in RUN_LIMITS.items()
         if has_tree or not name.startswith("max_tree_")
     ]

@@ -49,13 +49,20 @@ def current_state(definition: Definition, name: str) -> MachineState:
 async def signal(app: Queuety, run_id: int, name: str, payload: object, key: str | None) -> Result[Any]:
     run = app.workflows.get(run_id)
     before = await run.status()
+    definition = await Monitor(app).definition(run_id)
+    awaited = (await Monitor(app).calls(run_id)).signals if definition.is_durable else []
     await run.signal(name, payload, idempotency_key=key)
     result = await now_at(run)
     after = result.subject
-    if after.budget.transitions > before.budget.transitions or after.finished_at:
+    has_moved = after.budget.transitions > before.budget.transitions or after.finished_at
+    if has_moved and not definition.is_durable:
         return result
-    definition = await Monitor(app).definition(run_id)
     stored = f"The signal {name!r} is stored"
+    if definition.is_durable:
+        if name in awaited:
+            return Result(after, f"{stored}, and run {run_id} was waiting for it.")
+        now = f"waits for {' or '.join(map(repr, awaited))}" if awaited else "waits for no signal yet"
+        return Result(after, result.text, f"{stored} in case the function asks for it, but it {now}.")
     if name not in (names := signal_names(definition)):
         others = f" Its steps wait for: {', '.join(names)}." if names else ""
         return Result(after, result.text, f"{stored}, but no step waits for it.{others}")

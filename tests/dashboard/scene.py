@@ -59,6 +59,19 @@ async def busy(app, mark=""):
     async def answer(state, event):
         return {"_event": "answered"}
 
+    @app.job(name=f"search{mark}")
+    async def search(topic: str) -> str:
+        await (await current().charge(900, labels={"model": "small"})).settle(300)
+        return f"Three sources on {topic}"
+
+    @app.durable(name=f"investigate{mark}", max_spend=5000)
+    async def investigate(topic: str) -> None:
+        await asyncio.gather(search(topic), search("rivals"))
+        await current().step(f"outline{mark}", lambda: [topic])
+        await current().emit(f"Waiting for a review{mark}")
+        async with asyncio.timeout(86_400):
+            await current().wait_for_signal(f"review{mark}")
+
     review = app.workflow(f"review{mark}").wait_for_signal(f"approval{mark}")
     brief = (
         app.workflow(f"research_brief{mark}")
@@ -109,6 +122,8 @@ async def busy(app, mark=""):
             later = await export_report.options(delay=3600).dispatch("later")
             await summarize.dispatch(f"globex{mark}")
             *_, waiting = await app.jobs.dispatch_many(summarize.bind(f"acme{mark}") for _ in range(8))
+            function = await investigate.dispatch(f"tides{mark}")
+            await reaches(function, "waiting_for_signal")
             await reaches(buried, "buried")
 
             async def is_still():
@@ -118,7 +133,11 @@ async def busy(app, mark=""):
 
             await eventually(is_still)
             details = [f"jobs/{buried.id}", f"jobs/{waiting.id}", f"runs/{run.id}", f"runs/{machine.id}"]
-            details += [f"runs/{run.id}/children", f"account?{urlencode({'name': account})}"]
+            details += [
+                f"runs/{function.id}",
+                f"runs/{run.id}/children",
+                f"account?{urlencode({'name': account})}",
+            ]
             yield SimpleNamespace(
                 buried=buried,
                 waiting=waiting,

@@ -4,7 +4,7 @@ from typing import Any
 
 from queuety_async.dashboard import excerpts
 from queuety_async.dashboard.fields import LARGEST, Fields
-from queuety_async.dashboard.pages.run import can_retry, find_run
+from queuety_async.dashboard.pages.run import find_run
 from queuety_async.dashboard.pages.visit import PAGE, Listing, Values, Visit
 from queuety_async.errors import NotFound
 from queuety_async.jobs.status import JobState, JobStatus
@@ -75,7 +75,7 @@ async def job(visit: Visit) -> Values:
     failed_run = None
     if found.workflow_id is not None and found.status is JobState.BURIED:
         run = await find_run(visit.app.workflows, found.workflow_id)
-        if run and can_retry(run, await excerpts.step_histories(visit.app.db, run.id)):
+        if run and await excerpts.can_retry(visit.app.db, run):
             failed_run = run
     return await excerpts.job_values(visit.app.db, found) | {
         "job": found,

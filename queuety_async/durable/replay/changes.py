@@ -5,6 +5,8 @@ from typing import Any
 
 from queuety_async.durable.replay.calls import Call
 from queuety_async.durable.replay.record import CallId
+from queuety_async.durable.requests import ChildRequest, JobRequest
+from queuety_async.values.text import storable
 
 _CURE = "Deploy the code that the run began with, and give the new code a new version=."
 
@@ -43,6 +45,7 @@ class Unclaimed:
             if (new.kind, new.name) in self.by_name:
                 return (
                     f"The body calls {new.id} ({new.line}) with other arguments than those in its record. "
+                    f"{_arguments_of(new)}"
                     f"If they come from a clock or a random number, make them in a step. If not: {_CURE}"
                 )
             if (old := renamed.get((new.kind, new.id.digest))) is not None:
@@ -51,3 +54,10 @@ class Unclaimed:
                     f"arguments. If that was renamed, keep name={old.name!r} on it. If not: {_CURE}"
                 )
         return None
+
+
+def _arguments_of(call: Call[Any]) -> str:
+    """A sentence with the arguments of a job or a child. Other calls keep only a hash of theirs."""
+    if not isinstance(call.request, JobRequest | ChildRequest):
+        return ""
+    return f"They are now {storable(call.request.payload, 300)}. "
