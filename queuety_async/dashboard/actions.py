@@ -16,10 +16,11 @@ from starlette.routing import Route
 
 from queuety_async.app import Queuety
 from queuety_async.dashboard.fields import Fields
+from queuety_async.dashboard.filters import read_many
 from queuety_async.errors import InvalidPayload
 from queuety_async.monitoring.run_limits import RUN_LIMITS
 from queuety_async.operations import accounts, jobs, runs, signals
-from queuety_async.operations.result import Result, counted
+from queuety_async.operations.result import Result
 from queuety_async.operations.scopes import Scope
 from queuety_async.spend.allowance import PERIODS, Allowance
 from queuety_async.workflows.handle import RunHandle
@@ -30,9 +31,9 @@ LARGEST_FORM = 2**20
 ACTIONS: dict[str, Action] = {}
 
 
-def action(*paths: str) -> Callable[[Action], Action]:
+def action(path: str) -> Callable[[Action], Action]:
     def add(function: Action) -> Action:
-        ACTIONS.update(dict.fromkeys(paths, function))
+        ACTIONS[path] = function
         return function
 
     return add
@@ -65,6 +66,14 @@ async def _read_form(request: Request) -> Fields:
     return Fields(form | request.path_params)
 
 
+# This comes first, because the paths of single runs would match it too.
+@action("/all/{section}/{verb}")
+async def act_on_many(app: Queuety, form: Fields) -> Result[Any]:
+    return await read_many(app, form).apply(
+        seen=form.number("seen", "The count"), descendants="descendants" in form
+    )
+
+
 @action("/jobs/{id}/retry")
 async def retry_job(app: Queuety, form: Fields) -> Result[Any]:
     return await jobs.retry(app, _id(form), seen=form.moment("seen", "The time") or UNSET)
@@ -73,14 +82,6 @@ async def retry_job(app: Queuety, form: Fields) -> Result[Any]:
 @action("/jobs/{id}/cancel")
 async def cancel_job(app: Queuety, form: Fields) -> Result[Any]:
     return await jobs.cancel(app, _id(form))
-
-
-@action("/jobs/retry")
-async def retry_jobs(app: Queuety, form: Fields) -> Result[Any]:
-    count = await app.jobs.retry_buried(
-        name=form.name("name", "The handler"), queue=form.name("queue", "The queue")
-    )
-    return Result(count, f"Retried {counted(count, 'job')}.")
 
 
 @action("/workflows/{id}/pause")

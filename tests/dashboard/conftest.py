@@ -64,7 +64,7 @@ def work(app):
 async def post(mount):
     client = await mount(actions=True)
 
-    async def post(path, status=200, **form):
+    async def post(path, status=200, /, **form):
         response = await client.post(path, data=form, headers={"sec-fetch-site": "same-origin"})
         assert response.status_code == status, response.text
         assert response.headers["content-type"].startswith("text/plain")

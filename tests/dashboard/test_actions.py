@@ -1,7 +1,11 @@
+import html
+import re
+
 import pytest
 
 from queuety_async import Abort
 from queuety_async.monitoring import Monitor
+from tests.dashboard.reading import words
 
 
 async def test_a_job_is_cancelled_and_retried(app, post):
@@ -158,3 +162,42 @@ async def test_resuming_what_a_pattern_has_paused_says_that_it_is_still_paused(p
     assert "paused by the pattern" in await post("budgets/resume", 409, kind="group", name="tenant:acme")
     await post("budgets/resume", kind="group", name="tenant:*")
     assert "is not paused" in await post("budgets/resume", 409, kind="group", name="tenant:acme")
+
+
+async def test_a_cancel_by_filter_touches_nothing_newer_and_no_more_than_was_shown(app, mount, post, work):
+    @app.step(queue="a")
+    async def step(state): ...
+
+    await app.workflow("w").then(step).dispatch({})
+    await app.jobs.dispatch_many(work.options(queue=queue).bind() for queue in "aab")
+    client = await mount(actions=True)
+    [link] = re.findall(r'href="([^"]*all/jobs/cancel[^"]*)"', (await client.get("jobs?queue=a")).text)
+    await work.options(queue="a").dispatch()
+    review = await client.get(f"http://localhost{html.unescape(link)}")
+    form = dict(re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', review.text))
+    assert "Cancel 2 jobs" in words(review)
+    assert "2 now match" in await post("all/jobs/cancel", 409, **form | {"seen": "1"})
+    assert [await post("all/jobs/cancel", **form) for _ in range(2)] == [
+        "Cancelled 2 jobs.",
+        "Cancelled 0 jobs.",
+    ]
+    assert await app.jobs.count(status="pending") == 3
+
+
+async def test_runs_are_retried_and_cancelled_by_filter(app, post):
+    @app.step
+    async def fail(state):
+        raise Abort("no")
+
+    @app.step
+    async def undo(state): ...
+
+    await app.workflow("plain").then(fail).dispatch({})
+    last = await app.workflow("undone").then(fail, compensate=undo).dispatch({})
+    await app.worker().flush()
+    bound = {"before": str(last.id + 1)}
+    assert "Retried 1 run. 1 could not" in await post(
+        "all/workflows/retry", 202, status="failed", seen="2", **bound
+    )
+    assert "Cancelled 1 run." in await post("all/workflows/cancel", descendants="yes", seen="1", **bound)
+    await post("all/machines/retry", 400, status="failed", **bound)

@@ -6,7 +6,7 @@ import re
 import pytest
 from playwright.async_api import expect
 
-from queuety_async import Queuety, current
+from queuety_async import Abort, Allowance, Queuety, current
 from queuety_async.localdb import throwaway
 from queuety_async.monitoring import Monitor
 from tests.dashboard.browser import PHONE, double_click, middle_of, served
@@ -224,6 +224,35 @@ async def test_cancel_says_how_many_runs_it_will_stop_and_stops_them(app, page):
         )
         await page.get_by_role("button", name="Cancel the 30 below").click()
         await expect(page.locator("#children")).to_contain_text("30 runs below it, 0 unfinished")
+
+
+async def test_fifty_buried_jobs_are_retried_in_two_clicks(app, page):
+    @app.job
+    async def upload():
+        raise Abort("The bucket is full.")
+
+    await app.jobs.dispatch_many(upload.bind() for _ in range(50))
+    await app.worker().flush()
+    await page.goto("jobs?status=buried")
+    await page.get_by_role("link", name="Retry all").click()
+    await double_click(page.get_by_role("button", name="Retry 50 jobs"))
+    await expect(page.locator("#toast")).to_contain_text("Retried 50 jobs.")
+    assert await app.jobs.count(status="pending") == 50
+
+
+async def test_a_credit_whose_answer_was_lost_is_added_once(app, page):
+    async def lose_answer(route):
+        await route.fetch(headers=route.request.headers | {"sec-fetch-site": "same-origin"})
+        await route.abort()
+
+    await app.accounts.set_allowance("acme", Allowance(100))
+    await page.goto("account?name=acme")
+    await page.route("**/credit", lose_answer, times=1)
+    await page.get_by_label("Credit").fill("50")
+    for answer in ("No answer came", "nothing was added"):
+        await page.get_by_role("button", name="Add credit").click()
+        await expect(page.locator("#toast")).to_contain_text(answer)
+    assert (await app.accounts.balance("acme")).limit == 150
 
 
 async def test_after_a_stall_the_page_says_how_old_it_is_and_then_keeps_its_pace(page):

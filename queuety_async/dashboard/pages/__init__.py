@@ -5,7 +5,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from queuety_async.app import Queuety
-from queuety_async.dashboard.pages import jobs, limits, money, overview, run, runs
+from queuety_async.dashboard.pages import jobs, limits, many, money, overview, run, runs
 from queuety_async.dashboard.pages.visit import Page, Visit
 from queuety_async.dashboard.rendering import Renderer
 from queuety_async.monitoring import Monitor
@@ -23,6 +23,7 @@ PAGES: dict[str, tuple[str, Page]] = {
     "/machines": ("runs", runs.machines),
     "/runs/{id}": ("run", run.run),
     "/runs/{id}/children": ("children", runs.children),
+    "/all/{section}/{verb}": ("many", many.many),
     "/schedules": ("schedules", overview.schedules),
     "/workers": ("workers", overview.workers),
     "/handlers": ("handlers", overview.handlers),

@@ -3,11 +3,13 @@
 from typing import Any
 
 from queuety_async.dashboard import excerpts
-from queuety_async.dashboard.fields import LARGEST, Fields
+from queuety_async.dashboard.fields import LARGEST
+from queuety_async.dashboard.filters import STATUSES, filter_fields, read_filters
 from queuety_async.dashboard.pages.run import find_run
 from queuety_async.dashboard.pages.visit import PAGE, Listing, Values, Visit
 from queuety_async.errors import NotFound
 from queuety_async.jobs.status import JobState, JobStatus
+from queuety_async.operations.many import verbs_for
 
 WINDOW = 400_000
 """Among this many jobs or more, a search that no index serves looks at so many ids for each page."""
@@ -23,32 +25,22 @@ SELECT edge, EXISTS (SELECT FROM queuety.job_status WHERE id <= edge) AS has_old
 """
 
 
-def job_filters(fields: Fields) -> dict[str, Any]:
-    """The arguments of `app.jobs.list` that a query or a form asks for."""
-    return {
-        "status": fields.choice("status", "The status", tuple(JobState)),
-        "name": fields.name("name", "The handler's name"),
-        "queue": fields.name("queue", "The queue's name"),
-        "group": fields.name("group", "The group's name"),
-        "account": fields.name("account", "The account's name"),
-        "workflow_id": fields.number("run", "A run's id"),
-    }
-
-
 async def jobs(visit: Visit) -> Values:
     listing: Listing[JobStatus] = Listing()
-    hidden_id = None
+    hidden_id, verbs = None, []
     with visit.noting_problems():
-        filters = job_filters(visit.fields)
+        filters = read_filters(visit.fields, "jobs")
         if (job_id := visit.fields.number("id", "A job's id")) is None:
             listing = await _search(visit, filters)
+            verbs = [] if visit.is_on_later_page else verbs_for("jobs", filters)
         elif found := await visit.app.jobs.list(**filters, after=job_id - 1, before=job_id + 1):
             listing = Listing(found)
         elif await _find_job(visit, job_id):
             hidden_id = job_id
     return {
-        "query": visit.typed("id", "status", "name", "queue", "group", "account", "run"),
-        "statuses": list(JobState),
+        "query": visit.typed("id", *filter_fields("jobs")),
+        "statuses": STATUSES["jobs"],
+        "verbs": verbs,
         "listing": listing,
         "is_cut_short": listing.next is not None and len(listing.rows) < PAGE,
         "window": WINDOW,

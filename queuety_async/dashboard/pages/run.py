@@ -69,9 +69,11 @@ async def _calls(visit: Visit, tree: Branch) -> Values:
     }
 
 
-async def find_run(catalog: Runs[Any, Any], run_id: int) -> Any:
+async def find_run(catalog: Runs[Any, Any], run_id: int, **filters: Any) -> Any:
     """A list leaves out the state, which `status()` would fetch whole."""
-    return next((run for run in await catalog.list(before=run_id + 1, limit=1) if run.id == run_id), None)
+    return next(
+        (run for run in await catalog.list(**filters, before=run_id + 1, limit=1) if run.id == run_id), None
+    )
 
 
 def _signal_form(definition: Definition, run: Any) -> Values:

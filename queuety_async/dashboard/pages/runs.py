@@ -2,20 +2,20 @@
 
 from typing import Any
 
+from queuety_async.dashboard.filters import STATUSES, filter_fields, read_filters
 from queuety_async.dashboard.pages.run import find_run
 from queuety_async.dashboard.pages.visit import PAGE, Listing, Values, Visit
-from queuety_async.machines.handle import MachinePhase
 from queuety_async.monitoring.trees import ORDERS
+from queuety_async.operations.many import Section, verbs_for
 from queuety_async.workflows.catalog import Runs
-from queuety_async.workflows.status import WorkflowState
 
 
 async def workflows(visit: Visit) -> Values:
-    return await _runs(visit, visit.app.workflows, list(WorkflowState)) | {"section": "workflows"}
+    return await _runs(visit, visit.app.workflows, "workflows")
 
 
 async def machines(visit: Visit) -> Values:
-    return await _runs(visit, visit.app.machines, list(MachinePhase)) | {"section": "machines"}
+    return await _runs(visit, visit.app.machines, "machines")
 
 
 async def children(visit: Visit) -> Values:
@@ -29,31 +29,23 @@ async def children(visit: Visit) -> Values:
     }
 
 
-async def _runs(visit: Visit, catalog: Runs[Any, Any], statuses: list[str]) -> Values:
-    fields = visit.fields
+async def _runs(visit: Visit, catalog: Runs[Any, Any], section: Section) -> Values:
     listing: Listing[Any] = Listing()
-    hidden_id = None
+    hidden_id, verbs = None, []
     with visit.noting_problems():
-        tags = fields.pair("tag", "A tag", "tenant=acme")
-        filters: dict[str, Any] = {
-            "status": fields.choice("status", "The status", statuses),
-            "name": fields.name("name", "The name"),
-            "account": fields.name("account", "The account's name"),
-            "parent_id": fields.number("parent", "A parent's id"),
-        }
-        if (run_id := fields.number("id", "A run's id")) is None:
-            listing = visit.newest_first(
-                await catalog.list(**filters, tags=tags, before=visit.before, limit=PAGE + 1)
-            )
-        elif found := await find_run(catalog, run_id):
-            has_tags = (tags or {}).items() <= found.tags.items()
-            if has_tags and all(value in (None, getattr(found, field)) for field, value in filters.items()):
-                listing = Listing([found])
-            else:
-                hidden_id = run_id
+        filters = read_filters(visit.fields, section)
+        if (run_id := visit.fields.number("id", "A run's id")) is None:
+            listing = visit.newest_first(await catalog.list(**filters, before=visit.before, limit=PAGE + 1))
+            verbs = [] if visit.is_on_later_page else verbs_for(section, filters)
+        elif found := await find_run(catalog, run_id, **filters):
+            listing = Listing([found])
+        elif await find_run(catalog, run_id):
+            hidden_id = run_id
     return {
-        "query": visit.typed("id", "status", "name", "account", "tag", "parent"),
-        "statuses": statuses,
+        "section": section,
+        "query": visit.typed("id", *filter_fields(section)),
+        "statuses": STATUSES[section],
+        "verbs": verbs,
         "listing": listing,
         "hidden_id": hidden_id,
     }

@@ -19,6 +19,7 @@ Page: TypeAlias = Callable[["Visit"], Awaitable[Values]]
 
 PAGE = 50
 LONGEST_TRAIL = 50
+FIRST_PAGE = "first"
 
 
 class Listing(msgspec.Struct, Generic[T], frozen=True):
@@ -58,6 +59,11 @@ class Visit:
         return self.fields.number("before", "The page")
 
     @property
+    def is_on_later_page(self) -> bool:
+        """Whether somebody has turned to older rows. A page that only holds its rows has no `trail`."""
+        return "trail" in self.fields
+
+    @property
     def skip(self) -> int:
         return self.fields.number("skip", "The page") or 0
 
@@ -70,8 +76,11 @@ class Visit:
         trail = self.fields.exact("trail").split()[-LONGEST_TRAIL:]
         previous: dict[str, object] | None = None
         if self.before is not None:
-            previous = {"before": trail[-1], "trail": " ".join(trail[:-1])} if trail else {}
-            trail.append(str(self.before))
+            *earlier, newer = trail or [FIRST_PAGE]
+            previous = (
+                {} if newer == FIRST_PAGE else {"before": newer, "trail": " ".join(earlier) or FIRST_PAGE}
+            )
+        trail.append(str(self.before) if self.is_on_later_page else FIRST_PAGE)
         older = None if next_id is None else {"before": next_id + 1, "trail": " ".join(trail)}
         same: dict[str, object] = {"before": rows[0].id + 1} if rows else {}
         return Listing(rows, previous, older, same)
