@@ -12,6 +12,7 @@ from queuety_async.errors import (
     InvalidPayload,
     InvalidTransition,
     JobFailed,
+    NeedsOtherCode,
     NotFound,
     QueuetyError,
     RetryLater,
@@ -28,6 +29,7 @@ from queuety_async.machines.builder import Machine
 from queuety_async.machines.guard import Guard
 from queuety_async.machines.handle import MachineHandle, MachinePhase, MachineStatus
 from queuety_async.machines.state import Event
+from queuety_async.permits.permit import Permit
 from queuety_async.schedules.schedule import ScheduleStatus
 from queuety_async.spend.accounts import Balance
 from queuety_async.spend.allowance import Allowance
@@ -69,7 +71,9 @@ __all__ = [
     "MachineHandle",
     "MachinePhase",
     "MachineStatus",
+    "NeedsOtherCode",
     "NotFound",
+    "Permit",
     "Queuety",
     "QueuetyError",
     "Rate",

@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, Protocol, Self, TypeVar, Unpack, get_args, ov
 
 import asyncpg
 
+from queuety_async.context import running
 from queuety_async.durable.check import ReplayDifference, check_replay
 from queuety_async.durable.function import Durable, DurableOptions
 from queuety_async.errors import InvalidDefinition
@@ -15,12 +16,14 @@ from queuety_async.jobs.catalog import Jobs
 from queuety_async.jobs.dispatch import JobCall
 from queuety_async.jobs.handler import HandlerOptions, Middleware, Registry
 from queuety_async.jobs.job import Job
-from queuety_async.jobs.options import one_of
+from queuety_async.jobs.options import Priority, one_of
 from queuety_async.limits.scopes import Rate, Scopes, declared, write_limits
 from queuety_async.machines.builder import Machine
 from queuety_async.machines.guard import Guard
 from queuety_async.machines.handle import MachineHandle, MachineStatus
 from queuety_async.machines.state import Event
+from queuety_async.permits.block import PermitBlock, checked_terms, pretend_permit
+from queuety_async.permits.permit import Permit
 from queuety_async.schedules.schedule import Overlap, Schedule, Schedules
 from queuety_async.schedules.timing import checked_timing
 from queuety_async.spend.accounts import Accounts
@@ -34,7 +37,7 @@ from queuety_async.store.schema import open_schema
 from queuety_async.values.retention import Retention, checked_retention
 from queuety_async.values.text import checked_name
 from queuety_async.values.units import Duration, whole
-from queuety_async.worker.settings import WorkerOptions, WorkerSettings
+from queuety_async.worker.settings import WorkerOptions, WorkerSettings, checked_lease
 from queuety_async.worker.worker import Worker
 from queuety_async.workflows.building.blueprint import Draft
 from queuety_async.workflows.building.builder import Workflow
@@ -78,6 +81,8 @@ class Queuety:
         key_retention: How long an idempotency key is kept, once its run is gone. By default it is for good.
         ledger_retention: How long the ledger keeps each charge; `None` keeps them.
         allowances: What accounts may spend, by name or `prefix*` pattern.
+        permit_lease: How long after this process's last sign of life its permits are freed. A handler's
+            permits have its worker's `lease`.
     """
 
     def __init__(
@@ -99,6 +104,7 @@ class Queuety:
         queue_rate_limits: Mapping[str, Rate] | None = None,
         group_rate_limits: Mapping[str, Rate] | None = None,
         allowances: Mapping[str, Allowance] | None = None,
+        permit_lease: Duration = 30,
     ) -> None:
         if not isinstance(dsn, str | None):
             raise InvalidDefinition(
@@ -124,6 +130,7 @@ class Queuety:
         self.queues = Scopes(self.db, "queue")
         self.groups = Scopes(self.db, "group")
         self.accounts = Accounts(self.db)
+        self._permit_lease = checked_lease(permit_lease, "permit_lease")
         self.schedules = Schedules(self.registry)
         self.open_resources = resources
         """The `resources` factory. A process that runs no handler may set it to `None` before opening."""
@@ -257,6 +264,26 @@ class Queuety:
         self.schedules.declare(
             Schedule(name, call, timing, one_of(overlap, f"overlap of {name!r}", get_args(Overlap)))
         )
+
+    def permit(
+        self,
+        *,
+        uses: Mapping[str, int] | None = None,
+        spend: int | None = None,
+        labels: Mapping[str, str] | None = None,
+        timeout: Duration | None = None,
+        priority: Priority = "normal",
+    ) -> AbstractAsyncContextManager[Permit]:
+        """An `async with` block for one call, entered once its groups admit it and `spend` is charged.
+
+        It waits in the same line as jobs, or raises `TimeoutError` after `timeout`. What could never fit
+        raises `BudgetExceeded`. Either way it has taken and charged nothing. If this process dies, the end
+        of its lease frees the units, and the charge stands as unsettled.
+        """
+        terms, context = checked_terms(uses, spend, labels, timeout, priority), running.get()
+        if context is not None and not self.db.is_open:
+            return pretend_permit(context, terms)
+        return PermitBlock(self.db, terms, self._permit_lease)
 
     def acting_for(
         self, account: str | None = None, *, tags: Mapping[str, str] | None = None

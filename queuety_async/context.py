@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Plain = TypeVar("Plain", bound=str | float | None)
+Awaited = Literal["job", "run", "permit"]
 AttachmentKind = Literal["checkpoint", "progress", "artifact"]
 Labels = dict[str, str] | None
 Settle = Callable[[int, Labels], Awaitable[None]]
@@ -192,13 +193,15 @@ class Context(ABC):
         stored = await self._fetch("artifact", checked_name(name, "an artifact's name", InvalidPayload))
         return default if stored is None else codec.decode(stored)
 
-    def _awaiting_result(self, kind: str, id: int) -> AbstractContextManager[None]:
-        """Entered while one of the handler's tasks awaits the result of one of the 'jobs' or 'runs'."""
-        return nullcontext()
-
     def _parent_in(self, db: object) -> "ParentRun | None":
         """The run that work belongs to if it is dispatched to `db` from here."""
         return None
+
+    def _waiting_for(
+        self, session: object, kind: Awaited, id: int, fail: Callable[[Exception], None]
+    ) -> AbstractContextManager[None]:
+        """Entered while the handler waits for other work. `fail` ends a wait that could never end."""
+        return nullcontext()
 
     @abstractmethod
     async def _charge(self, amount: int, labels: Labels) -> Settle: ...

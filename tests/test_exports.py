@@ -6,13 +6,13 @@ import queuety_async
 from queuety_async import errors, testing
 
 EXPORTS = """
-Queuety Worker Rate current Context Charge Chunk ScheduleStatus Allowance Balance
+Queuety Worker Rate current Context Charge Chunk ScheduleStatus Allowance Balance Permit
 Job JobCall JobHandle JobState JobStatus Explanation
 END SELF State StepHandler Workflow RunCall WorkflowHandle WorkflowState WorkflowStatus Budget TimelineEntry
 Durable DurableHandle ReplayDifference
 Event Guard Machine MachineHandle MachinePhase MachineStatus
 QueuetyError InvalidDefinition InvalidPayload NotFound InvalidTransition BudgetExceeded JobFailed
-WorkflowFailed DatabaseUnavailable SchemaMismatch Abort RetryLater
+WorkflowFailed DatabaseUnavailable SchemaMismatch NeedsOtherCode Abort RetryLater
 """
 EXTRAS = {"jinja2", "opentelemetry", "prometheus_client", "pydantic", "pytest", "sqlalchemy", "starlette"}
 

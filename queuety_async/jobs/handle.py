@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any, Generic, TypeVar
 
 from queuety_async.errors import InvalidTransition, JobFailed, NotFound
+from queuety_async.jobs.options import PERMIT_HANDLER
 from queuety_async.jobs.status import READ_STATUS, Explanation, JobState, JobStatus, job_status
 from queuety_async.jobs.streams import Chunk, read_artifacts, read_stream
 from queuety_async.recording import recorded_in_bodies
@@ -106,4 +107,6 @@ class JobHandle(Generic[R_co]):
 def _refusal(job: JobStatus, action: str, why: str) -> InvalidTransition:
     if job.workflow_id is not None:
         why = f"it is a step of run {job.workflow_id}; {action} the run instead"
+    elif job.name == PERMIT_HANDLER:
+        why = "it is a permit, which only its caller can end. To hold it back, pause one of its groups"
     return InvalidTransition(f"Can't {action} job {job.id}: {why}.")

@@ -19,6 +19,8 @@ from queuety_async.values.units import Duration, seconds, whole
 Priority: TypeAlias = Literal["urgent", "high", "normal", "low"]
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)
 BACKOFFS = ("exponential", "linear", "fixed")
+PERMIT_HANDLER = "(permit)"
+"""What a permit has for a handler's name, wherever jobs are listed."""
 LARGEST_COUNT = 2**31 - 2
 MOST_GROUPS = 8
 Uses: TypeAlias = tuple[tuple[str, int | str], ...]

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from queuety_async.errors import BudgetExceeded, InvalidTransition
@@ -12,6 +12,8 @@ from queuety_async.spend.waiting import WaitingCharge, WaitingRoom
 from queuety_async.store.database import Session
 from queuety_async.writes.batch import AwaitedResults, Batch, BatchReply, ChargeReply, ChargeRequest
 from queuety_async.writes.writer import RETRY_DELAY, Note, Request, Writer
+
+Send = Callable[[ChargeRequest], Awaitable[ChargeReply]]
 
 
 def job_was_lost(job_id: int | None) -> InvalidTransition:
@@ -88,15 +90,19 @@ class Charges:
         self._noted: dict[int, AwaitedResults] = {}
         self._will_note = False
 
-    async def make(self, request: ChargeRequest) -> OpenCharge:
-        """Store a charge, once it fits. If the caller is cancelled first, nothing stays in the ledger."""
+    async def make(self, request: ChargeRequest, send: Send | None = None) -> OpenCharge:
+        """Store a charge, once it fits. If the caller is cancelled first, nothing stays in the ledger.
+
+        A permit has its own way to `send` the request, which is with its admission.
+        """
+        send = send or self._send
         task = asyncio.current_task()
         assert task is not None
         asked_at = self._room.wake_ups
-        reply = await _Ask(self._writer, request).send()
+        reply = await send(request)
         if reply.verdict in ("waits", "busy"):
             with self._while_waiting():
-                reply = await self._wait(task, request, reply, asked_at)
+                reply = await self._wait(task, request, send, reply, asked_at)
         if reply.id is None:
             raise _refusal(request, reply)
         charge = OpenCharge(self._writer, reply.id, request.run_id is not None or request.account is not None)
@@ -110,7 +116,7 @@ class Charges:
 
     @contextmanager
     def awaiting_result(self, kind: str, id: int) -> Iterator[None]:
-        """A task awaits one of the 'jobs' or 'runs'. That work must not wait for the task's open charges."""
+        """A task awaits a 'job' or a 'run'. That work must not wait for the task's open charges."""
         task = asyncio.current_task()
         assert task is not None
         self._awaiting[task] = kind, id
@@ -130,8 +136,11 @@ class Charges:
         for charge in settled:
             await charge.wait_until_stored()
 
+    async def _send(self, request: ChargeRequest) -> ChargeReply:
+        return await _Ask(self._writer, request).send()
+
     async def _wait(
-        self, task: Task, request: ChargeRequest, reply: ChargeReply, asked_at: int
+        self, task: Task, request: ChargeRequest, send: Send, reply: ChargeReply, asked_at: int
     ) -> ChargeReply:
         place = WaitingCharge()
         self._waiting.add(task)
@@ -148,7 +157,7 @@ class Charges:
                 stalls = self._stalled_by(task, reply)
                 self._unstall(set(request.stalls or ()).difference(stalls or ()))
                 request.stalls, asked_at = stalls, self._room.wake_ups
-                reply = await _Ask(self._writer, request).send()
+                reply = await send(request)
             request.stalls = None  # the database has unstalled them
             return reply
         finally:
@@ -196,7 +205,7 @@ class Charges:
             if charge.is_open and (
                 awaited := sorted(map(self._awaiting.__getitem__, blockers(task, self._awaiting)))
             ):
-                jobs, runs = (tuple(id for kind, id in awaited if kind == each) for each in ("jobs", "runs"))
+                jobs, runs = (tuple(id for kind, id in awaited if kind == each) for each in ("job", "run"))
                 noted[charge.id] = AwaitedResults(charge.id, jobs, runs)
         changes = [each for id, each in noted.items() if self._noted.get(id) != each]
         changes += map(AwaitedResults, self._noted.keys() - noted.keys())

@@ -54,6 +54,10 @@ class OpenCharge(Write):
             self._end(ChargeEnding(self.id))
         self.is_open = False
 
+    def note_ended_by_permit(self) -> None:
+        """A permit stores the end of its charge together with its own."""
+        self.is_open = False
+
     def withdraw(self) -> None:
         """Take it out of the ledger, since what it was for never began."""
         self._end(ChargeEnding(self.id, is_withdrawn=True))

@@ -70,6 +70,7 @@ class Session:
         self._parts: dict[Callable[[Session], Any], Any] = {}
         self._supervisor = supervisor
         self._on_close: list[Callable[[], None]] = []
+        self._expected_writes: set[asyncio.Future[None]] = set()
 
     def part(self, make: Callable[["Session"], T]) -> T:
         """The one `make(session)` of this session, such as a cache or a batcher."""
@@ -100,7 +101,16 @@ class Session:
         async with Borrowed(self.address, self.pool, given) as connection, with_our_rights(connection):
             yield connection
 
+    def expect_write(self) -> asyncio.Future[None]:
+        """For a write that its caller doesn't wait for. `fetch` waits for the result, and so sees it."""
+        write: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._expected_writes.add(write)
+        write.add_done_callback(self._expected_writes.discard)
+        return write
+
     async def fetch(self, sql: str, *args: Any) -> list[Any]:
+        if self._expected_writes:
+            await asyncio.wait(self._expected_writes)
         async with self.borrow() as connection:
             return await connection.fetch(sql, *args)
 

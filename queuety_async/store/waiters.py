@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Collection, Hashable, Iterable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from queuety_async.context import running
@@ -133,8 +133,7 @@ class Endings(Waiters[int]):
         try:
             if limit == 0 and (rows := await self._session.fetch(self._sql, [id])):
                 return _ending(rows[0])
-            context = running.get()
-            with nullcontext() if context is None else context._awaiting_result(self._kind, id):
+            with self._noted_by_handler(id, ending):
                 async with asyncio.timeout(limit):
                     return await ending
         except TimeoutError:
@@ -143,6 +142,17 @@ class Endings(Waiters[int]):
             ) from None
         finally:
             self._remove(id, ending)
+
+    def _noted_by_handler(self, id: int, ending: asyncio.Future[Ending]) -> AbstractContextManager[None]:
+        """A handler lends its slot to the work that it waits for."""
+
+        def fail(error: Exception) -> None:
+            if not ending.done():
+                ending.set_exception(error)
+
+        if (context := running.get()) is None:
+            return nullcontext()
+        return context._waiting_for(self._session, "job" if self._kind == "jobs" else "run", id, fail)
 
     def _notice(self, kind: str, lowest: int, highest: int) -> None:
         if kind == self._kind:

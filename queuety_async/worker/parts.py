@@ -5,6 +5,7 @@ from queuety_async.schedules.schedule import Schedules
 from queuety_async.store.connections import DedicatedConnection
 from queuety_async.values.retention import Retention
 from queuety_async.worker.alarm import Alarm
+from queuety_async.worker.claiming.claim_planner import ClaimPlanner
 from queuety_async.worker.claiming.claimer import Claimer
 from queuety_async.worker.claiming.sharing import Sharing
 from queuety_async.worker.durable.bodies import Bodies
@@ -42,14 +43,17 @@ class Parts:
         handlers = KnownHandlers(services.registry, schedules, headroom)
         sharing = Sharing(session)
         self.settler = settler = Settler(services, connection, alarm, self._held_jobs, sharing.freed)
-        self.runner = runner = Runner(services, headroom, settings.concurrency, settler.add)
+        self.runner = runner = Runner(services, headroom, settler.add)
         self.lease = lease = Lease(session, settings.lease, health, runner.last_deadline)
         self.registration = registration = Registration(
             connection, lease, settings, self._held_jobs, lambda: runner.stop("release")
         )
         self.status = status = StatusReporter(headroom, handlers)
         self.bodies = services.bodies = Bodies(Host(services, settler.add_report, lambda: status.is_draining))
-        self.claimer = claimer = Claimer(settings, status, lease, headroom, runner, settler, sharing, alarm)
+        self.planner = planner = ClaimPlanner(settings.queues, sharing, alarm)
+        self.waits = waits = services.waits
+        self.claimer = claimer = Claimer(settings, status, lease, headroom, runner, settler, planner, waits)
+        waits.on_lend = claimer.note_lent_slot
         self.housekeeping = Housekeeping(services, schedules, retention, health, lambda: maintainer.hurry())
         self.maintainer = maintainer = Maintainer(
             registration,
@@ -66,13 +70,13 @@ class Parts:
             connection, registration, handlers, settler, maintainer, claimer, alarm, health, settings.lease
         )
         self.watchdog = Watchdog(
-            runner, lease, headroom, health, self.bodies, claimer.hurry, self._lease_changed
+            runner, lease, headroom, health, self.bodies, planner.hurry, self._lease_changed
         )
 
     def hear(self, hint: str | None) -> None:
         """Act on a hint of `queuety.notify_workers`. With `None`, hints may have been missed."""
         if hint is None:
-            self.claimer.hear_of_jobs(0)
+            self.planner.hear_of_jobs(0)
             self.maintainer.hurry()
             return
         kind, detail, sender = hint.split()
@@ -80,11 +84,13 @@ class Parts:
             self.maintainer.hurry(float(detail))
         elif int(sender) == self.registration.worker_id:
             if kind == "j":
-                self.claimer.hear_of_own_jobs(int(detail))
+                self.planner.hear_of_own_jobs(int(detail))
+                if self.waits.lenders:
+                    self.claimer.note_lent_slot()
         elif kind == "j":
-            self.claimer.hear_of_jobs(int(detail))
+            self.planner.hear_of_jobs(int(detail))
         else:
-            self.claimer.hear_of_freed_units(detail.split(","))
+            self.planner.hear_of_freed_units(detail.split(","))
 
     def _held_jobs(self) -> HeldJobs:
         held = [*self.runner.held_jobs(), *self.settler.held_jobs()]

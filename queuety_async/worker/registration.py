@@ -21,8 +21,8 @@ log = logging.getLogger("queuety")
 
 REGISTER = """
 INSERT INTO queuety.workers (
-    host, pid, queues, handlers, concurrency, lease, lease_until, backend_pid, oldest_claim)
-VALUES ($1, $2, $3, $4, $5, $6, queuety.now() + $6, pg_backend_pid(), queuety.next_id('queuety.claims'))
+    host, pid, queues, handlers, concurrency, lease, lease_until, backend_pid, oldest_claim, holds_permits)
+VALUES ($1, $2, $3, $4, $5, $6, queuety.now() + $6, pg_backend_pid(), queuety.next_id('queuety.claims'), $7)
 RETURNING id, connection
 """
 RESUME = "SELECT queuety.resume_worker($1, $2)"
@@ -43,6 +43,8 @@ class Registration:
         settings: WorkerSettings,
         held_jobs: Callable[[], HeldJobs],
         on_jobs_lost: Callable[[], None],
+        *,
+        holds_permits: bool = False,
     ) -> None:
         self.connection_number: int | None = None
         """An exchange that gives an earlier connection's number is refused. `None` while it is cut off."""
@@ -52,6 +54,7 @@ class Registration:
         self._settings = settings
         self._held_jobs = held_jobs
         self._on_jobs_lost = on_jobs_lost
+        self._holds_permits = holds_permits
 
     @property
     def worker_id(self) -> int | None:
@@ -79,6 +82,7 @@ class Registration:
             handler_names,
             settings.concurrency,
             timedelta(seconds=settings.lease),
+            self._holds_permits,
         )
         self._lease.granted(worker_id, asked_at)
 

@@ -53,16 +53,18 @@ class WorkerSettings:
             if value is not None or getattr(cls, name) is not None:
                 given[name] = CHECKS[name](value, name)
         settings = cls(**given)
-        if settings.lease < SHORTEST_LEASE:
-            raise InvalidDefinition(
-                f"lease must be at least {SHORTEST_LEASE} seconds, not {settings.lease:g}."
-            )
         most, headroom = settings.max_memory_mb, settings.memory_headroom_mb
         if most is not None and most <= headroom:
             raise InvalidDefinition(
                 f"max_memory_mb ({most}) must be more than memory_headroom_mb ({headroom})."
             )
         return settings
+
+
+def checked_lease(value: Duration, setting: str) -> float:
+    if (lease := seconds(value, setting)) < SHORTEST_LEASE:
+        raise InvalidDefinition(f"{setting} must be at least {SHORTEST_LEASE} seconds, not {lease:g}.")
+    return lease
 
 
 def _queues(value: object, setting: str) -> list[str]:
@@ -83,7 +85,7 @@ def _switch(value: object, setting: str) -> bool:
 CHECKS: dict[str, Callable[[Any, str], object]] = {
     "queues": _queues,
     "concurrency": partial(whole, maximum=100_000),
-    "lease": seconds,
+    "lease": checked_lease,
     "drain_timeout": partial(seconds, allow_zero=True),
     "max_jobs": whole,
     "max_memory_mb": partial(whole, maximum=MOST_MEGABYTES),

@@ -170,6 +170,7 @@ class Worker:
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(parts.watchdog.run)
                     tasks.start_soon(parts.housekeeping.run)
+                    tasks.start_soon(parts.waits.run, lambda: self.id, parts.health)
                     tasks.start_soon(parts.runner.children.end_idle_ones)
                     tasks.start_soon(self._cut_drain_short, parts, tasks.cancel_scope)
                     await self._work(parts, until_idle)

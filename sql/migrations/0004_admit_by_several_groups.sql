@@ -6,6 +6,9 @@ ALTER TABLE queuety.finished_jobs ADD uses_groups text[] COLLATE "C", ADD uses_u
     ADD is_unfilled boolean NOT NULL DEFAULT false;     -- it ended before a worker had filled in its templates
 UPDATE queuety.finished_jobs SET is_unfilled = true WHERE status <> 'completed' AND run_id IS NULL AND cost_units = 0;
 
+-- A handler awaits this job, and a job that can't start until that handler ends has reserved units that it needs.
+ALTER TABLE queuety.jobs ADD skips_reservations boolean;
+
 -- A lane holds jobs that are admitted alike, so one look at its head speaks for a backlog of any depth. Its key is
 -- one value, because a btree scan stops exactly only at a single column's bound. The key has three parts, divided
 -- by \x01: the queue; the priority and the group by which the job takes turns; and a hash of all else that admission
@@ -14,14 +17,14 @@ DROP INDEX queuety.jobs_pending;
 DROP FUNCTION queuety.lane_key;
 CREATE FUNCTION queuety.lane_key(
     queue text, priority smallint, concurrency_group text, uses_groups text[], handler text, concurrency_limit integer,
-    is_suspect boolean, declined_by bigint[]
+    is_suspect boolean, declined_by bigint[], skips_reservations boolean
 ) RETURNS text LANGUAGE sql IMMUTABLE AS $$
     SELECT coalesce(queue, '') || E'\x01' || priority::text || coalesce(concurrency_group, uses_groups[1], '') || E'\x01'
-        || hash_record_extended(ROW(handler, concurrency_group, uses_groups, concurrency_limit, is_suspect, declined_by), 0)::text
+        || hash_record_extended(ROW(handler, concurrency_group, uses_groups, concurrency_limit, is_suspect, declined_by, skips_reservations), 0)::text
 $$;
 CREATE INDEX jobs_pending ON queuety.jobs (
     queuety.lane_key(
-        queue, priority, concurrency_group, uses_groups, handler, concurrency_limit, is_suspect, declined_by) COLLATE "C",
+        queue, priority, concurrency_group, uses_groups, handler, concurrency_limit, is_suspect, declined_by, skips_reservations) COLLATE "C",
     coalesce(place, id)
 ) WHERE status = 'pending';
 -- Finds the jobs that have lately become pending again. The primary key finds the new ones.

@@ -6,7 +6,7 @@ FROM queuety.workers AS w, LATERAL (
     SELECT count(*) AS running, coalesce(sum(cost_units), 0) AS active_units, coalesce(array_agg(id ORDER BY id), '{}') AS job_ids
     FROM queuety.active_jobs WHERE worker_id = w.id
 ) AS a
-WHERE w.status <> 'stopped' AND w.lease_until > queuety.stable_now();
+WHERE w.status <> 'stopped' AND NOT w.holds_permits AND w.lease_until > queuety.stable_now();
 
 COMMENT ON VIEW queuety.worker_status IS 'One row for each live worker.';
 COMMENT ON COLUMN queuety.worker_status.id IS 'The worker''s id. A restarted process has a new one.';

@@ -22,5 +22,5 @@ async def start_worker(app):
 @pytest.fixture
 def no_polls(monkeypatch):
     """Whatever happens now was not found by a poll."""
-    monkeypatch.setattr("queuety_async.worker.claiming.claimer.POLL", 3600)
+    monkeypatch.setattr("queuety_async.worker.claiming.claim_planner.POLL", 3600)
     monkeypatch.setattr("queuety_async.worker.maintenance.maintainer.POLL", 3600)

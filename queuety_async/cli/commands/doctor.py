@@ -14,6 +14,7 @@ from queuety_async.cli.display.output import Report, cell, duration, status
 from queuety_async.cli.target import AppOption, Dsn, Schema
 from queuety_async.cli.typers import commands
 from queuety_async.errors import QueuetyError
+from queuety_async.jobs.options import PERMIT_HANDLER
 from queuety_async.monitoring import Monitor
 from queuety_async.store.address import DRIVER_ERRORS, close
 from queuety_async.store.database import Session
@@ -193,7 +194,7 @@ async def _jobs(monitor: Monitor) -> Check:
         )
         if waiting.reason == "oversized":
             why = f"{waiting.detail}. Raise the limit, or cancel them"
-        elif not is_served:
+        elif not is_served and waiting.name != PERMIT_HANDLER:
             why = "no live worker has that handler and serves that queue. Start one with `queuety work`"
         else:
             continue

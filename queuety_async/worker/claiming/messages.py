@@ -37,6 +37,8 @@ class ClaimRequest(NamedTuple):
     stops_for_arrivals: bool
     reserve_for: float
     waits_for_locks: bool
+    awaited_jobs: list[int] | None = None
+    awaited_runs: list[int] | None = None
 
 
 class LaneReport(msgspec.Struct, gc=False):

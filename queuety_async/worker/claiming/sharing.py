@@ -46,6 +46,7 @@ class Sharing:
         self._pauses = 0
         self._freed: list[str] = []
         self._reused: list[str | None] = []
+        self._refunded: set[str] = set()
         self._is_giving_way = False
 
     @property
@@ -54,6 +55,13 @@ class Sharing:
 
     def freed(self, settled: list[Attempt]) -> None:
         self._freed += [key for attempt in settled if (key := attempt.job.units_key) is not None]
+
+    def free(self, units_key: str | None, *, with_refund: bool) -> None:
+        """A permit has ended. What it gives back to a rate is news even if its budgets are used again."""
+        if units_key is not None:
+            self._freed.append(units_key)
+            if with_refund:
+                self._refunded.add(units_key)
 
     def freed_scopes(self) -> list[str]:
         """The digests of the scopes whose units this worker has freed since it last told the others."""
@@ -76,7 +84,10 @@ class Sharing:
             return
         self._pauses = 0
         freed, reused, self._freed, self._reused = self._freed, self._reused, [], []
-        if freed and freed != reused and (left := Counter(freed) - Counter(filter(None, reused))):
+        left, self._refunded = self._refunded, set()
+        if freed and freed != reused:
+            left.update(Counter(freed) - Counter(filter(None, reused)))
+        if left:
             # On another connection, so that the next exchange need not wait. Polls make up for a failure.
             self._session.part(_hints).submit((worker_id, _digests(left))).add_done_callback(
                 asyncio.Future.exception

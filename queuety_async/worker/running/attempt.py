@@ -85,6 +85,8 @@ class Attempt:
     fan_out: LocalFanOut | None = None
     task: asyncio.Task[None] | None = None
     transaction: HandlerTransaction | None = None
+    permits: set[int] | None = None
+    """The ids of the permits that its handler holds."""
     has_begun = False
     """Whether the handler has been called."""
     has_single_attempt_step = False

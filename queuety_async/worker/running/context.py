@@ -1,11 +1,14 @@
 """What `current()` gives the handler of a claimed job."""
 
-from contextlib import AbstractContextManager, nullcontext
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
-from queuety_async.context import AttachmentKind, Context, Labels, ParentRun, Settle
+from queuety_async.context import AttachmentKind, Awaited, Context, Labels, ParentRun, Settle
 from queuety_async.errors import InvalidTransition
 from queuety_async.spend.charges import Charges, job_was_lost
+from queuety_async.store.database import Session
 from queuety_async.values import codec
 from queuety_async.worker.running.attempt import Attempt
 from queuety_async.worker.running.services import Services
@@ -29,6 +32,7 @@ class JobContext(Context):
     _is_cleanup = False
     _charges: Charges | None = None
     _emitter: Emitter | None = None
+    _permit_endings: set[asyncio.Future[None]] | None = None
     _step_of_job: StepOfJob | None = None
 
     def __init__(self, attempt: Attempt, services: Services) -> None:
@@ -47,6 +51,43 @@ class JobContext(Context):
     @property
     def resources(self) -> Any:
         return self._services.session.resources
+
+    @property
+    def session(self) -> Session:
+        return self._services.session
+
+    @property
+    def lease_seconds(self) -> float:
+        return self._services.lease_seconds
+
+    def deadline(self) -> float:
+        return self._attempt.deadline
+
+    def timeout_paused(self) -> AbstractContextManager[None]:
+        return self._attempt.timeout_paused()
+
+    def hold_permit(self, permit_id: int) -> None:
+        if self._attempt.permits is None:
+            self._attempt.permits = set()
+        self._attempt.permits.add(permit_id)
+
+    def release_permit(self, permit_id: int, stored: asyncio.Future[None]) -> None:
+        """The job doesn't complete before the permit's end is `stored`."""
+        if self._attempt.permits is not None:
+            self._attempt.permits.discard(permit_id)
+        self._permit_endings = {each for each in self._permit_endings or () if not each.done()} | {stored}
+        self.has_writes = True
+
+    @contextmanager
+    def _waiting_for(
+        self, session: object, kind: Awaited, id: int, fail: Callable[[Exception], None]
+    ) -> Iterator[None]:
+        with ExitStack() as stack:
+            if session is self._services.session:
+                stack.enter_context(self._services.waits.waiting(self._attempt, kind, id, fail))
+                if self._charges is not None and kind != "permit":
+                    stack.enter_context(self._charges.awaiting_result(kind, id))
+            yield
 
     @property
     def charges(self) -> Charges:
@@ -75,13 +116,12 @@ class JobContext(Context):
     async def finish_writes(self) -> None:
         """Close the open charges, and wait until the settles and chunks are stored, even in an outage."""
         with self._attempt.timeout_paused():
+            if self._permit_endings:
+                await asyncio.wait(self._permit_endings)
             if self._charges is not None:
                 await self._charges.close()
             if self._emitter is not None:
                 await self._emitter.flush()
-
-    def _awaiting_result(self, kind: str, id: int) -> AbstractContextManager[None]:
-        return nullcontext() if self._charges is None else self._charges.awaiting_result(kind, id)
 
     def _parent_in(self, db: object) -> ParentRun | None:
         if self._run_id is None or db is not self._services.registry.db:

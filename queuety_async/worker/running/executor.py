@@ -1,6 +1,7 @@
 """Carry out one attempt: bind the arguments, call the handler, and record how it ended."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
@@ -35,13 +36,12 @@ COMPLETE = "SELECT queuety.complete_job($1, $2, $3)"
 
 
 class Executor:
-    def __init__(
-        self, services: Services, children: Children, most_threads: int, on_end: Callable[[Attempt], None]
-    ) -> None:
+    def __init__(self, services: Services, children: Children, on_end: Callable[[Attempt], None]) -> None:
         self._services = services
         self._middleware = services.registry.middleware
         self._children = children
-        self._threads = anyio.CapacityLimiter(most_threads)
+        # The slots bound the threads. A limit here would hold back work in a slot that a thread lends.
+        self._threads = anyio.CapacityLimiter(math.inf)
         self._on_end = on_end
 
     async def execute(self, attempt: Attempt) -> None:

@@ -22,9 +22,7 @@ GLANCE_FOR = 0.1
 
 
 class Runner:
-    def __init__(
-        self, services: Services, headroom: Headroom, concurrency: int, on_end: Callable[[Attempt], None]
-    ) -> None:
+    def __init__(self, services: Services, headroom: Headroom, on_end: Callable[[Attempt], None]) -> None:
         self.running: set[Attempt] = set()
         self.started = 0
         self.starting = 0
@@ -35,7 +33,7 @@ class Runner:
         self._on_end = on_end
         self.children = Children()
         headroom.count_children(self.children)
-        self._executor = Executor(services, self.children, concurrency, self._ended)
+        self._executor = Executor(services, self.children, self._ended)
         self._not_started: list[tuple[list[ClaimedJob], Claim]] = []
         self._next_timeout = math.inf
         self._database_time = 0.0

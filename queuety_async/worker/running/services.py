@@ -8,6 +8,7 @@ from queuety_async.store.address import Pool
 from queuety_async.store.database import Borrowed, Session
 from queuety_async.worker.running.attempt import Attempt
 from queuety_async.worker.running.fan_outs import LocalFanOuts
+from queuety_async.worker.waiting.waits import Waits
 from queuety_async.workflows.engine.move import Move
 from queuety_async.workflows.storage.planner import Definitions
 
@@ -29,6 +30,7 @@ class Services:
         self.definitions = session.part(Definitions)
         self.lease_seconds = lease_seconds
         self.fan_outs = LocalFanOuts(session)
+        self.waits = Waits(self.fetch)
         self._pool = pool
 
     def borrow(self) -> Borrowed:

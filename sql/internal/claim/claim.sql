@@ -9,7 +9,8 @@ CREATE TYPE queuety.claim_request AS (
     arrivals_from bigint,           -- if given, lanes outside the ranges with jobs from this place on are reported
     stops_for_arrivals boolean,     -- whether to claim nothing if there are any
     reserve_for double precision,   -- the seconds that its reservations last
-    waits_for_locks boolean
+    waits_for_locks boolean,
+    awaited_jobs bigint[], awaited_runs bigint[]    -- if given, only their work is claimed, for slots that are lent
 );
 
 -- What became of a lane in a claim. `reason` is that of a refusal, or other_code if the worker can't run the lane.
@@ -50,6 +51,7 @@ DECLARE
     v_reply queuety.claim_reply;
     v_began timestamptz;
     v_found record;
+    v_only_places bigint[];
     v_lanes queuety.lane[];
     v_scopes queuety.scope[];
     v_tids tid[];
@@ -65,6 +67,11 @@ BEGIN
         IF v_reply.arrivals IS NOT NULL AND request.stops_for_arrivals THEN
             RETURN v_reply;
         END IF;
+    END IF;
+
+    IF request.awaited_jobs IS NOT NULL THEN
+        SELECT * INTO request.ranges, v_only_places
+        FROM queuety.find_awaited_jobs(request.awaited_jobs, request.awaited_runs, (request.room).slots, request.ranges);
     END IF;
 
     v_began := clock_timestamp();
@@ -86,7 +93,7 @@ BEGIN
             RETURN v_reply;
         END IF;
         v_scopes := queuety.find_usage(v_scopes, queuety.now());
-    ELSIF cardinality(v_lanes) = 1 THEN
+    ELSIF cardinality(v_lanes) = 1 AND v_only_places IS NULL THEN
         v_tids := queuety.lock_unlimited_jobs(v_lanes[1], request.room, array_position(request.handlers, (v_lanes[1]).handler));
         IF v_tids IS NOT NULL THEN
             v_reply.jobs := queuety.take_jobs(v_tids, worker, v_reply.token, queuety.now(), false);
@@ -97,7 +104,7 @@ BEGIN
     END IF;
 
     v_now := queuety.now();
-    v_served := queuety.serve_lanes(worker, v_reply.token, v_now, request, v_lanes, v_scopes);
+    v_served := queuety.serve_lanes(worker, v_reply.token, v_now, request, v_lanes, v_only_places, v_scopes);
     IF v_scopes IS NOT NULL THEN
         PERFORM queuety.record_starts(v_served.scopes),
             queuety.store_reservations(v_served.scopes, worker, v_now, request.reserve_for);
@@ -112,7 +119,7 @@ END $$;
 
 -- Takes jobs from the lanes, which are in serving order, round by round until the room is full or no lane is open.
 CREATE FUNCTION queuety.serve_lanes(
-    worker bigint, token bigint, at timestamptz, request queuety.claim_request, lanes queuety.lane[],
+    worker bigint, token bigint, at timestamptz, request queuety.claim_request, lanes queuety.lane[], only_places bigint[],
     INOUT scopes queuety.scope[], OUT jobs queuety.claimed_job[], OUT last_served integer[],
     OUT refusals queuety.refusal[], OUT has_more boolean
 ) LANGUAGE plpgsql AS $$
@@ -140,11 +147,11 @@ BEGIN
     FOR round IN 1 .. v_most_rounds LOOP
         EXIT WHEN v_room.slots <= 0 OR true <> ALL (v_is_open);
         has_more := has_more OR round = v_most_rounds;
-        IF cardinality(lanes) = 1 THEN
+        IF cardinality(lanes) = 1 AND only_places IS NULL THEN
             v_offered := queuety.list_oldest((lanes[1]).key, v_next_places[1], least(v_room.slots, (v_rules[1]).most_jobs));
         ELSE
             v_turns := queuety.plan_round(lanes, v_rules, v_is_open, v_room.slots, request.is_in_order, round = 1);
-            v_offered := queuety.list_candidates(v_turns, lanes, v_next_places, v_is_open);
+            v_offered := queuety.list_candidates(v_turns, lanes, v_next_places, only_places, v_is_open);
         END IF;
         v_is_open := v_offered.is_open;
         CONTINUE WHEN v_offered.candidates IS NULL;

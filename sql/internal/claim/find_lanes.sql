@@ -2,7 +2,7 @@
 CREATE TYPE queuety.lane AS (
     key text COLLATE "C", head bigint, queue text COLLATE "C", priority smallint, handler text COLLATE "C",
     concurrency_group text COLLATE "C", concurrency_limit integer, uses_groups text[] COLLATE "C", is_suspect boolean,
-    declined_by bigint[], range_number integer
+    declined_by bigint[], skips_reservations boolean, range_number integer
 );
 
 -- The lanes from `first_key` up to, but without, `end_key`. In the lane `first_key` itself, the search starts at
@@ -36,13 +36,13 @@ BEGIN
         SELECT ROW(heads.*, r.ordinality)::queuety.lane FROM unnest(ranges) WITH ORDINALITY AS r, LATERAL (
             WITH RECURSIVE heads AS (
                 (SELECT lane, place, queue, priority, handler, concurrency_group, concurrency_limit, uses_groups,
-                    is_suspect, declined_by
+                    is_suspect, declined_by, skips_reservations
                 FROM queuety.pending_jobs WHERE (lane, place) >= (r.first_key, r.first_place) AND lane < r.end_key
                 ORDER BY lane, place LIMIT 1)
                 UNION ALL
                 SELECT next.* FROM heads, LATERAL (
                     SELECT lane, place, queue, priority, handler, concurrency_group, concurrency_limit, uses_groups,
-                        is_suspect, declined_by
+                        is_suspect, declined_by, skips_reservations
                     FROM queuety.pending_jobs WHERE lane > heads.lane AND lane < r.end_key ORDER BY lane, place LIMIT 1
                 ) AS next
             )
@@ -66,7 +66,7 @@ BEGIN
     IF cardinality(ranges) = 1 THEN
         v_range := ranges[1];
         SELECT lane, place, queue, priority, handler, concurrency_group, concurrency_limit, uses_groups, is_suspect,
-            declined_by, 1
+            declined_by, skips_reservations, 1
         INTO v_next FROM queuety.pending_jobs
         WHERE (lane, place) >= (v_range.first_key, v_range.first_place) AND lane < v_range.end_key ORDER BY lane, place LIMIT 1;
         IF NOT FOUND THEN
@@ -117,10 +117,7 @@ BEGIN
     -- otherwise read all of the index of pending jobs.
     RETURN ARRAY(
         SELECT lane FROM (
-            SELECT queuety.lane_key(
-                queue, priority, concurrency_group, uses_groups, handler, concurrency_limit, is_suspect, declined_by
-            ) COLLATE "C" AS lane
-            FROM queuety.jobs WHERE id BETWEEN first_place AND last_place AND status || '' = 'pending'
+            SELECT lane FROM queuety.job_lanes WHERE id BETWEEN first_place AND last_place AND status || '' = 'pending'
             UNION
             SELECT lane FROM queuety.pending_jobs WHERE new_place BETWEEN first_place AND last_place
         ) AS arrived

@@ -7,6 +7,7 @@ CREATE TYPE queuety.lane_rules AS (
     priority smallint,
     handler_number integer,         -- in the worker's list
     is_suspect boolean,
+    skips_reservations boolean,
     demands queuety.demand[],       -- in the order in which the scopes are asked; NULL if none of them is limited
     is_paused boolean,
     concurrency_limit integer,
@@ -50,7 +51,10 @@ BEGIN
 
     FOREACH v_lane IN ARRAY lanes LOOP
         v_keys := v_keys || ('handler:' || v_lane.handler);
-        v_keys := v_keys || ('queue:' || v_lane.queue);
+        -- A permit's queue only says which process takes it. No pattern's limit or pause applies to that.
+        IF v_lane.handler <> '(permit)' THEN
+            v_keys := v_keys || ('queue:' || v_lane.queue);
+        END IF;
         FOREACH v_group IN ARRAY v_lane.concurrency_group || v_lane.uses_groups LOOP
             v_keys := v_keys || ('group:' || v_group);
         END LOOP;
@@ -87,7 +91,8 @@ DECLARE
     v_wider queuety.demand[];
 BEGIN
     FOREACH v_lane IN ARRAY lanes LOOP
-        v_rules := ROW(v_lane.priority, array_position(handlers, v_lane.handler), v_lane.is_suspect, NULL, false,
+        v_rules := ROW(v_lane.priority, array_position(handlers, v_lane.handler), v_lane.is_suspect,
+            v_lane.skips_reservations, NULL, false,
             v_lane.concurrency_limit, NULL, NULL);
         IF scopes IS NOT NULL THEN
             v_wider := NULL;

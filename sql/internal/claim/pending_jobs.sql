@@ -1,12 +1,15 @@
--- The claim's index, by the names of its two columns: a job's lane, and its place in line.
-CREATE VIEW queuety.pending_jobs AS
+-- Each job with its lane, and its place in line.
+CREATE VIEW queuety.job_lanes AS
 SELECT
     queuety.lane_key(
-        queue, priority, concurrency_group, uses_groups, handler, concurrency_limit, is_suspect, declined_by
+        queue, priority, concurrency_group, uses_groups, handler, concurrency_limit, is_suspect, declined_by, skips_reservations
     ) COLLATE "C" AS lane,
     coalesce(place, id) AS place, place AS new_place, ctid AS tid, id, queue, priority, handler, concurrency_group,
-    concurrency_limit, uses_groups, uses_units, is_suspect, declined_by, cost_units, rate_units, greatest(created_at, run_at) AS due_at,
+    concurrency_limit, uses_groups, uses_units, is_suspect, declined_by, skips_reservations, cost_units, rate_units, greatest(created_at, run_at) AS due_at,
     -- octet_length reads only a stored value's header. The branches of a fan-out share one copy of the state.
     octet_length(payload) + CASE WHEN run_id IS NULL OR index IS NOT NULL THEN 0 ELSE coalesce((
-        SELECT octet_length(coalesce(state, initial_state)) FROM queuety.runs WHERE runs.id = jobs.run_id), 0) END AS bytes
-FROM queuety.jobs WHERE status = 'pending';
+        SELECT octet_length(coalesce(state, initial_state)) FROM queuety.runs WHERE runs.id = jobs.run_id), 0) END AS bytes, status
+FROM queuety.jobs;
+
+-- The claim's index, by the names of its two columns.
+CREATE VIEW queuety.pending_jobs AS SELECT * FROM queuety.job_lanes WHERE status = 'pending';

@@ -32,7 +32,7 @@ BEGIN
     cost_units := 0;
     rate_units := 0;
     FOREACH v_other IN ARRAY coalesce((scopes[number]).reservations, '{}') LOOP
-        CONTINUE WHEN v_other.job_id = job_id OR v_other.priority > lane.priority;
+        CONTINUE WHEN v_other.job_id = job_id OR v_other.priority > lane.priority OR lane.skips_reservations;
         CONTINUE WHEN v_other.priority = lane.priority AND waits_since IS NOT NULL
             AND (coalesce(v_other.made_at, 'infinity'), v_other.job_id) > (waits_since, job_id);
         cost_units := cost_units + v_other.cost_units;

@@ -88,9 +88,10 @@ END $$;
 -- The jobs that a round offers for admission: the oldest of each turn's open lanes, from `next_places` on. They are
 -- dealt out like cards, one from each queue at a time, and within a queue one from each group.
 --
+-- Given `only_places`, which are sorted, it passes over all other jobs.
 -- `is_open` comes back false for the lanes that have no jobs beyond these.
 CREATE FUNCTION queuety.list_candidates(
-    turns queuety.turn[], lanes queuety.lane[], next_places bigint[], INOUT is_open boolean[],
+    turns queuety.turn[], lanes queuety.lane[], next_places bigint[], only_places bigint[], INOUT is_open boolean[],
     OUT candidates queuety.candidate[]
 ) LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -109,7 +110,8 @@ BEGIN
                 SELECT id, tid, place, cost_units, rate_units, uses_units, bytes
                 FROM queuety.pending_jobs
                 WHERE lane = (lanes[lane_number]).key AND place >= next_places[lane_number]
-                    AND place <= coalesce(t.last_place, 9223372036854775807)
+                    AND place <= least(t.last_place, only_places[cardinality(only_places)], 9223372036854775807)
+                    AND (only_places IS NULL OR place = only_places[width_bucket(place, only_places)])
                 ORDER BY place LIMIT t.wanted
             ) AS j
             WHERE is_open[lane_number] ORDER BY place LIMIT t.wanted

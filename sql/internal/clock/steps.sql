@@ -25,7 +25,7 @@ CREATE FUNCTION queuety.read_clock(
     OUT has_other_workers boolean
 ) LANGUAGE sql AS $$
     SELECT queuety.steady_seconds(clock_timestamp(), stepped), queuety.steady_seconds(checked_at, stepped), stepped,
-        EXISTS (SELECT FROM queuety.workers WHERE id IS DISTINCT FROM worker AND status <> 'stopped')
+        EXISTS (SELECT FROM queuety.workers WHERE id IS DISTINCT FROM worker AND status <> 'stopped' AND NOT holds_permits)
     FROM queuety.clock
 $$;
 

@@ -1,5 +1,5 @@
 -- Cancels those of the jobs that are unfinished, and returns how many. One that is processing is only
--- marked: it holds its units until its worker says that the handler has stopped.
+-- marked: it holds its units until its worker says that the handler has stopped. A permit is its caller's to end.
 CREATE FUNCTION queuety.cancel_jobs(ids bigint[], reason text)
 RETURNS integer LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
@@ -8,7 +8,7 @@ DECLARE
 BEGIN
     SELECT array_agg(id) FILTER (WHERE status <> 'processing'), array_agg(id) FILTER (WHERE status = 'processing')
     INTO v_waiting, v_running
-    FROM (SELECT id, status FROM queuety.jobs WHERE id = ANY (ids) AND stop_reason IS NULL ORDER BY id FOR UPDATE) AS locked;
+    FROM (SELECT id, status FROM queuety.jobs WHERE id = ANY (ids) AND stop_reason IS NULL AND handler <> '(permit)' ORDER BY id FOR UPDATE) AS locked;
 
     IF v_waiting IS NOT NULL THEN
         PERFORM queuety.finish_jobs(v_waiting, NULL, '{cancelled}', NULL, ARRAY[reason], NULL);

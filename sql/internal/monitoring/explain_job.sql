@@ -76,7 +76,7 @@ DECLARE
     v_wait record;
 BEGIN
     SELECT
-        ARRAY[ROW(NULL, NULL, queue, priority, handler, concurrency_group, concurrency_limit, uses_groups, false, NULL, NULL)::queuety.lane],
+        ARRAY[ROW(NULL, NULL, queue, priority, handler, concurrency_group, concurrency_limit, uses_groups, false, NULL, skips_reservations, NULL)::queuety.lane],
         ARRAY[ROW(1, id, ctid, id, cost_units, rate_units, uses_units, 0)::queuety.candidate]
     INTO v_lanes, v_candidates FROM queuety.jobs WHERE id = job_id;
     v_scopes := CASE WHEN FOUND THEN queuety.find_limited_scopes(v_lanes) END;

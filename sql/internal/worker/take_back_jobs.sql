@@ -38,11 +38,15 @@ CREATE FUNCTION queuety.reap_worker(worker bigint)
 RETURNS void LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
     v_has_died boolean;
+    v_holds_permits boolean;
     v_ids bigint[];
     v_job queuety.jobs;
     v_spends_attempt boolean;
 BEGIN
-    SELECT status <> 'stopped' INTO v_has_died FROM queuety.workers WHERE id = worker FOR UPDATE;
+    SELECT status <> 'stopped', holds_permits INTO v_has_died, v_holds_permits FROM queuety.workers WHERE id = worker FOR UPDATE;
+    IF v_holds_permits THEN
+        PERFORM queuety.drop_permits(worker);
+    END IF;
     IF v_has_died THEN
         PERFORM queuety.end_transactions_of(worker);
     END IF;

@@ -1,0 +1,1 @@
+"""`app.permit`: the shared limits, for a single call in any process."""

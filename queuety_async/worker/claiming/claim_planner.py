@@ -1,0 +1,123 @@
+"""Decide when the next claim is due and where it looks, for a worker and for a holder of permits alike."""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from queuety_async.store.listener import POLL
+from queuety_async.worker.alarm import Alarm
+from queuety_async.worker.claiming.keys import FIRST_KEY, LAST_KEY, end_of
+from queuety_async.worker.claiming.lane_search import MOST_LANES, RESERVE_FOR, LaneSearch
+from queuety_async.worker.claiming.messages import ClaimReply, ClaimRequest, LaneRange, LaneReport, WorkerRoom
+from queuety_async.worker.claiming.sharing import Sharing
+from queuety_async.worker.running.attempt import ClaimedJob
+
+
+class Claimed(NamedTuple):
+    token: int
+    database_time: float
+    jobs: list[ClaimedJob]
+    has_more: bool
+    """Whether it left lanes unseen."""
+
+
+class ClaimPlanner:
+    def __init__(self, queues: Sequence[str] | None, sharing: Sharing, alarm: Alarm) -> None:
+        self.due_at = 0.0
+        self._queues = queues
+        self._sharing = sharing
+        self._alarm = alarm
+        self._search = LaneSearch(queues)
+        self._handler_count = 0
+        self._recheck_at = 0.0
+        self._in_flight: ClaimRequest | None = None
+
+    def hurry(self, within: float = 0) -> None:
+        self.due_at = min(self.due_at, time.monotonic() + within if within else 0)
+        self._alarm.ring()
+
+    def hear_of_jobs(self, lowest_place: int) -> None:
+        self._search.note_jobs(lowest_place)
+        self.hurry()
+
+    def hear_of_own_jobs(self, lowest_place: int) -> None:
+        """The claim that came with them has seen them, unless it skipped their lanes."""
+        if self._search.skips_lanes:
+            self.hear_of_jobs(lowest_place)
+
+    def hear_of_freed_units(self, digests: list[str]) -> None:
+        # A claim that is under way may yet turn out to be blocked.
+        is_under_way = self._in_flight is not None
+        if self._search.note_freed(digests, is_under_way) or self._sharing.is_blocked or is_under_way:
+            self.hurry()
+
+    def announce_freed_units(self, worker_id: int) -> None:
+        if self._search.skips_lanes and self._search.note_freed(self._sharing.freed_scopes(), False):
+            self.hurry()
+        self._sharing.announce(worker_id)
+
+    def request(self, room: WorkerRoom, handlers: list[str], now: float) -> ClaimRequest:
+        """`receive` or `undo` must follow."""
+        self.due_at = now + POLL
+        if len(handlers) != self._handler_count:
+            self._handler_count = len(handlers)
+            self._search.note_jobs(0)
+        if now >= self._recheck_at:
+            self._recheck_at = now + POLL * 0.9
+            self._search.recheck()
+        plan = self._search.plan(room.slots, now)
+        self._in_flight = ClaimRequest(room, handlers, *plan, self._sharing.waits_for_locks)
+        return self._in_flight
+
+    def request_awaited(
+        self, room: WorkerRoom, handlers: list[str], job_ids: list[int], run_ids: list[int], now: float
+    ) -> ClaimRequest:
+        """A claim that takes only these jobs and the jobs of these runs. The database finds their lanes."""
+        self.due_at = now + POLL
+        own_queues = [LaneRange(queue + "\x01", end_of(queue)) for queue in self._queues or ()]
+        self._in_flight = ClaimRequest(
+            room=room,
+            handlers=handlers,
+            ranges=own_queues or [LaneRange(FIRST_KEY, LAST_KEY)],
+            most_lanes=MOST_LANES,
+            is_in_order=False,
+            recently_served=[],
+            arrivals_from=None,
+            stops_for_arrivals=False,
+            reserve_for=RESERVE_FOR,
+            waits_for_locks=True,
+            awaited_jobs=job_ids,
+            awaited_runs=run_ids,
+        )
+        return self._in_flight
+
+    def receive(self, reply: Any, now: float) -> Claimed | None:
+        """`None` if no claim was made."""
+        request, self._in_flight = self._in_flight, None
+        if reply is None or request is None:
+            return None  # The database holds that the lease has ended, or doubts its clock.
+        answer, is_ordinary = ClaimReply(*reply), request.awaited_jobs is None
+        if is_ordinary:
+            self._search.learn_arrivals(answer)
+        if answer.lanes is None:
+            self.hurry(0 if answer.arrivals else self._sharing.give_way())
+            return None
+        jobs = [ClaimedJob(*row) for row in answer.jobs or ()]
+        self._sharing.claimed(jobs)
+
+        lanes = [LaneReport(*row) for row in answer.lanes]
+        refused = [lane for lane in lanes if lane.reason is not None]
+        is_blocked = any(lane.scope is not None for lane in refused)
+        self._sharing.is_blocked = is_blocked or (not is_ordinary and self._sharing.is_blocked)
+        is_full = len(jobs) == request.room.slots
+        has_more = (is_ordinary and self._search.learn(answer, lanes, is_full, now)) or bool(answer.has_more)
+        if is_full or has_more or (jobs and any(lane.reason == "worker" for lane in refused)):
+            self.hurry()
+        waits = [lane.frees_in for lane in refused if lane.frees_in is not None]
+        if (frees_in := min([self._search.next_wake - now if is_ordinary else math.inf, *waits])) < math.inf:
+            self.hurry(max(frees_in, 0.001))
+        return Claimed(answer.token, answer.database_time, jobs, has_more)
+
+    def undo(self) -> None:
+        self.due_at, self._in_flight = 0.0, None

@@ -1,0 +1,138 @@
+"""Keep track of what this worker's handlers are waiting for, and end the waits that could never end."""
+
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+import asyncpg
+import msgspec
+
+from queuety_async.context import Awaited
+from queuety_async.errors import DatabaseUnavailable, InvalidTransition
+from queuety_async.store.listener import POLL
+from queuety_async.values import codec
+from queuety_async.values.text import described
+from queuety_async.worker.health import Health
+from queuety_async.worker.running.attempt import Attempt
+from queuety_async.worker.waiting.deadlocks import Survey, find_deadlocks, find_held_back_by_reservations
+
+SURVEY = "SELECT queuety.survey_waits($1, $2::text::jsonb)::text"
+SKIP_RESERVATIONS = "SELECT queuety.let_skip_reservations($1)"
+WATCHING = "Watching the handlers that wait"
+FIRST_SURVEY_AFTER = 0.25
+"""Most waits are over by then, and cost the database nothing."""
+CURE = (
+    "Give the awaited work a group or a queue of its own, raise the limit, or wait in a workflow, "
+    "which holds nothing meanwhile."
+)
+
+_read_survey = msgspec.json.Decoder(Survey).decode
+
+
+@dataclass(eq=False)
+class Wait:
+    kind: Awaited
+    id: int
+    fail: Callable[[Exception], None]
+    since: float
+
+
+class HandlerWait(msgspec.Struct):
+    """`queuety.handler_wait`."""
+
+    job_id: int
+    claim: int
+    seconds: float
+    jobs: list[int]
+    runs: list[int]
+    permits_held: list[int]
+
+
+class Waits:
+    def __init__(self, fetch: Callable[..., Awaitable[list[Any]]]) -> None:
+        self.lenders: dict[Attempt, int] = {}
+        """The attempts that await results, each with how many. Each lends its slot to what it awaits."""
+        self.on_lend: Callable[[], None] | None = None
+        self._fetch = fetch
+        self._waits: dict[Attempt, set[Wait]] = {}
+        self._has_waits = anyio.Event()
+
+    @contextmanager
+    def waiting(
+        self, attempt: Attempt, kind: Awaited, id: int, fail: Callable[[Exception], None]
+    ) -> Iterator[None]:
+        """`fail` is called if the wait turns out to be one that can never end."""
+        wait = Wait(kind, id, fail, time.monotonic())
+        self._waits.setdefault(attempt, set()).add(wait)
+        self._has_waits.set()
+        if kind != "permit":
+            self.lenders[attempt] = self.lenders.get(attempt, 0) + 1
+            if self.on_lend is not None:
+                self.on_lend()
+        try:
+            yield
+        finally:
+            self._waits[attempt].discard(wait)
+            if not self._waits[attempt]:
+                del self._waits[attempt]
+            if kind != "permit":
+                self.lenders[attempt] -= 1
+                if not self.lenders[attempt]:
+                    del self.lenders[attempt]
+
+    def active_lenders(self) -> list[Attempt]:
+        """A task that a handler left behind may go on waiting, but has no slot to lend."""
+        return [each for each in self.lenders if each.task is not None and each.stop_reason is None]
+
+    def awaited_ids(self, lenders: list[Attempt], kind: Awaited) -> list[int]:
+        return [wait.id for attempt in lenders for wait in self._waits[attempt] if wait.kind == kind]
+
+    async def run(self, worker_id: Callable[[], int | None], health: Health) -> None:
+        """While any handler waits, look each second at the waits of all workers."""
+        has_stored_waits = False
+        while True:
+            if not self._waits and not has_stored_waits:
+                self._has_waits = anyio.Event()
+                await self._has_waits.wait()
+            await anyio.sleep(POLL if has_stored_waits else FIRST_SURVEY_AFTER)
+            waits = {attempt: set(own) for attempt, own in self._waits.items()}
+            if waits or has_stored_waits:
+                has_stored_waits = True
+                try:
+                    await self._survey(worker_id(), waits)
+                except DatabaseUnavailable:
+                    continue  # The exchange reports an outage.
+                except asyncpg.PostgresError as error:
+                    health.failed(WATCHING, described(error))
+                    continue
+                health.worked(WATCHING)
+                has_stored_waits = bool(waits)
+
+    async def _survey(self, worker_id: int | None, waits: dict[Attempt, set[Wait]]) -> None:
+        now = time.monotonic()
+        described_waits = [_describe(attempt, own, now) for attempt, own in waits.items()]
+        [(text,)] = await self._fetch(SURVEY, worker_id, codec.dump(described_waits))
+        survey = _read_survey(text)
+        causes = dict(find_deadlocks(survey))
+        for attempt, own in waits.items():
+            # A handler that has stopped waiting for any of them meanwhile is not stuck.
+            if attempt.job.id in causes and own == self._waits.get(attempt):
+                for wait in own:
+                    why = f"The wait for {wait.kind} {wait.id} would never end: {causes[attempt.job.id]}."
+                    wait.fail(InvalidTransition(f"{why} {CURE}"))
+        if held_back := find_held_back_by_reservations(survey):
+            await self._fetch(SKIP_RESERVATIONS, held_back)
+
+
+def _describe(attempt: Attempt, waits: set[Wait], now: float) -> HandlerWait:
+    return HandlerWait(
+        attempt.job.id,
+        attempt.claim.token,
+        seconds=now - max(wait.since for wait in waits),
+        jobs=[wait.id for wait in waits if wait.kind != "run"],
+        runs=[wait.id for wait in waits if wait.kind == "run"],
+        permits_held=list(attempt.permits or ()),
+    )

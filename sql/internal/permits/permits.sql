@@ -1,0 +1,163 @@
+-- A permit is a row of `jobs` that its caller runs. It waits in a queue that only its holder's process serves, is
+-- admitted by the same claim as any job, and is deleted when it ends. Its payload is the charge to make on admission.
+
+CREATE TYPE queuety.new_permit AS (
+    groups text[], units bigint[], priority smallint, account text, tags jsonb, charge jsonb,
+    compare_with_job bigint     -- if given, the reply says whether this job uses one of the groups too
+);
+
+-- `units` has what was really used of each group, if that differs from what was admitted. `charge` is a charge_ending.
+CREATE TYPE queuety.permit_ending AS (id bigint, admitted_at timestamptz, units bigint[], charge jsonb);
+
+CREATE TYPE queuety.permit_request AS (
+    queue text,
+    endings jsonb,                  -- a list of permit_ending
+    new_permits jsonb,              -- a list of new_permit
+    starts_afresh boolean,          -- the holder lost its connection, and has forgotten the permits that waited
+    groups_to_lock text[],          -- if a rate may be corrected: the groups of those permits and of all that wait
+    seconds_since_reconnection double precision,
+    reaps_dead_workers boolean,
+    to_claim queuety.claim_request
+);
+
+-- A permit whose wait is over. It is admitted unless it has a `charge`, a charge_reply, that was not stored.
+CREATE TYPE queuety.permit_verdict AS (id bigint, charge json);
+
+CREATE TYPE queuety.permit_reply AS (
+    new_ids bigint[],
+    overlapping_ids bigint[],       -- the new permits that use a group of their `compare_with_job`
+    verdicts queuety.permit_verdict[],
+    admitted_at timestamptz,        -- by the clock of rates
+    deferred_charges bigint[],      -- the charges whose endings must be sent again
+    claimed queuety.claim_reply
+);
+
+-- A permit holder's one call: end permits, add new ones, claim those that fit, and store their charges. The first
+-- three results are those of `exchange`, whose locks and checks it shares.
+CREATE FUNCTION queuety.exchange_permits(
+    holder bigint, connection_number integer, expected queuety.expected_time, request queuety.permit_request,
+    OUT is_registered boolean, OUT is_time_expected boolean, OUT clock_seconds double precision,
+    OUT permits queuety.permit_reply
+) LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off SET enable_mergejoin = off
+SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    v_exchange record := queuety.exchange(holder, connection_number, expected, NULL, NULL, NULL);
+    v_reply queuety.permit_reply := ROW(NULL, NULL, NULL, NULL, NULL, NULL);
+    v_endings queuety.permit_ending[];
+    v_charge_endings jsonb;
+    v_added record;
+    v_charged record;
+    v_left_waiting bigint[];
+BEGIN
+    is_registered := v_exchange.is_registered;
+    is_time_expected := v_exchange.is_time_expected;
+    clock_seconds := v_exchange.clock_seconds;
+    IF NOT (is_registered AND is_time_expected) THEN
+        RETURN;
+    END IF;
+
+    -- No worker may be running, and then nobody else frees the permits of a process that has died.
+    IF request.reaps_dead_workers THEN
+        PERFORM queuety.reap_dead_workers(holder, queuety.now(), request.seconds_since_reconnection);
+    END IF;
+    -- A transaction that took scopes' locks twice could deadlock, so the claim's are taken here as well.
+    IF request.groups_to_lock IS NOT NULL THEN
+        PERFORM queuety.lock_scopes(ARRAY(SELECT 'group:' || unnest(request.groups_to_lock)), true);
+    END IF;
+    IF request.endings IS NOT NULL THEN
+        v_endings := ARRAY(SELECT jsonb_populate_recordset(NULL::queuety.permit_ending, request.endings));
+        PERFORM queuety.end_permits(v_endings);
+        v_charge_endings := (SELECT jsonb_agg(charge) FROM unnest(v_endings) WHERE charge IS NOT NULL);
+    END IF;
+    IF request.starts_afresh THEN
+        v_charge_endings := coalesce(v_charge_endings, '[]') || queuety.drop_waiting_permits(request.queue);
+    END IF;
+    IF request.new_permits IS NOT NULL THEN
+        v_added := queuety.add_permits(request.queue, request.new_permits);
+        v_reply.new_ids := v_added.ids;
+        v_reply.overlapping_ids := v_added.overlapping_ids;
+    END IF;
+    IF request.to_claim IS DISTINCT FROM NULL THEN
+        v_reply.admitted_at := queuety.steady_now();
+        v_exchange := queuety.exchange(holder, connection_number, expected, NULL, NULL, request.to_claim);
+        v_reply.claimed := v_exchange.claimed;
+    END IF;
+
+    v_charged := queuety.charge_permits((v_reply.claimed).jobs, v_reply.admitted_at, v_charge_endings);
+    v_reply.verdicts := v_charged.verdicts;
+    v_reply.deferred_charges := v_charged.deferred;
+    IF v_reply.new_ids IS NOT NULL THEN
+        v_left_waiting := ARRAY(SELECT unnest(v_reply.new_ids) EXCEPT SELECT id FROM unnest(v_reply.verdicts));
+        IF v_left_waiting <> '{}' THEN
+            v_reply.verdicts := v_reply.verdicts || queuety.refuse_hopeless_permits(v_left_waiting);
+        END IF;
+    END IF;
+    permits := v_reply;
+END $$;
+
+CREATE FUNCTION queuety.add_permits(queue text, new_permits jsonb, OUT ids bigint[], OUT overlapping_ids bigint[])
+LANGUAGE plpgsql AS $$
+DECLARE
+    v_permits queuety.new_permit[] := ARRAY(SELECT jsonb_populate_recordset(NULL::queuety.new_permit, new_permits));
+    v record;
+BEGIN
+    SELECT array_agg(coalesce(charge::text, 'null')) AS payloads, array_agg(ordinality::integer) AS numbers,
+        bool_or(compare_with_job IS NOT NULL) AS compares,
+        jsonb_agg(jsonb_build_object(
+            'handler', '(permit)', 'queue', queue, 'priority', priority, 'max_attempts', 1,
+            'timeout', 0, 'cost_units', 0, 'rate_units', 0, 'uses_groups', nullif(groups, '{}'), 'uses_units', nullif(units, '{}'),
+            'account', account, 'tags', tags::text)) AS specs
+    INTO v FROM unnest(v_permits) WITH ORDINALITY;
+    ids := queuety.add_jobs(v.specs, v.payloads, v.numbers, notifies => false);
+    IF v.compares THEN
+        overlapping_ids := ARRAY(
+            SELECT ids[p.ordinality] FROM unnest(v_permits) WITH ORDINALITY AS p JOIN queuety.jobs AS j ON j.id = p.compare_with_job
+            WHERE (j.concurrency_group || j.uses_groups) && p.groups COLLATE "C");
+    END IF;
+END $$;
+
+-- Deletes permits, which frees their budgets, and corrects what they counted in rates. Ending one twice changes
+-- nothing. If any has `units`, the caller holds the locks of its groups.
+CREATE FUNCTION queuety.end_permits(endings queuety.permit_ending[])
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    v_corrections queuety.rate_correction[];
+BEGIN
+    WITH ended AS (
+        DELETE FROM queuety.jobs AS j USING unnest(endings) AS e WHERE j.id = e.id
+        RETURNING j.uses_groups, j.uses_units, e.admitted_at, e.units
+    )
+    SELECT array_agg(ROW('group:' || name, admitted_at, change)::queuety.rate_correction) INTO v_corrections FROM (
+        SELECT name, admitted_at, sum(used - admitted) AS change
+        FROM ended, unnest(uses_groups, uses_units, units) AS amounts (name, admitted, used)
+        WHERE used <> admitted AND admitted_at IS NOT NULL GROUP BY name, admitted_at
+    ) AS changes;
+    IF v_corrections IS NOT NULL THEN
+        PERFORM queuety.correct_rates(v_corrections);
+    END IF;
+END $$;
+
+-- Deletes a holder's permits that are not admitted. Any of them with a charge was admitted once, in a reply that its
+-- holder never got. It returns the endings that withdraw those charges.
+CREATE FUNCTION queuety.drop_waiting_permits(own_queue text)
+RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    v_lanes queuety.lane_range := queuety.range_under(own_queue);
+    v_ids bigint[] := ARRAY(
+        SELECT id FROM queuety.pending_jobs WHERE lane >= v_lanes.first_key AND lane < v_lanes.end_key
+        UNION ALL SELECT id FROM queuety.jobs WHERE status = 'oversized' AND queue = own_queue);
+BEGIN
+    DELETE FROM queuety.jobs WHERE id = ANY (v_ids);
+    RETURN (
+        SELECT coalesce(jsonb_agg(jsonb_build_object('id', id, 'is_withdrawn', true)), '[]')
+        FROM queuety.open_charges WHERE holder_id = ANY (v_ids));
+END $$;
+
+-- Deletes all the permits of a process that is gone. Their charges stand, unsettled, since the calls may have been made.
+CREATE FUNCTION queuety.drop_permits(holder bigint)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM queuety.jobs WHERE id = ANY (ARRAY(SELECT id FROM queuety.active_jobs WHERE worker_id = holder));
+    PERFORM queuety.drop_waiting_permits(queues[1]) FROM queuety.workers WHERE id = holder;
+END $$;
