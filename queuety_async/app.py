@@ -4,30 +4,31 @@ import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from datetime import timedelta
-from typing import Any, ParamSpec, Protocol, Self, TypeVar, Unpack, get_args, overload
+from typing import Any, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
 
 import asyncpg
 
 from queuety_async.context import running
+from queuety_async.declarations.declarations import Declarations
+from queuety_async.declarations.limits import ALLOWANCE, BUDGET, RATE, declare_allowance, declare_limit
 from queuety_async.durable.check import ReplayDifference, check_replay
 from queuety_async.durable.function import Durable, DurableOptions
 from queuety_async.errors import InvalidDefinition
 from queuety_async.jobs.catalog import Jobs
 from queuety_async.jobs.dispatch import JobCall
-from queuety_async.jobs.handler import HandlerOptions, Middleware, Registry
+from queuety_async.jobs.handler import HANDLER, HandlerOptions, Middleware, Registry
 from queuety_async.jobs.job import Job
-from queuety_async.jobs.options import Priority, one_of
-from queuety_async.limits.scopes import Rate, Scopes, declared, write_limits
+from queuety_async.jobs.options import Priority
+from queuety_async.limits.scopes import Rate, Scopes, declared
 from queuety_async.machines.builder import Machine
 from queuety_async.machines.guard import Guard
 from queuety_async.machines.handle import MachineHandle, MachineStatus
 from queuety_async.machines.state import Event
 from queuety_async.permits.block import PermitBlock, checked_terms, pretend_permit
 from queuety_async.permits.permit import Permit
-from queuety_async.schedules.schedule import Overlap, Schedule, Schedules
-from queuety_async.schedules.timing import checked_timing
+from queuety_async.schedules.schedule import SCHEDULE, Overlap, Schedules, checked_schedule
 from queuety_async.spend.accounts import Accounts
-from queuety_async.spend.allowance import Allowance, declared_allowances, write_allowances
+from queuety_async.spend.allowance import Allowance, declared_allowances
 from queuety_async.spend.erasure import Erased, Erasure
 from queuety_async.spend.owner import acting_for
 from queuety_async.store.address import Pool, checked_schema
@@ -123,7 +124,8 @@ class Queuety:
             Settings(dsn, checked_schema(schema), pool, listen_dsn, whole(pool_size, "pool_size"), migrate)
         )
         self._blocking = Blocking(self, self.db)
-        self.registry = Registry(self.db)
+        declarations = Declarations([HANDLER, SCHEDULE, ALLOWANCE, BUDGET, RATE])
+        self.registry = Registry(self.db, declarations)
         self.jobs = Jobs(self.registry)
         self.workflows = Runs(self.registry, WorkflowHandle, WorkflowStatus)
         self.machines = Runs(self.registry, MachineHandle, MachineStatus)
@@ -140,10 +142,13 @@ class Queuety:
             failures=checked_retention(failure_retention, "failure_retention"),
             keys=checked_retention(key_retention, "key_retention"),
         )
-        self._allowances = declared_allowances(allowances)
-        self._limits = declared("queue", queue_cost_budgets, queue_rate_limits) + declared(
-            "group", group_cost_budgets, group_rate_limits
-        )
+        for allowance in declared_allowances(allowances):
+            declare_allowance(declarations, allowance)
+        for limit in (
+            *declared("queue", queue_cost_budgets, queue_rate_limits),
+            *declared("group", group_cost_budgets, group_rate_limits),
+        ):
+            declare_limit(declarations, limit)
 
     def __repr__(self) -> str:
         return f"<Queuety schema={self.db.settings.schema!r}>"
@@ -165,10 +170,7 @@ class Queuety:
 
     async def _prepare(self, session: Session) -> None:
         await open_schema(session)
-        await write_limits(session, self._limits)
-        await write_allowances(session, self._allowances)
         await self.registry.publish(session)
-        await self.schedules.publish(session)
         if self.open_resources is not None:
             session.resources = await session.exits.enter_async_context(self.open_resources())
 
@@ -260,10 +262,7 @@ class Queuety:
         overlap: Overlap = "allow",
     ) -> None:
         """Dispatch `call` once a tick, however many workers there are. Missed ticks collapse into one."""
-        timing = checked_timing(checked_name(name, "a schedule's name"), every, cron, timezone)
-        self.schedules.declare(
-            Schedule(name, call, timing, one_of(overlap, f"overlap of {name!r}", get_args(Overlap)))
-        )
+        self.schedules.declare(name, call, checked_schedule(name, call, every, cron, timezone, overlap))
 
     def permit(
         self,

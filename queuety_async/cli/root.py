@@ -29,7 +29,7 @@ COMMANDS = {
     "account": "See accounts, and set their allowances and credit.",
     "spend": "Sum the ledger, by account, day, month, label or tag.",
     "erase": "Remove all that is stored of an account, or of tagged work.",
-    "schedule": "List and remove schedules.",
+    "schedule": "List, set, pause and remove schedules.",
     "worker": "List the live workers.",
     "handler": "List and remove stored handlers.",
 }

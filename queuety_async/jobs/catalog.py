@@ -48,6 +48,12 @@ class Jobs:
         self, name: str, payload: Mapping[str, Any] | None = None, /, **options: Unpack[DispatchOptions]
     ) -> JobHandle[Any]:
         """Dispatch by name, with the options of the app that last published that handler."""
+        return await dispatch_job(self._registry, await self.call_by_name(name, payload, **options))
+
+    async def call_by_name(
+        self, name: str, payload: Mapping[str, Any] | None = None, /, **options: Unpack[DispatchOptions]
+    ) -> JobCall[Any]:
+        """What the handler's `bind()` would give, for `dispatch_many` or a schedule."""
         name = checked_name(name, "a handler's name")
         if not isinstance(payload, Mapping | None) or not all(isinstance(key, str) for key in payload or ()):
             raise InvalidPayload(f"The payload of {name!r} must map its parameters' names to their values.")
@@ -62,7 +68,7 @@ class Jobs:
                 name, msgspec.json.decode(rows[0][0], type=Options), options, lambda _: rows[0][1]
             )
             text = codec.encode(dict(payload or {}), f"The payload of {name!r}")
-        return await dispatch_job(self._registry, recipe.call(text, codec.decode))
+        return recipe.call(text, codec.decode)
 
     async def dispatch_many(
         self, calls: Iterable[JobCall[R]], *, connection: AnyConnection = None

@@ -158,11 +158,11 @@ def _with_origin(calls: list[JobCall[R]], owner: Owner | None, trace: str | None
     """The calls with what they inherit from the place where they are dispatched."""
     if owner is None and trace is None:
         return calls
-    specs = {spec: _inheriting(spec, owner or NOBODY, trace) for spec in {call.spec for call in calls}}
+    specs = {spec: inheriting(spec, owner or NOBODY, trace) for spec in {call.spec for call in calls}}
     return [JobCall(specs[call.spec], call.payload, call.decode) for call in calls]
 
 
-def _inheriting(spec: Spec, owner: Owner, trace: str | None) -> Spec:
+def inheriting(spec: Spec, owner: Owner, trace: str | None) -> Spec:
     parent = None if spec.is_detached else owner.parent
     tags = owner.tags_under(codec.decode(spec.tags) if spec.tags else None)
     return msgspec.structs.replace(

@@ -6,10 +6,13 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
 from queuety_async.context import Context
+from queuety_async.declarations.declarations import Declarations, Kind
+from queuety_async.declarations.limits import declare_limit
 from queuety_async.errors import InvalidDefinition
 from queuety_async.jobs.options import DEFAULTS, Options, WorkOptions, checked_options
 from queuety_async.jobs.signature import Signature
-from queuety_async.limits.scopes import LimitChange, Rate, rate_change, write_limits
+from queuety_async.limits.scopes import LimitChange, Rate, rate_change
+from queuety_async.store.connections import SchemaConnection
 from queuety_async.store.database import Database, Session
 from queuety_async.values import codec
 from queuety_async.values.text import checked_name
@@ -26,6 +29,13 @@ WHERE h IS DISTINCT FROM excluded
 """
 
 MOST_NOTED_NAMES = 10_000
+
+
+async def _write_handlers(_: Session, connection: SchemaConnection, rows: dict[str, Any]) -> None:
+    await connection.fetch(PUBLISH, codec.dump(list(rows.values())))
+
+
+HANDLER = Kind("handler", _write_handlers)
 
 
 class HandlerOptions(WorkOptions, total=False):
@@ -83,6 +93,16 @@ class Handler:
     async def job_arguments(self, payload: str) -> dict[str, Any]:
         return self.signature.decode_arguments(payload)
 
+    def row(self) -> dict[str, Any]:
+        """Its row of `queuety.handlers`, for those who dispatch by name."""
+        return {
+            "name": self.name,
+            "options": self.declared.over(DEFAULTS),
+            "is_templated": self.declared.is_templated,
+            "defaults": self.signature.encode_defaults(self.declared.reads),
+            "is_step": self.is_step,
+        }
+
     def __repr__(self) -> str:
         return f"<{'step' if self.is_step else 'job'} {self.name!r}>"
 
@@ -90,8 +110,9 @@ class Handler:
 class Registry:
     """An app's database, and all the user code that it knows."""
 
-    def __init__(self, db: Database) -> None:
+    def __init__(self, db: Database, declarations: Declarations) -> None:
         self.db = db
+        self.declarations = declarations
         self.handlers: dict[str, Handler] = {}
         self.guards: dict[str, Callable[[str, str, str], bool]] = {}
         """Each takes the state, the event's name and its payload, the two values as JSON."""
@@ -114,29 +135,10 @@ class Registry:
         if handler.name in self.handlers:
             raise InvalidDefinition(f"Two handlers are named {handler.name!r}. Give one of them name=.")
         self.handlers[handler.name] = handler
+        self.declarations.add(HANDLER, handler.name, handler.row)
+        if handler.rate_limit["declared_rates"]:
+            declare_limit(self.declarations, handler.rate_limit)
 
     async def publish(self, session: Session) -> None:
-        """Store the handlers that this session has not stored yet, for those who dispatch by name."""
-        published = session.part(_published)
-        fresh = [handler for name, handler in self.handlers.items() if name not in published]
-        if not fresh:
-            return
-        rows = [
-            {
-                "name": handler.name,
-                "options": handler.declared.over(DEFAULTS),
-                "is_templated": handler.declared.is_templated,
-                "defaults": handler.signature.encode_defaults(handler.declared.reads),
-                "is_step": handler.is_step,
-            }
-            for handler in fresh
-        ]
-        await write_limits(
-            session, [handler.rate_limit for handler in fresh if handler.rate_limit["declared_rate"]]
-        )
-        await session.fetch(PUBLISH, codec.dump(rows))
-        published.update(handler.name for handler in fresh)
-
-
-def _published(_: Session) -> set[str]:
-    return set()
+        """Store the handlers, and all else that the app declares, that this session has not stored yet."""
+        await self.declarations.publish(session)

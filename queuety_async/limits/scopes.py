@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 from queuety_async.errors import InvalidDefinition
 from queuety_async.limits.ceilings import Ceilings
 from queuety_async.recording import recorded_in_bodies
+from queuety_async.store.connections import Queries
 from queuety_async.store.database import Database, Session
 from queuety_async.values import codec
 from queuety_async.values.text import brief, checked_name
@@ -80,10 +81,9 @@ def declared(
     ]
 
 
-async def write_limits(session: Session, changes: list[LimitChange]) -> None:
-    if changes:
-        await session.fetch("SELECT queuety.set_limits($1::text::jsonb)", codec.dump(changes))
-        session.part(Ceilings).forget()
+async def write_limits(session: Session, queries: Queries, changes: list[LimitChange]) -> None:
+    await queries.fetch("SELECT queuety.set_limits($1::text::jsonb)", codec.dump(changes))
+    session.part(Ceilings).forget()
 
 
 @recorded_in_bodies
@@ -124,4 +124,4 @@ class Scopes:
         await self._write(rate_change(self._kind, name, None) | rate_change(self._kind, name, None, "live"))
 
     async def _write(self, change: LimitChange) -> None:
-        await write_limits(self._db.session, [change])
+        await write_limits(self._db.session, self._db, [change])

@@ -8,7 +8,8 @@ import asyncpg
 import msgspec
 
 from queuety_async.errors import InvalidDefinition
-from queuety_async.store.database import Database, Session
+from queuety_async.store.connections import Queries
+from queuety_async.store.database import Database
 from queuety_async.values import codec
 from queuety_async.values.text import brief, checked_name
 from queuety_async.values.time_zones import checked_zone
@@ -91,10 +92,10 @@ def _check(name: object, allowance: object) -> Allowance:
     return allowance
 
 
-async def write_allowances(session: Session, rows: list[AllowanceRow]) -> None:
+async def write_allowances(queries: Queries, rows: list[AllowanceRow]) -> None:
     if rows:
         try:
-            await session.fetch("SELECT queuety.set_allowances($1::text::jsonb)", codec.dump(rows))
+            await queries.fetch("SELECT queuety.set_allowances($1::text::jsonb)", codec.dump(rows))
         except asyncpg.InvalidParameterValueError as error:
             raise InvalidDefinition(f"PostgreSQL doesn't know an allowance's time zone: {error}") from error
 

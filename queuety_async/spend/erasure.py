@@ -31,6 +31,7 @@ FROM (
 ) AS j LEFT JOIN queuety.runs AS r ON r.id = j.run_id ORDER BY j.id
 """
 FIND_CHARGES = "SELECT id FROM queuety.charges WHERE {owned} ORDER BY id"
+ERASE_SCHEDULES = "DELETE FROM queuety.schedules WHERE {owned}"
 ERASE_KEYS = "DELETE FROM queuety.workflow_dispatch_keys WHERE {owned}"
 # A charge that is marked as erased takes no labels from a settle that comes late.
 ERASE_CHARGES = """
@@ -70,6 +71,7 @@ class Erasure:
             before = msgspec.structs.replace(self._erased)
             # A worker can hold the same rows in another order. What was being erased is then found again.
             with suppress(asyncpg.DeadlockDetectedError):
+                await self._fetch(ERASE_SCHEDULES)
                 running_jobs, foreign_runs = await self._erase_work()
                 await self._erase_ledger()
                 if not running_jobs and self._erased == before:

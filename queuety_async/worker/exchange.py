@@ -3,6 +3,7 @@
 from queuety_async.store.connections import DedicatedConnection
 from queuety_async.worker.alarm import Alarm
 from queuety_async.worker.claiming.claimer import Claimer
+from queuety_async.worker.declarer import Declarer
 from queuety_async.worker.health import Health
 from queuety_async.worker.known_handlers import KnownHandlers
 from queuety_async.worker.maintenance.maintainer import Maintainer
@@ -22,6 +23,7 @@ SELECT * FROM queuety.exchange(
         connection: DedicatedConnection,
         registration: Registration,
         handlers: KnownHandlers,
+        declarer: Declarer,
         settler: Settler,
         maintainer: Maintainer,
         claimer: Claimer,
@@ -35,6 +37,7 @@ SELECT * FROM queuety.exchange(
         self.found_nothing = False
         """Whether the last exchange did the maintenance and a claim, and the claim found nothing."""
         self._handlers = handlers
+        self._declarer = declarer
         self._settler, self._maintainer, self._claimer = settler, maintainer, claimer
 
     async def connect(self) -> None:
@@ -42,10 +45,14 @@ SELECT * FROM queuety.exchange(
         self._maintainer.ask_for_profiles()
         if self._registration.connection_number is None:
             await self._registration.connect(self._handlers.names)
+        if self._declarer.has_news:
+            await self._declarer.declare()
 
     @property
     def _must_connect(self) -> bool:
-        return self._registration.connection_number is None or self._handlers.has_new
+        return (
+            self._registration.connection_number is None or self._handlers.has_new or self._declarer.has_news
+        )
 
     @property
     def _bytes_in_flight(self) -> int:

@@ -3,16 +3,14 @@
 from queuety_async.jobs.handler import Registry
 from queuety_async.memory.headroom import Headroom
 from queuety_async.memory.profile import Profile
-from queuety_async.schedules.schedule import Schedules
 
 
 class KnownHandlers:
     """A program may add handlers while its worker runs. Each is published before its jobs are claimed."""
 
-    def __init__(self, registry: Registry, schedules: Schedules, headroom: Headroom) -> None:
+    def __init__(self, registry: Registry, headroom: Headroom) -> None:
         self.names: list[str] = []
         self._registry = registry
-        self._schedules = schedules
         self._headroom = headroom
 
     @property
@@ -23,7 +21,6 @@ class KnownHandlers:
         registry, session = self._registry, self._registry.db.session
         handlers = list(registry.handlers.values())
         await registry.publish(session)
-        await self._schedules.publish(session)
         for handler in handlers[len(self.names) :]:
             self._headroom.profiles[handler.name] = Profile(handler.name, handler.memory_bytes)
             self.names.append(handler.name)

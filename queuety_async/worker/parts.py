@@ -8,6 +8,7 @@ from queuety_async.worker.alarm import Alarm
 from queuety_async.worker.claiming.claim_planner import ClaimPlanner
 from queuety_async.worker.claiming.claimer import Claimer
 from queuety_async.worker.claiming.sharing import Sharing
+from queuety_async.worker.declarer import Declarer
 from queuety_async.worker.durable.bodies import Bodies
 from queuety_async.worker.durable.host import Host
 from queuety_async.worker.exchange import Exchange
@@ -40,7 +41,7 @@ class Parts:
             settings.memory_headroom_mb << 20,
             settings.system_memory_headroom_mb << 20 if settings.system_memory_awareness else None,
         )
-        handlers = KnownHandlers(services.registry, schedules, headroom)
+        handlers = KnownHandlers(services.registry, headroom)
         sharing = Sharing(session)
         self.settler = settler = Settler(services, connection, alarm, self._held_jobs, sharing.freed)
         self.runner = runner = Runner(services, headroom, settler.add)
@@ -54,7 +55,10 @@ class Parts:
         self.waits = waits = services.waits
         self.claimer = claimer = Claimer(settings, status, lease, headroom, runner, settler, planner, waits)
         waits.on_lend = claimer.note_lent_slot
-        self.housekeeping = Housekeeping(services, schedules, retention, health, lambda: maintainer.hurry())
+        declarer = Declarer(services, registration)
+        self.housekeeping = Housekeeping(
+            services, schedules, declarer, retention, health, lambda: maintainer.hurry()
+        )
         self.maintainer = maintainer = Maintainer(
             registration,
             status,
@@ -67,7 +71,16 @@ class Parts:
             self.bodies,
         )
         self.exchange = Exchange(
-            connection, registration, handlers, settler, maintainer, claimer, alarm, health, settings.lease
+            connection,
+            registration,
+            handlers,
+            declarer,
+            settler,
+            maintainer,
+            claimer,
+            alarm,
+            health,
+            settings.lease,
         )
         self.watchdog = Watchdog(
             runner, lease, headroom, health, self.bodies, planner.hurry, self._lease_changed

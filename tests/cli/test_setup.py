@@ -92,3 +92,22 @@ async def test_the_development_database_keeps_its_data(offline, monkeypatch):
     finally:
         await offline("db", "stop")
         shutil.rmtree(directory)
+
+
+async def test_a_schedule_is_set_paused_and_resumed(queuety, app, env):
+    @app.job
+    async def digest(tenant: str) -> str:
+        return tenant
+
+    await app.worker().flush()
+    await queuety("schedule", "set", "digest:acme", "digest", '{"tenant": "acme"}', "--every", "60m")
+    await queuety("schedule", "pause", "digest:acme")
+    assert "paused" in (await queuety("schedule", "list", "--prefix", "digest:")).row("digest:acme")
+    await queuety("schedule", "resume", "digest:acme")
+    await env.advance(3600)
+    await app.worker().flush()
+    assert [await app.jobs.get(job.id).result() for job in await app.jobs.list()] == ["acme"]
+    assert "either every= or cron=" in await queuety.refusal(
+        "schedule", "set", "a", "digest", '{"tenant": "a"}'
+    )
+    assert "'nobody'" in await queuety.refusal("schedule", "set", "a", "nobody", "--every", "1h")

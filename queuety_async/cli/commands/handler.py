@@ -60,6 +60,6 @@ async def remove(app: Queuety, name: Annotated[str, typer.Argument(metavar="NAME
         raise Mistake(
             f"The handler {name!r} is in use by {counted(handler.workers, 'live worker')}. Stop them first."
         )
-    await write_limits(app.db.session, [rate_change("handler", name, None)])
+    await write_limits(app.db.session, app.db, [rate_change("handler", name, None)])
     await app.db.fetch("DELETE FROM queuety.handlers WHERE name = $1", name)
     return Report({"removed": name}, f"Removed the handler {name!r}.")

@@ -6,11 +6,13 @@ from functools import partial
 import anyio
 from anyio.abc import TaskGroup
 
-from queuety_async.errors import DatabaseUnavailable, QueuetyError
+from queuety_async.errors import DatabaseUnavailable
+from queuety_async.schedules.firing import Firing
 from queuety_async.schedules.schedule import Schedules
 from queuety_async.store.connections import SchemaConnection
 from queuety_async.values.retention import Retention
 from queuety_async.values.text import described
+from queuety_async.worker.declarer import Declarer
 from queuety_async.worker.health import Health
 from queuety_async.worker.maintenance.retention import Sweeper
 from queuety_async.worker.maintenance.templates import fill_templates
@@ -31,6 +33,7 @@ class Housekeeping:
         self,
         services: Services,
         schedules: Schedules,
+        declarer: Declarer,
         retention: Retention,
         health: Health,
         on_task_end: Callable[[], None],
@@ -40,6 +43,7 @@ class Housekeeping:
         self._services = services
         self._schedules = schedules
         self._sweeper = Sweeper(services, retention)
+        self._declarer = declarer
         self._health = health
         self._on_task_end = on_task_end
         self._purged_at = 0.0
@@ -59,9 +63,18 @@ class Housekeeping:
         async with anyio.create_task_group() as self._tasks:
             await anyio.sleep_forever()
 
-    def start_due(self, database_time: float, due_schedules: list[str], has_unfilled_jobs: bool) -> None:
-        if due_schedules:
-            self._start("Firing schedules", partial(self._fire, due_schedules))
+    def start_due(
+        self,
+        database_time: float,
+        *,
+        has_due_schedules: bool,
+        has_unfilled_jobs: bool,
+        workers_have_changed: bool,
+    ) -> None:
+        if workers_have_changed:
+            self._start("Storing what the live workers declare", self._declarer.declare)
+        if has_due_schedules:
+            self._start("Firing schedules", self._fire)
         if has_unfilled_jobs:
             fill = partial(fill_templates, self._services.registry)
             self._start("Filling in templates", partial(self._in_transaction, fill))
@@ -95,18 +108,8 @@ class Housekeeping:
         self._health.worked(activity)
         return True
 
-    async def _fire(self, names: list[str]) -> None:
-        """Each has a transaction of its own, so that one which fails doesn't keep the others from firing."""
-        errors = []
-        for name in names:
-            try:
-                await self._in_transaction(partial(self._schedules.fire, name=name))
-            except DatabaseUnavailable:
-                raise
-            except Exception as error:
-                errors.append(f"the schedule {name!r}: {described(error)}")
-        if errors:
-            raise QueuetyError(errors[0])
+    async def _fire(self) -> None:
+        await Firing(self._services.registry, self._schedules.declared).run(self._services.borrow)
 
     async def _in_transaction(self, work: Callable[[SchemaConnection], Awaitable[None]]) -> None:
         async with self._services.borrow() as connection, connection.transaction():

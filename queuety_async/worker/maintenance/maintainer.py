@@ -47,7 +47,8 @@ class MaintenanceReply(msgspec.Struct):
     database_time: float
     due_runs: list[int]
     cancelled_jobs: list[int]
-    due_schedules: list[str]
+    has_due_schedules: bool
+    workers_have_changed: bool
     has_unfilled_jobs: bool
     next_due_in: float | None
     profiles: list[Any] | None
@@ -143,7 +144,12 @@ class Maintainer:
         if found.next_due_in is not None and not found.failures:
             self.hurry(max(found.next_due_in, 0.002))
         if not self._status.is_draining:
-            self._housekeeping.start_due(found.database_time, found.due_schedules, found.has_unfilled_jobs)
+            self._housekeeping.start_due(
+                found.database_time,
+                has_due_schedules=found.has_due_schedules,
+                has_unfilled_jobs=found.has_unfilled_jobs,
+                workers_have_changed=found.workers_have_changed,
+            )
 
     def undo(self, own_error: Exception | None) -> None:
         self._due_at = 0.0

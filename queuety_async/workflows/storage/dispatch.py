@@ -105,7 +105,7 @@ async def dispatch_run(registry: Registry, call: RunCall) -> DispatchedRun:
         return (await dispatch_runs(registry, [call]))[0]
     session = registry.db.session
     await _check_ceilings(session, [call.bundle])
-    call = _with_origin(call, owner, registry.tracer and registry.tracer())
+    call = with_origin(call, owner, registry.tracer and registry.tracer())
     return await session.part(_shared_inserts).send((registry, call), len(call.payload))
 
 
@@ -117,7 +117,7 @@ async def dispatch_runs(
 
     async def insert(queries: Queries, chunk: list[RunCall]) -> list[DispatchedRun]:
         await _check_ceilings(session, {call.bundle for call in chunk})
-        return await _create(registry, queries, [_with_origin(call, owner, trace) for call in chunk])
+        return await _create(registry, queries, [with_origin(call, owner, trace) for call in chunk])
 
     if owner.parent is None:
         return await all_or_none(session, calls, RunCall, connection, insert, _has_key)
@@ -140,7 +140,7 @@ async def dispatch_runs(
     return await descendants.create_counted(session, parent.trees, joining, connection, create)
 
 
-def _with_origin(call: RunCall, owner: Owner, trace: str | None) -> RunCall:
+def with_origin(call: RunCall, owner: Owner, trace: str | None) -> RunCall:
     """The call with what it inherits from the place where it is dispatched."""
     if owner is NOBODY and trace is None:
         return call

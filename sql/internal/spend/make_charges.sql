@@ -72,7 +72,7 @@ BEGIN
                 v_used[v_at] := v_used[v_at] + v_request.amount;
             END LOOP;
         END IF;
-        v_ids[k] := nextval('queuety.charge_ids');
+        v_ids[k] := nextval('queuety.charge_ids');  -- store_charges has called make_ids_safe().
         v_replies[k] := ROW('stored', v_ids[k], NULL, NULL, NULL, NULL, NULL);
         IF v_request.stalls IS NOT NULL THEN
             v_unstalled := v_unstalled || v_request.stalls;

@@ -20,7 +20,8 @@ CREATE TYPE queuety.maintenance_reply AS (
     database_time double precision,
     due_runs bigint[],
     cancelled_jobs bigint[],            -- those of the worker's own that it must stop
-    due_schedules text[],
+    has_due_schedules boolean,
+    workers_have_changed boolean,       -- so it must be decided again which declarations hold
     has_unfilled_jobs boolean,
     next_due_in double precision,       -- seconds until the next job, timer or schedule is due
     profiles queuety.handler_profile[],
@@ -76,14 +77,13 @@ BEGIN
             AND claim >= (SELECT oldest_claim FROM queuety.workers WHERE id = worker));
     v_reply.has_unfilled_jobs := EXISTS (
         SELECT FROM queuety.jobs WHERE status = 'unfilled' AND handler = ANY (request.handlers));
-    v_reply.due_schedules := ARRAY(
-        SELECT name FROM queuety.schedules WHERE name = ANY (request.schedules)
-            AND (next_at <= v_now OR is_buffered AND NOT queuety.is_unfinished(last_job_id, last_run_id)));
+    v_reply.has_due_schedules := queuety.has_due_schedules(request.schedules, v_now);
+    v_reply.workers_have_changed := queuety.declaring_workers_have_changed(v_now);
     v_reply.next_due_in := date_part('epoch', least(
         CASE WHEN v_is_moving_timers THEN v_now END,
         (SELECT min(run_at) FROM queuety.jobs WHERE status = 'scheduled'),
         (SELECT min(least(wake_at, deadline_at)) FROM queuety.runs WHERE least(wake_at, deadline_at) > v_now),
-        (SELECT min(next_at) FROM queuety.schedules WHERE name = ANY (request.schedules) AND next_at > v_now),
+        queuety.next_tick(request.schedules, v_now),
         -- New waits that are left are tried again at once, unless all of them were locked.
         (SELECT CASE WHEN v_has_armed THEN v_now ELSE v_now + interval '0.1 seconds' END
         FROM queuety.waits WHERE status = 'new' LIMIT 1)) - v_now);
