@@ -1,5 +1,6 @@
-"""`python -m benchmarks.features [CASE ...] [POSTGRES_SETTING=VALUE ...]` times the cases, or all."""
+"""Times Queuety's features against each other, on a throwaway PostgreSQL with durability on."""
 
+import argparse
 import sys
 
 import uvloop
@@ -7,12 +8,22 @@ import uvloop
 from benchmarks.features import budgets, durable, growth, width, writes  # noqa: F401
 from benchmarks.features.rig import CASES
 from benchmarks.harness.output import table
-from benchmarks.harness.server import postgres
+from benchmarks.harness.server import SET_UPS, add_server_options, postgres
 
 VERDICTS = {None: "", True: "met", False: "**missed**"}
 
 
-async def main(dsn: str, names: list[str]) -> None:
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.features", description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"all, or some of: {', '.join(CASES)}")
+    add_server_options(parser)
+    options = parser.parse_args()
+    if unknown := set(options.cases) - CASES.keys():
+        parser.error(f"there is no case {min(unknown)!r}; choose from {', '.join(CASES)}")
+    return options
+
+
+async def run_cases(dsn: str, names: list[str]) -> None:
     rows = []
     for name in names:
         async for row in CASES[name](dsn):
@@ -21,9 +32,12 @@ async def main(dsn: str, names: list[str]) -> None:
     print(table(["Case", "Measured", "Target", "Verdict"], rows))
 
 
+def main() -> None:
+    options = parse_options()
+    print(f"Set-up: {options.set_up}, which is {SET_UPS[options.set_up]}\n", flush=True)
+    with postgres(dict(options.postgres), options.set_up) as dsn:
+        uvloop.run(run_cases(dsn, options.cases or list(CASES)))
+
+
 if __name__ == "__main__":
-    chosen = [argument for argument in sys.argv[1:] if "=" not in argument]
-    if unknown := set(chosen) - CASES.keys():
-        sys.exit(f"There is no case {min(unknown)!r}. The cases are: {', '.join(CASES)}.")
-    with postgres(dict(argument.split("=", 1) for argument in sys.argv[1:] if "=" in argument)) as server_dsn:
-        uvloop.run(main(server_dsn, chosen or list(CASES)))
+    main()

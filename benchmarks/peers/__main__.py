@@ -19,7 +19,14 @@ from benchmarks.harness.child import ROOT, ChildFailed, child
 from benchmarks.harness.delay import delayed
 from benchmarks.harness.output import figure
 from benchmarks.harness.profiling import SERVER_SETTINGS, profiled
-from benchmarks.harness.server import clean_database, describe, postgres
+from benchmarks.harness.server import (
+    SET_UPS,
+    add_server_options,
+    assignment,
+    clean_database,
+    describe,
+    postgres,
+)
 from benchmarks.peers.contenders import CONTENDERS
 from benchmarks.peers.interface import Settings
 from benchmarks.peers.report import Report
@@ -40,11 +47,6 @@ def names_among(known: Collection[str]) -> Callable[[str], list[str]]:
     return parse
 
 
-def assignment(text: str) -> tuple[str, str]:
-    name, value = text.split("=", 1)
-    return name, value
-
-
 def tuning(text: str) -> tuple[str, str, object]:
     target, value = assignment(text)
     system, _, name = target.partition(".")
@@ -62,7 +64,7 @@ def parse_options() -> argparse.Namespace:
     add("--rounds", type=int, default=3, help="trials of each system on each workload (3)")
     add("--delay", type=float, default=0, metavar="MS", help="added to each round trip of the workers")
     add("--tune", type=tuning, action="append", default=[], metavar="SYSTEM.NAME=VALUE", help="repeatable")
-    add("--postgres", type=assignment, action="append", default=[], metavar="NAME=VALUE", help="repeatable")
+    add_server_options(parser)
     add("--profile", action="store_true", help="write stacks and statement times for each trial")
     add("--timeout", type=float, default=90, metavar="SECONDS", help="for one trial (90)")
     add("--out", type=Path, default=ROOT / "benchmarks" / "results", help="for peers.md, .json and .svg")
@@ -107,6 +109,7 @@ async def run_all(dsn: str, options: argparse.Namespace) -> Report:
     report = Report(
         {
             "Command": f"`{shlex.join(['scripts/bench', *sys.argv[1:]])}`",
+            "Set-up": f"{options.set_up}: {SET_UPS[options.set_up]}",
             "Rounds": str(options.rounds),
             **await describe(dsn, options.postgres),
             "Queuety": ", ".join(
@@ -138,7 +141,7 @@ def main() -> int:
     options = parse_options()
     if any(CONTENDERS[system].is_peer for system in options.systems):
         install_peers()
-    with postgres(options.postgres) as dsn:
+    with postgres(options.postgres, options.set_up) as dsn:
         report = uvloop.run(run_all(dsn, options))
     report.save(options.out)
     print(report.markdown(), end="")
