@@ -4,12 +4,11 @@ import asyncio
 from collections.abc import AsyncIterator
 from statistics import median
 
-from benchmarks.features.rig import Row, case, rig, share, timed
+from benchmarks.features.rig import NEVER_BINDS, Row, case, rig, share, timed
 from benchmarks.harness.output import figure
 from benchmarks.harness.timing import now
 
-JOBS = 100_000
-NEVER_BINDS = 10**9
+JOBS = 50_000
 
 
 @case
@@ -67,7 +66,7 @@ async def many_tenants(dsn: str) -> AsyncIterator[Row]:
             order.append(tenant)
 
         await r.app.jobs.dispatch_many(note.bind(n // 3) for n in range(30_000))
-        seconds = await timed(r.flush(concurrency=100))
+        seconds = await timed(r.flush())
         [(claims,)] = await r.app.db.fetch("SELECT last_value FROM queuety.claims")
     served, each = len(set(order[:10_100])), seconds / claims * 1000
     yield Row("10,000 tenants: served within the first 10,100 jobs", f"{served:,}", "all", served == 10_000)
@@ -84,9 +83,11 @@ async def ramp(dsn: str) -> AsyncIterator[Row]:
             await everyone.wait()
 
         await r.app.jobs.dispatch_many([light.bind()] * 100)
+        start = now()
         async with r.app.worker():
-            seconds = await timed(everyone.wait())
-    yield Row("A cold worker reaches 100 light jobs at once", f"{seconds:.2f} s", "1 s", seconds < 1)
+            await everyone.wait()
+            seconds = now() - start
+    yield Row("The last of a new handler's 100 jobs starts", f"{seconds:.3f} s", "0.1 s", seconds < 0.1)
 
 
 @case

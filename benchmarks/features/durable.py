@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 
-from benchmarks.features.rig import CONCURRENCY, Row, case, memory_mb, rig, share, timed
+from benchmarks.features.rig import Row, case, memory_mb, rig, share, timed
 from benchmarks.harness.output import figure
 from queuety_async import current
 
@@ -46,7 +46,7 @@ async def waiting_functions(dsn: str) -> AsyncIterator[Row]:
                 await current().wait_for_signal("never")
 
         usual = await r.drain(map(r.empty.bind, range(JOBS)))
-        async with r.app.worker(concurrency=CONCURRENCY):
+        async with r.app.worker():
             readings = []
             for _ in range(2):
                 runs = await r.app.workflows.dispatch_many(map(waits.bind, range(WAITING // 2)))

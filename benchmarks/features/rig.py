@@ -1,9 +1,9 @@
-"""What the cases share. The worker runs in this process, unless a case starts others."""
+"""What the cases share. A worker has the default settings. It runs in this process, in most cases."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import psutil
 
@@ -11,8 +11,10 @@ from benchmarks.harness.output import figure
 from benchmarks.harness.server import clean_database
 from benchmarks.harness.timing import now
 from queuety_async import JobCall, Queuety, RunCall, State, StepHandler, Workflow
+from queuety_async.worker.settings import WorkerOptions
 
-CONCURRENCY = 1000
+NEVER_BINDS = 10**9
+CALLERS = 32
 
 
 class Row(NamedTuple):
@@ -62,10 +64,10 @@ class Rig:
             workflow = workflow.then(step or self.step)
         return workflow
 
-    async def flush(self, concurrency: int = CONCURRENCY) -> float:
+    async def flush(self, **options: Unpack[WorkerOptions]) -> float:
         """Work off all that is there, and return the jobs a second."""
         start = now()
-        return await self.app.worker(concurrency=concurrency).flush() / (now() - start)
+        return await self.app.worker(**options).flush() / (now() - start)
 
     async def drain(self, calls: Iterable[JobCall[Any]]) -> float:
         await self.app.jobs.dispatch_many(calls)
@@ -81,7 +83,7 @@ class Rig:
     async def work_until(self, calls: int) -> float:
         """Work until this many more handlers have run, and return how many ran a second."""
         start, before = now(), self.calls
-        async with self.app.worker(concurrency=CONCURRENCY):
+        async with self.app.worker():
             while self.calls < before + calls:  # noqa: ASYNC110
                 await asyncio.sleep(0.01)
             return (self.calls - before) / (now() - start)
@@ -97,6 +99,19 @@ async def timed(work: Awaitable[object]) -> float:
     start = now()
     await work
     return now() - start
+
+
+async def calls_a_second(
+    count: int, call: Callable[[int], Awaitable[object]], callers: int = CALLERS
+) -> float:
+    """Makes `call(0)`, `call(1)` and so on from several coroutines."""
+    numbers = iter(range(count))
+
+    async def caller() -> None:
+        for number in numbers:
+            await call(number)
+
+    return count / await timed(asyncio.gather(*(caller() for _ in range(callers))))
 
 
 def memory_mb() -> float:

@@ -6,22 +6,11 @@ import random
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
-from benchmarks.features.rig import Row, case, per_second, rig, timed
+from benchmarks.features.rig import Row, calls_a_second, case, per_second, rig, timed
 from queuety_async import Context, Event, Rate, State, current
 
 JOBS = 20_000
 RUNS = 3000
-
-
-async def _each(count: int, call: Callable[[int], Awaitable[object]]) -> float:
-    """Calls a second, from 32 coroutines."""
-    numbers = iter(range(count))
-
-    async def caller() -> None:
-        for number in numbers:
-            await call(number)
-
-    return count / await timed(asyncio.gather(*(caller() for _ in range(32))))
 
 
 @case
@@ -60,14 +49,18 @@ async def job_features(dsn: str) -> AsyncIterator[Row]:
         )
         yield per_second("Jobs under a rate", await r.drain([r.empty.options(queue="rated").bind(0)] * JOBS))
         yield per_second("Plain `def` handlers", await r.drain([plain.bind()] * JOBS))
-        yield per_second("Dispatch with `unique`", await _each(RUNS, r.empty.options(unique=True).dispatch))
         yield per_second(
-            "Dispatch by name", await _each(JOBS, lambda n: app.jobs.dispatch("empty", {"key": n}))
+            "Dispatch with `unique`", await calls_a_second(RUNS, r.empty.options(unique=True).dispatch)
+        )
+        yield per_second(
+            "Dispatch by name", await calls_a_second(JOBS, lambda n: app.jobs.dispatch("empty", {"key": n}))
         )
         sql = """SELECT count(queuety.dispatch('empty', '{"key": 1}')) FROM generate_series(1, $1::integer)"""
         yield per_second("Dispatch from SQL", JOBS / await timed(app.db.fetch(sql, JOBS)))
         await r.flush()
-        yield per_second("`status()` of a job", await _each(RUNS, lambda n: app.jobs.get(n + 1).status()))
+        yield per_second(
+            "`status()` of a job", await calls_a_second(RUNS, lambda n: app.jobs.get(n + 1).status())
+        )
         [(finished,)] = await app.db.fetch("SELECT count(*) FROM queuety.job_status")
         yield per_second("Jobs purged", finished / await timed(app.jobs.purge()))
 
@@ -128,16 +121,16 @@ async def step_kinds(dsn: str) -> AsyncIterator[Row]:
             )
 
         waiting = start.wait_for_signal("go")
-        yield per_second("Runs dispatched", await _each(RUNS, lambda _: waiting.dispatch()))
+        yield per_second("Runs dispatched", await calls_a_second(RUNS, lambda _: waiting.dispatch()))
         yield per_second(
             "Runs dispatched with a key",
-            await _each(RUNS, lambda n: waiting.idempotency_key(str(n)).dispatch()),
+            await calls_a_second(RUNS, lambda n: waiting.idempotency_key(str(n)).dispatch()),
         )
         runs = await r.app.workflows.dispatch_many([waiting.bind()] * RUNS)
         yield per_second(
-            "Signals that end a wait", await _each(RUNS, lambda n: runs[n].signal("go", {"n": n}))
+            "Signals that end a wait", await calls_a_second(RUNS, lambda n: runs[n].signal("go", {"n": n}))
         )
-        yield per_second("`status()` of a run", await _each(RUNS, lambda n: runs[n].status()))
+        yield per_second("`status()` of a run", await calls_a_second(RUNS, lambda n: runs[n].status()))
 
         @r.app.step
         async def act(state: State, event: Event) -> State:
@@ -147,7 +140,9 @@ async def step_kinds(dsn: str) -> AsyncIterator[Row]:
             r.app.machine("chat").state("idle").on("go", "busy").state("busy").action(act).on("done", "idle")
         )
         machines = await r.app.machines.dispatch_many([chat.bind()] * RUNS)
-        yield per_second("Events sent to machines", await _each(RUNS, lambda n: machines[n].send("go")))
+        yield per_second(
+            "Events sent to machines", await calls_a_second(RUNS, lambda n: machines[n].send("go"))
+        )
         yield per_second("Machines' actions", await r.flush())
         [(ended,)] = await r.app.db.fetch(
             "SELECT count(*) FROM queuety.workflow_status WHERE status = 'completed'"

@@ -107,6 +107,7 @@ async def run_trial(
 
 async def run_all(dsn: str, options: argparse.Namespace) -> Report:
     report = Report(
+        options.set_up,
         {
             "Command": f"`{shlex.join(['scripts/bench', *sys.argv[1:]])}`",
             "Set-up": f"{options.set_up}: {SET_UPS[options.set_up]}",
@@ -116,7 +117,7 @@ async def run_all(dsn: str, options: argparse.Namespace) -> Report:
                 f"{name}=={version(name)}" for name in ("queuety-async", "asyncpg", "uvloop")
             ),
             "Peers": ", ".join(REQUIREMENTS.read_text().split()),
-        }
+        },
     )
     for round_ in range(options.rounds):
         for workload in options.only:

@@ -1,7 +1,7 @@
 """Which system runs which workloads, and on what settings: for a peer, the fastest that were found.
 
 Two entries shape the workload instead. `runs` is the backlog of `steps`, sized to last each system a few
-seconds, and `limited` has a worker serve the limited job.
+seconds, and `job` names the job that a worker serves, if that is not the empty one.
 """
 
 from typing import NamedTuple
@@ -30,9 +30,11 @@ CONTENDERS = {
     "queuety": Contender(
         "Queuety",
         is_peer=False,
-        workloads=(*JOBS, *WORKFLOWS, *FUNCTIONS),
+        workloads=(*JOBS, "tenants", *WORKFLOWS, *FUNCTIONS),
         usual={"concurrency": 1000},
         special={
+            "tenants": {"job": "order"},
+            "limit": {"job": "limited"},
             "steps": {"runs": 10_000},
             "function-steps": {"pipeline": "with_steps"},
             "function-jobs": {"pipeline": "with_jobs"},
@@ -42,12 +44,13 @@ CONTENDERS = {
     "pgqueuer": Contender(
         "PgQueuer",
         is_peer=True,
-        workloads=JOBS,
+        workloads=(*JOBS, "tenants"),
         # A pool of 1 stands for the single-connection driver.
         usual={"batch_size": 1000, "worker_pool": 4, "client_pool": 1},
         special={
+            "tenants": {"job": "order"},
             "latency": {"worker_pool": 1, "batch_size": 10},
-            "limit": {"limited": True, "worker_pool": 1, "batch_size": 2},
+            "limit": {"job": "limited", "worker_pool": 1, "batch_size": 2},
         },
     ),
     "absurd": Contender(
@@ -75,6 +78,6 @@ CONTENDERS = {
         is_peer=False,
         workloads=(*JOBS, "steps", "run-latency"),
         usual={"concurrency": 1000},
-        special={"steps": {"runs": 10_000}, "limit": {"limited": True}},
+        special={"steps": {"runs": 10_000}, "limit": {"job": "limited"}},
     ),
 }

@@ -3,6 +3,8 @@
 Every handler reports its key to `benchmarks.harness.ledger`. The jobs are:
 
 - `empty`, which does nothing more;
+- `order`, which decodes the 2 kB of `order_for(key)`. Queuety checks its types, and admits it against its
+  tenant's budget and two shared groups. A peer runs it with no limits at all;
 - `limited`, which holds one of `LIMIT` slots, shared by all workers, for `HOLD_SECONDS`.
 
 A workflow takes `first` and `width`:
@@ -12,6 +14,7 @@ A workflow takes `first` and `width`:
 - `children` is the same, with a child workflow of one step in place of each branch.
 """
 
+import hashlib
 import importlib
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
@@ -20,8 +23,19 @@ from typing import Any, Protocol, cast
 LIMIT = 12
 HOLD_SECONDS = 0.02
 STEPS = 5
+TENANTS = 1000
 
 Settings = dict[str, Any]
+
+
+def order_for(key: int) -> dict[str, Any]:
+    """About 2 kB as JSON, which compresses no better than text does."""
+    words = hashlib.shake_128(b"%d" % key).hexdigest(800)
+    return {
+        "key": key,
+        "tenant": key % TENANTS,
+        "lines": [{"text": words[at : at + 160], "quantity": at, "price": 9.5} for at in range(0, 1600, 160)],
+    }
 
 
 class Client(Protocol):

@@ -37,7 +37,8 @@ class Comparison(NamedTuple):
 
 @dataclass
 class Report:
-    setup: dict[str, str]
+    set_up: str
+    facts: dict[str, str]
     results: dict[str, dict[str, Result]] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)
 
@@ -52,7 +53,8 @@ class Report:
             return None
         best = min(peers, key=costs.__getitem__)
         ratio = costs[best] / costs["queuety"]
-        return Comparison(best, ratio, spec.target, ratio >= spec.target)
+        target = spec.target_on(self.set_up)
+        return Comparison(best, ratio, target, ratio >= target)
 
     def markdown(self) -> str:
         parts = [
@@ -61,7 +63,7 @@ class Report:
             "peer; for the limit, it compares the unused share.",
             self._details(),
             "Peak memory is that of a worker process, or of the client where only dispatch is timed.",
-            "\n".join(f"- {name}: {value}" for name, value in self.setup.items()),
+            "\n".join(f"- {name}: {value}" for name, value in self.facts.items()),
             *(f"**Failed:** {failure}" for failure in self.failures),
         ]
         return "\n\n".join(parts) + "\n"
@@ -83,7 +85,9 @@ class Report:
             share = ""
             if {"queuety", "bare"} <= results.keys():
                 share = f"{spec.speed(results['queuety'].median) / spec.speed(results['bare'].median):.0%}"
-            rows.append([spec.title, spec.unit, *medians, ratio, f"{spec.target}x{verdict}", share])
+            rows.append(
+                [spec.title, spec.unit, *medians, ratio, f"{spec.target_on(self.set_up)}x{verdict}", share]
+            )
         titles = [CONTENDERS[name].title for name in systems]
         return table(["Workload", "Unit", *titles, "Ratio", "Target", "Of bare SQL"], rows)
 
@@ -115,7 +119,7 @@ class Report:
             }
             for workload, results in self.results.items()
         }
-        return json.dumps({"setup": self.setup, "workloads": workloads, "failures": self.failures}, indent=2)
+        return json.dumps({"facts": self.facts, "workloads": workloads, "failures": self.failures}, indent=2)
 
     def _chart(self) -> str:
         panels = {}

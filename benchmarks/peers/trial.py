@@ -1,5 +1,6 @@
 """One system on one clean database: its client, its workers, and a connection that watches them."""
 
+import asyncio
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 
@@ -21,15 +22,22 @@ class Trial:
     worker_dsn: str
     stack: AsyncExitStack
     workers: list[Child] = field(default_factory=list)
+    started_at: float = 0  # When the last worker was told to connect.
     # Set by verify(), from the workers' ledgers.
     worker_memory_mb: float = 0
     spans: list[tuple[float, float]] = field(default_factory=list)
 
     async def start_worker(self) -> Child:
         worker = await self.stack.enter_async_context(child("benchmarks.peers.worker"))
-        await worker.call("start", self.name, self.worker_dsn, self.settings)
+        self.started_at = await worker.call("start", self.name, self.worker_dsn, self.settings)
         self.workers.append(worker)
         return worker
+
+    async def start_idle_workers(self, count: int) -> list[Child]:
+        """Workers that have run nothing, and are listening before there is work."""
+        workers = [await self.start_worker() for _ in range(count)]
+        await asyncio.sleep(0.5)
+        return workers
 
     async def verify_jobs(self, count: int) -> None:
         await seen(self.watcher, self.system.NO_JOBS_LEFT, every=0.05)

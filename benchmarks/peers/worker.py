@@ -4,12 +4,14 @@ from typing import Any
 
 from benchmarks.harness.child import in_background
 from benchmarks.harness.ledger import ledger
-from benchmarks.harness.timing import peak_memory_mb
+from benchmarks.harness.timing import now, peak_memory_mb
 from benchmarks.peers.interface import Settings, load
 
 
-async def start(system: str, dsn: str, settings: Settings) -> None:
+async def start(system: str, dsn: str, settings: Settings) -> float:
+    """Returns when it began: after Python's start and the imports, and before the first connection."""
     in_background(load(system).work(dsn, settings))
+    return now()
 
 
 async def reach(count: int) -> float:

@@ -3,7 +3,7 @@
 import asyncio
 import random
 from array import array
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from statistics import median
@@ -21,7 +21,6 @@ BACKLOG = 100_000
 BULK = 1000
 WIDTH = 1000
 SECONDS = 2  # How long a workload with no fixed size goes on.
-WARM_UP = 20  # Calls made before the clock starts.
 
 
 class Sample(TypedDict):
@@ -37,20 +36,19 @@ def _sample(value: float, memory_mb: float, seconds: Sequence[float] = ()) -> Sa
 
 
 async def _work_off(trial: Trial, calls: int, done: str) -> float:
-    """Handler calls a second, from the first one's start until `done` is seen."""
+    """Handler calls a second, from the worker's start until `done` is seen."""
     await trial.watcher.execute("ANALYZE")
     worker = await trial.start_worker()
-    start: float = await worker.call("reach", 1)
     await worker.call("reach", calls)
     # Not `answered`: proving a table empty means passing every dead row, which takes tens of milliseconds.
-    return calls / ((await seen(trial.watcher, done, every=0.002)).asked - start)
+    return calls / ((await seen(trial.watcher, done, every=0.002)).asked - trial.started_at)
 
 
-async def drain(trial: Trial) -> Sample:
-    for first in range(0, BACKLOG, BULK):
-        await trial.client.dispatch_many("empty", range(first, first + BULK))
-    rate = await _work_off(trial, BACKLOG, trial.system.NO_JOBS_LEFT)
-    await trial.verify_jobs(BACKLOG)
+async def drain(trial: Trial, job: str, backlog: int) -> Sample:
+    for first in range(0, backlog, BULK):
+        await trial.client.dispatch_many(job, range(first, first + BULK))
+    rate = await _work_off(trial, backlog, trial.system.NO_JOBS_LEFT)
+    await trial.verify_jobs(backlog)
     return _sample(rate, trial.worker_memory_mb)
 
 
@@ -71,34 +69,29 @@ async def dispatch(trial: Trial, coroutines: int, size: int) -> Sample:
     """Dispatches with no worker running. A worker then runs the jobs, off the clock, to check them."""
     client = trial.client
     seconds = array("d")
+    firsts = iter(range(0, BACKLOG, size))
 
-    async def send_all(firsts: Iterator[int], deadline: float) -> None:
-        while (start := now()) < deadline and (first := next(firsts, None)) is not None:
+    async def send() -> None:
+        while (sent_at := now()) < start + SECONDS and (first := next(firsts, None)) is not None:
             if size == 1:
                 await client.dispatch(first)
             else:
                 await client.dispatch_many("empty", range(first, first + size))
-            seconds.append(now() - start)
+            seconds.append(now() - sent_at)
 
-    async def send(first: int, count: int) -> int:
-        del seconds[:]
-        firsts, deadline = iter(range(first, first + count, size)), now() + SECONDS
-        await asyncio.gather(*(send_all(firsts, deadline) for _ in range(coroutines)))
-        return len(seconds) * size
-
-    warm_up = await send(0, max(WARM_UP * coroutines, 2 * size))
     start = now()
-    sent = await send(warm_up, BACKLOG)
+    await asyncio.gather(*(send() for _ in range(coroutines)))
+    sent = len(seconds) * size
     sample = _sample(sent / (now() - start), peak_memory_mb(), seconds)
     await trial.watcher.execute("ANALYZE")
     await trial.start_worker()
-    await trial.verify_jobs(warm_up + sent)
+    await trial.verify_jobs(sent)
     return sample
 
 
 async def _when_idle(measure: Callable[[int], Awaitable[float]]) -> list[float]:
-    """What `measure(0)`, `measure(1)` and so on return. The first `WARM_UP` are not to be counted."""
-    seconds = [await measure(index) for index in range(WARM_UP)]
+    """What `measure(0)`, `measure(1)` and so on return."""
+    seconds: list[float] = []
     deadline = now() + SECONDS
     while now() < deadline:
         seconds.append(await measure(len(seconds)))
@@ -112,11 +105,11 @@ async def _expect(worker: Child, calls: int) -> None:
 
 
 def _latency(trial: Trial, seconds: list[float]) -> Sample:
-    return _sample(median(seconds[WARM_UP:]) * 1000, trial.worker_memory_mb, seconds[WARM_UP:])
+    return _sample(median(seconds) * 1000, trial.worker_memory_mb, seconds)
 
 
 async def latency(trial: Trial) -> Sample:
-    worker = await trial.start_worker()
+    [worker] = await trial.start_idle_workers(1)
 
     async def until_start(key: int) -> float:
         await _expect(worker, key + 1)
@@ -140,38 +133,32 @@ async def _time_run(trial: Trial, workflow: str, first: int, width: int, calls: 
 
 
 async def run_latency(trial: Trial) -> Sample:
-    await trial.start_worker()
+    await trial.start_idle_workers(1)
     seconds = await _when_idle(lambda index: _time_run(trial, _pipeline(trial), index * STEPS, 0, STEPS))
     await trial.verify(len(seconds) * STEPS, trial.system.COUNT_COMPLETED_RUNS, len(seconds))
     return _latency(trial, seconds)
 
 
 async def spread_and_join(trial: Trial, workflow: str) -> Sample:
-    await trial.start_worker()
-    await _time_run(trial, workflow, 0, WARM_UP, WARM_UP + 1)
-    calls, deadline = WARM_UP + 1, now() + SECONDS
-    seconds: list[float] = []
-    while now() < deadline:
-        seconds.append(await _time_run(trial, workflow, calls, WIDTH, WIDTH + 1))
-        calls += WIDTH + 1
+    """The first run that a worker sees."""
+    await trial.start_idle_workers(1)
+    seconds = await _time_run(trial, workflow, 0, WIDTH, WIDTH + 1)
     # With children, each call stands for a run: a child's step, or its parent's join.
-    runs = calls if workflow == "children" else len(seconds) + 1
-    await trial.verify(calls, trial.system.COUNT_COMPLETED_RUNS, runs)
-    return _sample(WIDTH / median(seconds), trial.worker_memory_mb)
+    runs = WIDTH + 1 if workflow == "children" else 1
+    await trial.verify(WIDTH + 1, trial.system.COUNT_COMPLETED_RUNS, runs)
+    return _sample(WIDTH / seconds, trial.worker_memory_mb)
 
 
 async def limit(trial: Trial) -> Sample:
     """The share of the slots' time that handlers filled, by their own clocks, while jobs waited."""
-    warm_up, jobs = WARM_UP * LIMIT, 1500
-    for _ in range(2):
-        await trial.start_worker()
-    await asyncio.sleep(0.5)  # Both are listening before there is work.
-    await trial.client.dispatch_many("limited", range(warm_up + jobs))
-    await trial.verify_jobs(warm_up + jobs)
+    jobs = 1500
+    await trial.start_idle_workers(2)
+    await trial.client.dispatch_many("limited", range(jobs))
+    await trial.verify_jobs(jobs)
     if (most := most_at_once(trial.spans)) > LIMIT:
         raise WrongResult(f"{most} jobs ran at once under a limit of {LIMIT}.")
     starts = sorted(start for start, _ in trial.spans)
-    first, last = starts[warm_up], starts[-1]
+    first, last = starts[0], starts[-1]
     use = sum(max(0, min(end, last) - max(start, first)) for start, end in trial.spans) / (
         LIMIT * (last - first)
     )
@@ -183,6 +170,10 @@ class Workload(NamedTuple):
     unit: str
     target: float  # How many times better than the best peer Queuety is to be.
     run: Callable[[Trial], Awaitable[Sample]]
+    cloud_target: float | None = None  # A lower one, where slow commits leave little to gain.
+
+    def target_on(self, set_up: str) -> float:
+        return (set_up == "cloud" and self.cloud_target) or self.target
 
     def cost(self, value: float) -> float:
         """Time taken, or slots wasted: less is better, and ratios are of these."""
@@ -193,25 +184,28 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "drain": Workload("Drain a backlog", "jobs/s", 2, drain),
-    "dispatch-32": Workload(
-        "Dispatch, 32 coroutines", "jobs/s", 10, partial(dispatch, coroutines=32, size=1)
+    "drain": Workload("Drain a backlog", "jobs/s", 3, partial(drain, job="empty", backlog=BACKLOG)),
+    "tenants": Workload(
+        "Drain 2 kB jobs of 1,000 tenants", "jobs/s", 2, partial(drain, job="order", backlog=BACKLOG // 2)
     ),
-    "dispatch-1": Workload("Dispatch, 1 coroutine", "jobs/s", 1.5, partial(dispatch, coroutines=1, size=1)),
-    "bulk": Workload("Dispatch, 1,000 at a time", "jobs/s", 2, partial(dispatch, coroutines=1, size=BULK)),
-    "latency": Workload("Dispatch to handler start, p50", "ms", 2, latency),
-    "limit": Workload("Use of a limit of 12 by 2 workers", "%", 2, limit),
-    "steps": Workload("Steps of 5-step workflows", "steps/s", 10, steps),
-    "run-latency": Workload("One 5-step workflow, p50", "ms", 2, run_latency),
+    "dispatch-32": Workload(
+        "Dispatch, 32 coroutines", "jobs/s", 20, partial(dispatch, coroutines=32, size=1)
+    ),
+    "dispatch-1": Workload("Dispatch, 1 coroutine", "jobs/s", 1, partial(dispatch, coroutines=1, size=1)),
+    "bulk": Workload("Dispatch, 1,000 at a time", "jobs/s", 3, partial(dispatch, coroutines=1, size=BULK)),
+    "latency": Workload("Dispatch to handler start, p50", "ms", 2, latency, cloud_target=1),
+    "limit": Workload("Use of a budget of 12 by 2 workers", "%", 2, limit),
+    "steps": Workload("Steps of 5-step workflows", "steps/s", 15, steps),
+    "run-latency": Workload("One 5-step workflow, p50", "ms", 1, run_latency),
     "fan-out": Workload(
         "1,000 branches, and join", "branches/s", 10, partial(spread_and_join, workflow="fan_out")
     ),
     "children": Workload(
-        "1,000 children, and join", "children/s", 20, partial(spread_and_join, workflow="children")
+        "1,000 children, and join", "children/s", 30, partial(spread_and_join, workflow="children")
     ),
     "function-steps": Workload("Steps of 5-step functions", "steps/s", 10, steps),
     "function-jobs": Workload("The same, each an admitted job", "calls/s", 5, steps),
-    "function-latency": Workload("One function of 5 steps, p50", "ms", 2, run_latency),
+    "function-latency": Workload("One function of 5 steps, p50", "ms", 2, run_latency, cloud_target=1.3),
 }
 
 

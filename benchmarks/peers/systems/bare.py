@@ -63,7 +63,7 @@ async def connect(dsn: str, settings: Settings) -> AsyncIterator[Client]:
 
 
 async def work(dsn: str, settings: Settings) -> None:
-    shared_limit = LIMIT if settings.get("limited") else None
+    shared_limit = LIMIT if settings.get("job") == "limited" else None
     connection = await asyncpg.connect(dsn)
     running: dict[int, asyncio.Task[None]] = {}
     done: list[int] = []

@@ -5,9 +5,11 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 
+import msgspec
+
 from benchmarks.harness.ledger import ledger
-from benchmarks.peers.interface import HOLD_SECONDS, LIMIT, STEPS, Settings
-from queuety_async import Queuety, State, current
+from benchmarks.peers.interface import HOLD_SECONDS, LIMIT, STEPS, Settings, order_for
+from queuety_async import Queuety, Rate, State, current
 
 NO_JOBS_LEFT = "SELECT max(id) IS NULL FROM queuety.jobs"
 COUNT_COMPLETED_JOBS = "SELECT count(*) FROM queuety.job_status WHERE status = 'completed' AND attempts = 1"
@@ -22,7 +24,18 @@ async def empty(key: int) -> None:
     ledger.record(key)
 
 
-@app.job(concurrency_group="limited", concurrency_limit=LIMIT)
+class Line(msgspec.Struct):
+    text: str
+    quantity: int
+    price: float
+
+
+@app.job(uses={"tenant:{tenant}": 1, "model": 1, "model:tokens": 500})
+async def order(key: int, tenant: int, lines: list[Line]) -> None:
+    ledger.record(key)
+
+
+@app.job(concurrency_group="limited")
 async def limited(key: int) -> None:
     await ledger.hold(key, HOLD_SECONDS)
 
@@ -65,7 +78,11 @@ for _ in range(STEPS):
 
 child = app.workflow("child").then(step)
 
-JOBS = {"empty": empty, "limited": limited}
+JOBS = {
+    "empty": empty.bind,
+    "limited": limited.bind,
+    "order": lambda key: order.bind(**order_for(key)),
+}
 FUNCTIONS = {"with_steps": with_steps, "with_jobs": with_jobs}
 WORKFLOWS = {
     "pipeline": pipeline,
@@ -84,7 +101,7 @@ class Client:
         await empty.dispatch(key)
 
     async def dispatch_many(self, job: str, keys: Sequence[int]) -> None:
-        await app.jobs.dispatch_many(map(JOBS[job].bind, keys))
+        await app.jobs.dispatch_many(map(JOBS[job], keys))
 
     async def start(self, workflow: str, first: int, width: int) -> int:
         if workflow in FUNCTIONS:
@@ -97,9 +114,16 @@ class Client:
 async def connect(dsn: str, settings: Settings) -> AsyncIterator[Client]:
     os.environ["QUEUETY_DSN"] = dsn
     async with app:
+        if settings.get("job") == "limited":
+            await app.groups.set_budget("limited", LIMIT)
+        elif settings.get("job") == "order":
+            await app.groups.set_budget("tenant:*", 3)
+            await app.groups.set_budget("model", 1000)
+            await app.groups.set_rate("model:tokens", Rate(10**9, per=60))
         yield Client()
 
 
 async def work(dsn: str, settings: Settings) -> None:
-    async with connect(dsn, settings):
+    os.environ["QUEUETY_DSN"] = dsn
+    async with app:
         await app.worker(concurrency=settings["concurrency"]).run()
