@@ -23,7 +23,7 @@ nav:
   - spend.md
   - permits.md
   - Writing work: [jobs.md, choosing.md, durable.md, workflows.md, machines.md, schedules.md, handlers.md, testing.md]
-  - How to: [how-to/refund.md, how-to/review.md, how-to/chat.md, how-to/nightly.md, how-to/sync.md, how-to/cpu.md, how-to/erase.md, migrating.md]
+  - How to: [how-to/refund.md, how-to/review.md, how-to/chat.md, how-to/nightly.md, how-to/order.md, how-to/debounce.md, how-to/batch.md, how-to/sync.md, how-to/cpu.md, how-to/erase.md, migrating.md]
   - Running it: [workers.md, admission.md, deployment.md, upgrades.md, dashboard.md, integrations.md, scaling.md]
   - Reference: [guarantees.md, reference/api.md, reference/commands.md, reference/views.md, performance.md]
   - architecture.md

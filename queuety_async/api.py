@@ -19,9 +19,11 @@ from queuety_async.errors import (
     SchemaMismatch,
     WorkflowFailed,
 )
+from queuety_async.jobs.batch import BatchJob
 from queuety_async.jobs.dispatch import JobCall
 from queuety_async.jobs.handle import JobHandle
 from queuety_async.jobs.job import Job
+from queuety_async.jobs.keys import Debounce
 from queuety_async.jobs.status import Explanation, JobState, JobStatus
 from queuety_async.jobs.streams import Chunk
 from queuety_async.limits.scopes import Rate
@@ -47,12 +49,14 @@ __all__ = [
     "Abort",
     "Allowance",
     "Balance",
+    "BatchJob",
     "Budget",
     "BudgetExceeded",
     "Charge",
     "Chunk",
     "Context",
     "DatabaseUnavailable",
+    "Debounce",
     "Durable",
     "DurableHandle",
     "Event",

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from datetime import timedelta
-from typing import Any, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
+from typing import Any, ParamSpec, Protocol, Self, TypeVar, Unpack, cast, overload
 
 import asyncpg
 
@@ -14,12 +14,13 @@ from queuety_async.declarations.limits import ALLOWANCE, BUDGET, RATE, declare_a
 from queuety_async.durable.check import ReplayDifference, check_replay
 from queuety_async.durable.function import Durable, DurableOptions
 from queuety_async.errors import InvalidDefinition
+from queuety_async.jobs.batch import BatchDecorator, BatchJob, BatchOptions
 from queuety_async.jobs.catalog import Jobs
 from queuety_async.jobs.dispatch import JobCall
 from queuety_async.jobs.handler import HANDLER, HandlerOptions, Middleware, Registry
-from queuety_async.jobs.job import Job
+from queuety_async.jobs.job import Job, JobOptions
 from queuety_async.jobs.options import Priority
-from queuety_async.limits.scopes import Rate, Scopes, declared
+from queuety_async.limits.scopes import Rates, Scopes, declared
 from queuety_async.machines.builder import Machine
 from queuety_async.machines.guard import Guard
 from queuety_async.machines.handle import MachineHandle, MachineStatus
@@ -102,8 +103,8 @@ class Queuety:
         ledger_retention: Duration | None = timedelta(days=400),
         queue_cost_budgets: Mapping[str, int] | None = None,
         group_cost_budgets: Mapping[str, int] | None = None,
-        queue_rate_limits: Mapping[str, Rate] | None = None,
-        group_rate_limits: Mapping[str, Rate] | None = None,
+        queue_rate_limits: Mapping[str, Rates] | None = None,
+        group_rate_limits: Mapping[str, Rates] | None = None,
         allowances: Mapping[str, Allowance] | None = None,
         permit_lease: Duration = 30,
     ) -> None:
@@ -176,17 +177,23 @@ class Queuety:
 
     @overload
     def job(
-        self, function: Callable[P, Coroutine[Any, Any, R]], /, **options: Unpack[HandlerOptions]
+        self, function: Callable[P, Coroutine[Any, Any, R]], /, **options: Unpack[JobOptions]
     ) -> Job[P, R, Coroutine[Any, Any, R]]: ...
     @overload
-    def job(self, function: Callable[P, R], /, **options: Unpack[HandlerOptions]) -> Job[P, R, R]: ...
+    def job(self, function: Callable[P, R], /, **options: Unpack[JobOptions]) -> Job[P, R, R]: ...
     @overload
-    def job(self, /, **options: Unpack[HandlerOptions]) -> JobDecorator: ...
-    def job(self, function: Any = None, /, **options: Unpack[HandlerOptions]) -> Any:
+    def job(self, /, **options: Unpack[JobOptions]) -> JobDecorator: ...
+    def job(self, function: Any = None, /, **options: Unpack[JobOptions]) -> Any:
         """Make a function a job handler. It runs at least once a dispatch; a plain `def` runs in a thread."""
         if function is None:
             return lambda function: Job(self.registry, function, options)
         return Job(self.registry, function, options)
+
+    def batch(self, function: None = None, /, **options: Unpack[BatchOptions]) -> BatchDecorator:
+        """Make a function of a list a handler of up to `size` jobs at once, waiting `wait` for more."""
+        if function is not None:
+            raise InvalidDefinition("A batch handler needs a size. Write @app.batch(size=100).")
+        return cast(BatchDecorator, lambda function: BatchJob(self.registry, function, options))
 
     @overload
     def step(self, function: Callable[P, R], /, **options: Unpack[HandlerOptions]) -> StepHandler[P, R]: ...

@@ -7,7 +7,7 @@ from queuety_async import errors, testing
 
 EXPORTS = """
 Queuety Worker Rate current Context Charge Chunk ScheduleStatus Allowance Balance Permit
-Job JobCall JobHandle JobState JobStatus Explanation
+Job BatchJob Debounce JobCall JobHandle JobState JobStatus Explanation
 END SELF State StepHandler Workflow RunCall WorkflowHandle WorkflowState WorkflowStatus Budget TimelineEntry
 Durable DurableHandle ReplayDifference
 Event Guard Machine MachineHandle MachinePhase MachineStatus

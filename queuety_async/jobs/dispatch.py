@@ -23,7 +23,7 @@ R_co = TypeVar("R_co", covariant=True)
 R = TypeVar("R")
 
 ADD_JOBS = "SELECT queuety.add_jobs($1::text::jsonb, $2::text[], $3::integer[])"
-ADD_KEYED_JOBS = "SELECT queuety.add_keyed_jobs($1::text::jsonb, $2::text[], $3::integer[])"
+ADD_KEYED_JOBS = "SELECT queuety.add_keyed_jobs($1::text::jsonb, $2::text[], $3::integer[], $4)"
 LOCK_KEYED_BATCHES = "SELECT pg_advisory_xact_lock(hashtext('queuety.keyed_batches'), 0)"
 FIND_MISSING = "SELECT id FROM unnest($1::bigint[]) AS id WHERE NOT queuety.has_job(id)"
 
@@ -54,9 +54,21 @@ def _shared_inserts(session: Session) -> Batcher[JobCall[Any], int]:
     return Batcher(session, lambda calls: _insert(session.dedicated, calls))
 
 
+def _shared_keyed_inserts(session: Session) -> Batcher[JobCall[Any], int | None]:
+    """Gives `None` for every job if an open transaction has one of their keys."""
+
+    async def insert(calls: list[JobCall[Any]]) -> Sequence[int | None]:
+        try:
+            return await _insert(session.dedicated, calls, may_wait=False)
+        except (asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError):
+            return [None] * len(calls)
+
+    return Batcher(session, insert)
+
+
 async def dispatch_job(registry: Registry, call: JobCall[R]) -> JobHandle[R]:
     session, spec = registry.db.session, call.spec
-    if call.connection is not None or spec.unique_key or spec.after_id is not None:
+    if call.connection is not None or spec.after_id is not None:
         # These may wait on a caller's transaction, so they share no insert.
         return (await dispatch_jobs(registry, [call]))[0]
     if spec.is_heavy:
@@ -64,7 +76,12 @@ async def dispatch_job(registry: Registry, call: JobCall[R]) -> JobHandle[R]:
     owner = current_owner(registry.db)
     if owner is not None or registry.tracer is not None:
         [call] = _with_origin([call], owner, registry.tracer and registry.tracer())
-    id = await session.part(_shared_inserts).send(call, len(call.payload))
+    id: int | None
+    if spec.unique_key is None:
+        id = await session.part(_shared_inserts).send(call, len(call.payload))
+    elif (id := await session.part(_shared_keyed_inserts).send(call, len(call.payload))) is None:
+        async with session.borrow() as borrowed:
+            [id] = await _insert(borrowed, [call])
     return JobHandle(registry.db, id, call.decode)
 
 
@@ -175,12 +192,13 @@ def inheriting(spec: Spec, owner: Owner, trace: str | None) -> Spec:
     )
 
 
-async def _insert(connection: Queries, calls: list[JobCall[Any]]) -> Sequence[int]:
+async def _insert(connection: Queries, calls: list[JobCall[Any]], may_wait: bool = True) -> Sequence[int]:
     specs: dict[Spec, int] = {}
     numbers = [specs.setdefault(call.spec, len(specs) + 1) for call in calls]
-    statement = ADD_KEYED_JOBS if any(spec.unique_key for spec in specs) else ADD_JOBS
-    rows = await connection.fetch(
-        statement, codec.dump(list(specs)), [call.payload for call in calls], numbers
-    )
+    arguments = codec.dump(list(specs)), [call.payload for call in calls], numbers
+    if any(spec.unique_key for spec in specs):
+        rows = await connection.fetch(ADD_KEYED_JOBS, *arguments, may_wait)
+    else:
+        rows = await connection.fetch(ADD_JOBS, *arguments)
     ids: list[int] = rows[0][0]
     return ids

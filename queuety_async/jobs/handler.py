@@ -66,6 +66,7 @@ class Handler:
         )
         self.rate_limit: LimitChange = rate_change("handler", self.name, options.pop("rate_limit", None))
         self.declared: Options = checked_options(options, owner, takes=HandlerOptions)
+        self.check_rate_units(self.declared.rate_units)
         self.declared.check_limit_has_group(f"The handler {self.name!r}")
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise InvalidDefinition(
@@ -90,6 +91,13 @@ class Handler:
         if not inspect.isfunction(self.function) or "<" in self.function.__qualname__:
             raise InvalidDefinition(f"{needs} defined at the top of a module, where a child can import it.")
 
+    def check_rate_units(self, rate_units: object) -> None:
+        if rate_units is not None and self.rate_limit["declared_rates"]:
+            raise InvalidDefinition(
+                f"The rate_limit of {self.name!r} counts starts, so it can't be combined with rate_units. "
+                "To count units, give a group a rate and name it in uses."
+            )
+
     async def job_arguments(self, payload: str) -> dict[str, Any]:
         return self.signature.decode_arguments(payload)
 
@@ -99,7 +107,7 @@ class Handler:
             "name": self.name,
             "options": self.declared.over(DEFAULTS),
             "is_templated": self.declared.is_templated,
-            "defaults": self.signature.encode_defaults(self.declared.reads),
+            "defaults": self.signature.encode_defaults(self.declared.defaults_needed),
             "is_step": self.is_step,
         }
 

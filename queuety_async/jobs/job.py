@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Coroutine, Mapping
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any, Generic, ParamSpec, TypeVar, Unpack
+from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack
 
 import msgspec
 
@@ -14,7 +14,8 @@ from queuety_async.errors import InvalidDefinition
 from queuety_async.jobs.dispatch import JobCall, dispatch_job
 from queuety_async.jobs.handle import JobHandle
 from queuety_async.jobs.handler import Handler, HandlerOptions, Registry
-from queuety_async.jobs.options import Options, WorkOptions, checked_options
+from queuety_async.jobs.keys import Debounce, debounce_fields, fill_key, order_fields
+from queuety_async.jobs.options import Options, Spec, WorkOptions, checked_options, refuse_unknown
 from queuety_async.jobs.status import JobStatus
 from queuety_async.spend.owner import checked_detached
 from queuety_async.store.database import AnyConnection
@@ -30,7 +31,18 @@ Returned = TypeVar("Returned")
 Hook = TypeVar("Hook", bound=Callable[[JobStatus], Any])
 
 
-class DispatchOptions(WorkOptions, total=False):
+class KeyOptions(TypedDict, total=False):
+    """What a job's handler or a dispatch can set, and a step can't."""
+
+    ordered_by: str
+    debounce: Debounce
+
+
+class JobOptions(HandlerOptions, KeyOptions, total=False):
+    pass
+
+
+class DispatchOptions(WorkOptions, KeyOptions, total=False):
     delay: Duration
     run_at: datetime
     unique: bool | str
@@ -69,18 +81,31 @@ class Recipe:
             checked_options(options, owner, takes=DispatchOptions).over(declared) if options else declared
         ).complete()
         self._options.check_limit_has_group(f"A dispatch of {name!r}")
+        _refuse_combinations(self._options, given, owner)
+        if self._options.batch is not None:
+            self._more["is_item"] = True
+        needed = None if unique is True else self._options.defaults_needed
         self.reads = self._options.reads
-        self._spec = None if self.reads or unique is True else self._options.spec(name, {}, **self._more)
-        self._defaults = {} if self._spec else codec.decode(defaults(None if unique is True else self.reads))
+        self._defaults: dict[str, Any] = {}
+        self._spec = self._make_spec({}) if needed == set() else None
+        if self._spec is None:
+            self._defaults = codec.decode(defaults(needed))
 
     def call(self, payload: str, decode: Callable[[str], Any]) -> JobCall[Any]:
-        spec = self._spec
-        if spec is None:
-            arguments = codec.decode(payload)
-            spec = self._options.spec(self._name, self._defaults | arguments, **self._more)
-            if self._is_unique_by_arguments:
-                spec = msgspec.structs.replace(spec, unique_key=self._digest(arguments))
-        return JobCall(spec, payload, decode, self._connection)
+        return JobCall(
+            self._spec or self._make_spec(codec.decode(payload)), payload, decode, self._connection
+        )
+
+    def _make_spec(self, arguments: dict[str, Any]) -> Spec:
+        options, values, more = self._options, self._defaults | arguments, self._more
+        if self._is_unique_by_arguments:
+            more = more | {"unique_key": self._digest(arguments)}
+        if options.ordered_by is not None:
+            more = more | order_fields(fill_key(options.ordered_by, values))
+        if (debounce := options.debounce) is not None:
+            key = self._digest(arguments) if debounce.key is None else fill_key(debounce.key, values)
+            more = more | debounce_fields(self._name, debounce, key)
+        return options.spec(self._name, values, **more)
 
     def _digest(self, arguments: dict[str, Any]) -> str:
         """Defaults are left out rather than filled in, since a dispatch by name may not know them."""
@@ -90,6 +115,27 @@ class Recipe:
             if name not in self._defaults or not codec.is_same(value, self._defaults[name])
         }
         return hashlib.sha256(msgspec.json.encode(chosen, order="sorted")).hexdigest()
+
+
+def _refuse_combinations(options: Options, given: Mapping[str, Any], owner: str) -> None:
+    if options.debounce is not None:
+        others = {**given, "ordered_by": options.ordered_by}
+        for name in ("ordered_by", "unique", "delay", "run_at", "after"):
+            if others.get(name) not in (None, False):
+                raise InvalidDefinition(
+                    f"debounce decides when a job runs and which dispatches merge, "
+                    f"so {owner} can't have {name} too."
+                )
+    if options.batch is not None:
+        if options.ordered_by is not None:
+            raise InvalidDefinition(f"A batch runs its items together, so {owner} can't have ordered_by.")
+        amounts = (options.cost_units, options.rate_units, *(units for _, units in options.uses or ()))
+        for amount in amounts:
+            if isinstance(amount, str):
+                raise InvalidDefinition(
+                    f"A batch is admitted once, so {owner} can't take the amount {amount!r} from one item. "
+                    "Take a permit for the whole call inside the handler."
+                )
 
 
 def _timing(
@@ -122,6 +168,7 @@ class JobWithOptions(Generic[P, R]):
     def __init__(self, handler: Handler, given: DispatchOptions) -> None:
         self._handler = handler
         self._given = given
+        handler.check_rate_units(given.get("rate_units"))
         self.recipe = Recipe(handler.name, handler.declared, given, handler.signature.encode_defaults)
         signature = handler.signature
         if not signature.takes_any_name and (unknown := self.recipe.reads - signature.named.keys()):
@@ -164,11 +211,25 @@ class AwaitableJob(JobWithOptions[P, R]):
 class Job(Handler, JobWithOptions[P, R], Generic[P, R, Returned]):
     """A job handler. Calling it runs the plain function, except in a durable function, where it is a job."""
 
-    def __init__(self, registry: Registry, function: Callable[P, Returned], given: HandlerOptions) -> None:
-        Handler.__init__(self, registry, function, given)
-        self.signature.check_is_by_name()
+    takes: type = JobOptions
+    """The `TypedDict` of its options."""
+
+    def __init__(self, registry: Registry, function: Callable[P, Returned], given: Mapping[str, Any]) -> None:
+        refuse_unknown(
+            given, f"the handler {given.get('name', getattr(function, '__name__', None))!r}", self.takes
+        )
+        common: Any = {name: value for name, value in given.items() if name in HandlerOptions.__annotations__}
+        Handler.__init__(self, registry, function, common)
+        self._declare({name: value for name, value in given.items() if name not in common})
         JobWithOptions.__init__(self, self, {})
         registry.add(self)
+
+    def _declare(self, options: dict[str, Any]) -> None:
+        """Take the options that not every handler has."""
+        self.signature.check_is_by_name()
+        self.declared = checked_options(options, f"the handler {self.name!r}", takes=KeyOptions).over(
+            self.declared
+        )
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Returned:
         context: Any = running.get()

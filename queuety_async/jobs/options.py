@@ -10,6 +10,7 @@ import msgspec
 from queuety_async.errors import InvalidDefinition, InvalidPayload
 from queuety_async.jobs import templates
 from queuety_async.jobs.backoff import Backoff
+from queuety_async.jobs.keys import Debounce, checked_debounce
 from queuety_async.limits.ceilings import Need
 from queuety_async.values import codec
 from queuety_async.values.tags import checked_account
@@ -70,6 +71,10 @@ class Spec(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=
     """As JSON."""
     parent_run_id: int | None = None
     is_cleanup: bool = False
+    order_key: str | None = None
+    is_debounced: bool = False
+    max_wait: float | None = None
+    is_item: bool = False
     is_detached: bool = False
     """It is not stored, but keeps the dispatch from setting `parent_run_id`."""
 
@@ -91,6 +96,11 @@ class Spec(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=
         return self.cost_units > 1 or self.rate_units > 1 or self.uses_units is not None
 
 
+class BatchSettings(msgspec.Struct, frozen=True):
+    size: int
+    wait: float
+
+
 class Options(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
     """Checked options. `None` leaves one to the next layer."""
 
@@ -105,6 +115,10 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
     rate_units: int | str | None = None
     uses: Uses | None = None
     account: str | None = None
+    # Only a job can have the rest.
+    ordered_by: str | None = None
+    debounce: Debounce | None = None
+    batch: BatchSettings | None = None
 
     def over(self, lower: "Options") -> "Options":
         given = {name: value for name, value in msgspec.structs.asdict(self).items() if value is not None}
@@ -123,7 +137,7 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
 
     @property
     def _texts(self) -> list[str]:
-        """Its options that may be templates."""
+        """Its options that may be templates, other than its keys."""
         given = (
             self.concurrency_group,
             self.cost_units,
@@ -136,11 +150,17 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
     @property
     def reads(self) -> set[str]:
         """The names that its templates read."""
-        return {name for text in self._texts for name in templates.roots(text)}
+        keys = (self.ordered_by, self.debounce and self.debounce.key)
+        return {name for text in (*self._texts, *keys) for name in templates.roots(text)}
+
+    @property
+    def defaults_needed(self) -> set[str] | None:
+        """The parameters whose defaults a dispatch must know, or `None` for all."""
+        return None if self.debounce is not None and self.debounce.key is None else self.reads
 
     @property
     def is_templated(self) -> bool:
-        """Also if a group has only doubled braces, which filling turns into single ones."""
+        """Whether a dispatch from SQL needs a worker to fill it in, as even a doubled brace does."""
         return any("{" in text or "}" in text for text in self._texts)
 
     def spec(self, handler: str, values: Mapping[str, Any] | None, **more: Any) -> Spec:
@@ -183,6 +203,8 @@ def checked_options(
         "cost_units": lambda value, what: _units(value, what, 0 if may_be_free else 1),
         "rate_units": lambda value, what: _units(value, what, 0),
         "uses": checked_uses,
+        "ordered_by": _group,
+        "debounce": checked_debounce,
         "account": lambda value, what: checked_account(_group(value, what)),
     }
     refuse_unknown(given, owner, takes)

@@ -10,6 +10,9 @@ class KnownHandlers:
 
     def __init__(self, registry: Registry, headroom: Headroom) -> None:
         self.names: list[str] = []
+        self.batch_sizes: list[int | None] | None = None
+        self.batch_waits: list[float | None] | None = None
+        """These two run beside `names`, if any handler takes batches."""
         self._registry = registry
         self._headroom = headroom
 
@@ -24,3 +27,7 @@ class KnownHandlers:
         for handler in handlers[len(self.names) :]:
             self._headroom.profiles[handler.name] = Profile(handler.name, handler.memory_bytes)
             self.names.append(handler.name)
+        batches = [handler.declared.batch for handler in handlers]
+        if any(batches):
+            self.batch_sizes = [batch.size if batch else None for batch in batches]
+            self.batch_waits = [batch.wait if batch else None for batch in batches]

@@ -18,6 +18,12 @@ BEGIN
     v_spec := v_handler.options || jsonb_build_object(
         'handler', name, 'backoff', (v_handler.options -> 'backoff')::text,
         'priority', queuety.priority_rank(v_handler.options ->> 'priority'));
+    IF v_spec ? 'batch' THEN
+        v_spec := v_spec || '{"is_item": true}';
+    END IF;
+    IF v_spec ?| '{ordered_by, debounce}' THEN
+        v_spec := v_spec || queuety.key_fields(name, v_spec, coalesce(payload, 'null')::json, v_handler.defaults::json);
+    END IF;
     IF v_handler.is_templated THEN
         -- It shows no group, no account and no units until they are known.
         v_spec := v_spec - 'concurrency_group' - 'account' || '{"is_unfilled": true, "cost_units": 0, "rate_units": 0}';
@@ -29,7 +35,9 @@ BEGIN
                 'uses_units', jsonb_path_query_array(v_spec, '$.uses[*][1]'));
         END IF;
     END IF;
-    RETURN (queuety.add_jobs(jsonb_build_array(v_spec), ARRAY[coalesce(payload, 'null')::json::text]))[1];
+    payload := coalesce(payload, 'null')::json::text;
+    RETURN (CASE WHEN v_spec ? 'unique_key' THEN queuety.add_keyed_jobs(jsonb_build_array(v_spec), ARRAY[payload], '{1}')
+        ELSE queuety.add_jobs(jsonb_build_array(v_spec), ARRAY[payload]) END)[1];
 END $$;
 
 CREATE OR REPLACE FUNCTION queuety.dispatch(name text, payload json)

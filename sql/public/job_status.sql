@@ -12,7 +12,7 @@ SELECT id, handler AS name, status, queue, (queuety.priorities())[priority] AS p
 FROM (
     SELECT id, handler,
         CASE WHEN stop_reason IS NOT NULL THEN 'cancelled'
-            WHEN status = 'blocked' OR status = 'scheduled' AND (after_id IS NOT NULL OR run_at > (SELECT queuety.stable_now())) THEN 'scheduled'
+            WHEN status = 'blocked' OR status IN ('scheduled', 'in_line') AND (after_id IS NOT NULL OR run_at > (SELECT queuety.stable_now())) THEN 'scheduled'
             WHEN status = 'processing' THEN status ELSE 'pending' END AS status,
         queue, priority, concurrency_group, concurrency_limit, cost_units, rate_units,
         least(attempts, max_attempts) AS attempts, max_attempts, coalesce(stop_reason, error) AS error, traceback, run_id,

@@ -14,7 +14,7 @@ COMMENT ON COLUMN queuety.waiting_jobs.cost_units IS 'What it holds of its queue
 COMMENT ON COLUMN queuety.waiting_jobs.rate_units IS 'What each start takes from a rate.';
 COMMENT ON COLUMN queuety.waiting_jobs.workflow_id IS 'The run or machine that it belongs to.';
 COMMENT ON COLUMN queuety.waiting_jobs.created_at IS 'When it was dispatched.';
-COMMENT ON COLUMN queuety.waiting_jobs.reason IS 'scheduled, backoff, after, oversized, queue_paused, group_paused, group_limit, queue_budget, group_budget, queue_rate, group_rate, handler_rate, no_worker, needs_other_code, unfilled, no_slot, memory, system_memory, time, ramp, suspect, or ready if it only waits for its turn.';
+COMMENT ON COLUMN queuety.waiting_jobs.reason IS 'scheduled, backoff, after, debounce, ordered, behind_buried, batch, oversized, queue_paused, group_paused, group_limit, queue_budget, group_budget, queue_rate, group_rate, handler_rate, no_worker, needs_other_code, unfilled, no_slot, memory, system_memory, time, ramp, suspect, or ready if it only waits for its turn.';
 COMMENT ON COLUMN queuety.waiting_jobs.detail IS 'The reason as a sentence, with its numbers.';
 COMMENT ON COLUMN queuety.waiting_jobs.scope IS 'What refuses it: queue:NAME, group:NAME or handler:NAME.';
 COMMENT ON COLUMN queuety.waiting_jobs.used IS 'The units or jobs in use there.';

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from queuety_async import Rate, RetryLater
+from queuety_async import InvalidDefinition, Rate, RetryLater
 from queuety_async.testing.environment import CLOCK
 from tests.resources.gates import waits_for
 from tests.support.waiting import eventually, reaches
@@ -39,6 +39,19 @@ async def test_a_handlers_rate_counts_starts_whatever_they_cost(app):
 
     await app.jobs.dispatch_many([call.bind()] * 5)
     assert await app.worker().flush() == 3
+
+
+def test_a_handlers_rate_is_refused_beside_rate_units(app):
+    def call(state): ...
+
+    rate = Rate(5)
+    for declare in (
+        lambda: app.job(call, rate_limit=rate, rate_units=2),
+        lambda: app.job(call, name="job", rate_limit=rate).options(rate_units=2),
+        lambda: app.workflow("w").then(app.step(call, name="step", rate_limit=rate), rate_units=2),
+    ):
+        with pytest.raises(InvalidDefinition, match=r"counts starts.*uses"):
+            declare()
 
 
 async def test_every_one_of_several_rates_holds(env, open_app):

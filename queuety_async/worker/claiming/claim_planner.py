@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from queuety_async.store.listener import POLL
@@ -18,6 +19,9 @@ class Claimed(NamedTuple):
     token: int
     database_time: float
     jobs: list[ClaimedJob]
+    batches: list[list[ClaimedJob]]
+    slots: int
+    """Those that it fills: one for each job, and one for each batch."""
     has_more: bool
     """Whether it left lanes unseen."""
 
@@ -104,20 +108,24 @@ class ClaimPlanner:
             self.hurry(0 if answer.arrivals else self._sharing.give_way())
             return None
         jobs = [ClaimedJob(*row) for row in answer.jobs or ()]
-        self._sharing.claimed(jobs)
+        items = (ClaimedJob(*row) for row in answer.items or ())
+        batches = [list(islice(items, size)) for size in answer.batch_sizes or ()]
+        # A batch's first item holds the units for all.
+        holders = jobs + [batch[0] for batch in batches]
+        self._sharing.claimed(holders)
 
         lanes = [LaneReport(*row) for row in answer.lanes]
         refused = [lane for lane in lanes if lane.reason is not None]
         is_blocked = any(lane.scope is not None for lane in refused)
         self._sharing.is_blocked = is_blocked or (not is_ordinary and self._sharing.is_blocked)
-        is_full = len(jobs) == request.room.slots
+        is_full = len(holders) == request.room.slots
         has_more = (is_ordinary and self._search.learn(answer, lanes, is_full, now)) or bool(answer.has_more)
-        if is_full or has_more or (jobs and any(lane.reason == "worker" for lane in refused)):
+        if is_full or has_more or (holders and any(lane.reason == "worker" for lane in refused)):
             self.hurry()
         waits = [lane.frees_in for lane in refused if lane.frees_in is not None]
         if (frees_in := min([self._search.next_wake - now if is_ordinary else math.inf, *waits])) < math.inf:
             self.hurry(max(frees_in, 0.001))
-        return Claimed(answer.token, answer.database_time, jobs, has_more)
+        return Claimed(answer.token, answer.database_time, jobs, batches, len(holders), has_more)
 
     def undo(self) -> None:
         self.due_at, self._in_flight = 0.0, None

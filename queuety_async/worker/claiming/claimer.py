@@ -3,6 +3,7 @@
 import logging
 import math
 import random
+from itertools import chain
 from typing import Any
 
 from queuety_async.memory.headroom import Headroom
@@ -93,6 +94,8 @@ class Claimer:
             takes_suspect=runner.suspects == sum(each.job.is_suspect for each in lenders)
             and not runner.starting,
             takes_any_size=is_idle,
+            batch_sizes=self._status.handlers.batch_sizes,
+            batch_waits=self._status.handlers.batch_waits,
         )
         handlers = self._status.handlers.names
         if lenders:
@@ -117,11 +120,11 @@ class Claimer:
         claimed = self._planner.receive(reply, now)
         if claimed is None or request is None:
             return
-        if claimed.jobs:
+        if claimed.slots:
             self._start(claimed, request, now)
         if request.awaited_jobs is None:
-            self._was_full = len(claimed.jobs) == request.room.slots
-            self.found_nothing = not claimed.jobs and not claimed.has_more
+            self._was_full = claimed.slots == request.room.slots
+            self.found_nothing = not claimed.slots and not claimed.has_more
         else:
             self._was_full = False
             if self._count_room(now):
@@ -178,13 +181,15 @@ class Claimer:
     def _start(self, claimed: Claimed, request: ClaimRequest, now: float) -> None:
         assert self._lease.worker_id is not None
         jobs, claim = claimed.jobs, Claim(claimed.token, self._lease.worker_id, now, claimed.database_time)
-        self._runs_large_values |= any(job.large_value_memory for job in jobs)
+        self._runs_large_values |= any(job.large_value_memory for job in chain(jobs, *claimed.batches))
+        for batch in claimed.batches:
+            self._runner.start_batch(batch, claim)
         if len(jobs) >= WORTH_OVERLAPPING and not self._runs_large_values and self._are_light(jobs, request):
             self._runner.start_soon(jobs, claim)
         else:
             self._runner.start(jobs, claim)
         if (self._status.is_draining and request.awaited_jobs is None) or not self._lease.holds(now):
-            self._runner.stop("release", {job.id for job in jobs})
+            self._runner.stop("release", {job.id for job in chain(jobs, *claimed.batches)})
 
     def _are_light(self, jobs: list[ClaimedJob], request: ClaimRequest) -> bool:
         """Whether the next claim can do without counting the memory of these jobs."""

@@ -109,7 +109,9 @@ class LaneSearch:
         if len(lanes) > 1:
             lanes.sort(key=attrgetter("range_number", "key"))
         if len(lanes) >= WORTH_SKIPPING or not saw_all or not self._skipped.is_empty:
-            self._skipped.learn(self._searched(reply, lanes), not saw_all and not reply.jobs, now)
+            self._skipped.learn(
+                self._searched(reply, lanes), not saw_all and not (reply.jobs or reply.items), now
+            )
         self._turns.learn(lanes, saw_all, self._skipped.ranges)
 
         self._is_continuing = not saw_all and not is_full

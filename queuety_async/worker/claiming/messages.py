@@ -14,6 +14,8 @@ class WorkerRoom(NamedTuple):
     memory: int | None
     takes_suspect: bool
     takes_any_size: bool
+    batch_sizes: list[int | None] | None = None
+    batch_waits: list[float | None] | None = None
 
 
 class LaneRange(NamedTuple):
@@ -61,6 +63,8 @@ class ClaimReply(msgspec.Struct):
     token: int
     database_time: float
     jobs: list[Any] | None
+    items: list[Any] | None
+    batch_sizes: list[int] | None
     lanes: list[Any] | None
     stop_range: int | None
     stop_key: str | None

@@ -35,7 +35,8 @@ RECHECKED_EACH_POLL = 1000
 
 class Cause(NamedTuple):
     kind: str
-    """scope, worker (its own room), other_code, or crowd (older jobs of the lane's group go first)."""
+    """scope, worker (its own room), other_code, batch (it waits for more items),
+    or crowd (older jobs of the lane's group go first)."""
     name: str
 
 
@@ -46,6 +47,12 @@ class Ticket(NamedTuple):
     priority: str
     number: int
     key: str
+
+
+def _cause_of(lane: LaneReport, reason: str) -> Cause:
+    if lane.scope is not None:
+        return Cause("scope", digest(lane.scope))
+    return Cause(reason, lane.key if reason == "batch" else lane.handler)
 
 
 class SkippedLanes:
@@ -87,10 +94,12 @@ class SkippedLanes:
         self._awake |= self._lasting_causes
 
     def note_arrivals(self, keys: Iterable[str]) -> None:
-        """A job behind a skipped lane's head changes nothing, but a new lane must be looked at."""
+        """A new lane must be looked at. A further job in a skipped lane matters only to a batch."""
         for key in keys:
             if key not in self._tickets:
                 self.ranges.remove(key, end_of(key))
+            elif (cause := self._tickets[key][0]).kind == "batch":
+                self._awake.add(cause)
 
     def recheck_some(self) -> None:
         """Look again at the next stretch of keys, going round all of them in time."""
@@ -147,9 +156,7 @@ class SkippedLanes:
             by_group[group_of(lane.key)].append(lane)
             if lane.reason is None or lane.reason.startswith("oversized"):
                 continue
-            cause = (
-                Cause(lane.reason, lane.handler) if lane.scope is None else Cause("scope", digest(lane.scope))
-            )
+            cause = _cause_of(lane, lane.reason)
             self._awake.discard(cause)
             if lane.last_served is None:
                 causes[lane.key] = cause

@@ -15,17 +15,7 @@ LOCK_UNFILLED = """
 SELECT id, handler, payload FROM queuety.jobs WHERE status = 'unfilled' AND handler = ANY ($1::text[])
 ORDER BY id LIMIT 200 FOR UPDATE SKIP LOCKED
 """
-FILL = """
-WITH filled AS (
-    UPDATE queuety.jobs SET status = 'pending',
-        (concurrency_group, cost_units, rate_units, uses_groups, uses_units, account) = (
-        SELECT spec.concurrency_group, spec.cost_units, spec.rate_units, spec.uses_groups, spec.uses_units,
-            spec.account
-        FROM jsonb_populate_record(NULL::queuety.job_spec, $2::text::jsonb -> id::text) AS spec)
-    WHERE id = ANY ($1::bigint[]) RETURNING id
-)
-SELECT queuety.notify_workers('j', min(id)::text) FROM filled
-"""
+FILL = "SELECT queuety.fill_jobs($1::bigint[], $2::text::jsonb)"
 BURY = "SELECT queuety.finish_jobs(ARRAY[$1::bigint], NULL, '{buried}', NULL, ARRAY[$2::text], NULL)"
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
@@ -87,6 +87,8 @@ class Attempt:
     transaction: HandlerTransaction | None = None
     permits: set[int] | None = None
     """The ids of the permits that its handler holds."""
+    items: "list[Attempt] | None" = None
+    """In the attempt that stands for a whole batch: one for each of its jobs."""
     has_begun = False
     """Whether the handler has been called."""
     has_single_attempt_step = False
@@ -146,6 +148,10 @@ class Attempt:
             "handler": self.job.handler,
             "attempt": self.job.attempt,
         }
+
+    def is_named_by(self, job_ids: Collection[int], reason: StopReason) -> bool:
+        """Whether a request to stop these jobs applies to it."""
+        return self.job.id in job_ids
 
     def stop(self, reason: StopReason, now: float) -> None:
         """Ask it to stop. A thread can't be made to, and keeps its slot until it returns."""

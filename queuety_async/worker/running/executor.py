@@ -49,27 +49,16 @@ class Executor:
         context = JobContext(attempt, self._services)
         running.set(context)
         try:
-            if attempt.job.attempt > attempt.job.max_attempts:
-                raise Abort("its worker died, or lost its lease, on its last attempt")
+            failures.check_has_attempts(attempt.job)
             call = await bind_arguments(attempt, context, self._services)
             definition = None if attempt.step is None else await self._understood_definition(attempt)
             if attempt.stop_reason is not None:
                 raise asyncio.CancelledError
-            attempt.has_begun = attempt.is_interruptible = True
-            try:
-                is_direct = attempt.handler.is_async and not self._middleware
-                value = await (call() if is_direct else self._call_through(attempt, context, call, 0))
-            finally:
-                attempt.is_interruptible = False
-                if context.has_writes:
-                    await context.finish_writes()
-            if attempt.stop_reason == "timeout":
-                raise TimeoutError
-            _record_success(attempt, value)
+            record_success(attempt, await self._call(attempt, context, call))
             if definition is not None and attempt.event is not None and attempt.event.output is not None:
                 check_jump(self._services.registry, definition, attempt.event.output)
             if attempt.transaction is not None:
-                await self._complete_in(attempt.transaction, attempt)
+                await self._complete_in(attempt.transaction, attempt, [attempt])
         except BaseException as error:
             failures.record_failure(attempt, error, self._services.session.address.schema)
             if attempt.transaction is not None:
@@ -80,6 +69,19 @@ class Executor:
                     await self._services.bodies.call_ended(attempt)
             finally:
                 self._on_end(attempt)
+
+    async def _call(self, attempt: Attempt, context: JobContext, call: Callable[[], Any]) -> object:
+        attempt.has_begun = attempt.is_interruptible = True
+        try:
+            is_direct = attempt.handler.is_async and not self._middleware
+            value = await (call() if is_direct else self._call_through(attempt, context, call, 0))
+        finally:
+            attempt.is_interruptible = False
+            if context.has_writes:
+                await context.finish_writes()
+        if attempt.stop_reason == "timeout":
+            raise TimeoutError
+        return value
 
     async def _understood_definition(self, attempt: Attempt) -> Definition:
         """The definition of a step's run. Raises `NeedsOtherCode` if this worker could not move that run."""
@@ -114,21 +116,25 @@ class Executor:
         # A plain def that wraps an async one hands back its coroutine.
         return await value if isinstance(value, Awaitable) else value
 
-    async def _complete_in(self, transaction: HandlerTransaction, attempt: Attempt) -> None:
-        """Store the completion in the handler's own transaction, and commit the two together."""
-        job, claim, event = attempt.job, attempt.claim, attempt.event
-        connection = await prepare_completion(transaction, attempt, self._services)
-        if event is not None and attempt.step is not None:
-            move = await move_within(
-                self._services.registry, connection, attempt.step.run_id, event, attempt.run
-            )
-            is_stored = any(ended is event for ended in move.ended_jobs)
-        else:
-            [(is_stored,)] = await connection.fetch(COMPLETE, job.id, claim.token, attempt.result)
-        if not is_stored:
-            raise job_was_lost(job.id)
+    async def _complete_in(
+        self, transaction: HandlerTransaction, owner: Attempt, completed: list[Attempt]
+    ) -> None:
+        """Store the completions in the handler's own transaction, and commit them together."""
+        connection = await prepare_completion(transaction, owner, self._services)
+        for attempt in completed:
+            job, event = attempt.job, attempt.event
+            if event is not None and attempt.step is not None:
+                move = await move_within(
+                    self._services.registry, connection, attempt.step.run_id, event, attempt.run
+                )
+                is_stored = any(ended is event for ended in move.ended_jobs)
+            else:
+                [(is_stored,)] = await connection.fetch(COMPLETE, job.id, attempt.claim.token, attempt.result)
+            if not is_stored:
+                raise job_was_lost(job.id)
         await transaction.commit()
-        attempt.is_settled = True
+        for attempt in completed:
+            attempt.is_settled = True
 
 
 async def prepare_completion(
@@ -141,7 +147,7 @@ async def prepare_completion(
     return transaction.connection
 
 
-def _record_success(attempt: Attempt, value: object) -> None:
+def record_success(attempt: Attempt, value: object) -> None:
     handler, step = attempt.handler, attempt.step
     if attempt.event is not None:
         return  # The job of a durable function's body has made its own.

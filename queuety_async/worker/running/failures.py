@@ -15,7 +15,7 @@ from queuety_async.jobs.options import Spec
 from queuety_async.jobs.outcome import Outcome
 from queuety_async.values.text import described, errors_in, storable, traceback_of
 from queuety_async.values.units import seconds
-from queuety_async.worker.running.attempt import Attempt
+from queuety_async.worker.running.attempt import Attempt, ClaimedJob
 from queuety_async.worker.running.failure_log import log_outcome
 from queuety_async.workflows.engine.run import ExceededLimit
 
@@ -28,7 +28,12 @@ class LeaseEnded(Exception):
     """The worker's lease ran out before the handler's transaction could commit."""
 
 
-def record_failure(attempt: Attempt, error: BaseException, schema: str) -> None:
+def check_has_attempts(job: ClaimedJob) -> None:
+    if job.attempt > job.max_attempts:
+        raise Abort("its worker died, or lost its lease, on its last attempt")
+
+
+def record_failure(attempt: Attempt, error: BaseException, schema: str, *, logs: bool = True) -> None:
     """Give the attempt its outcome, and log that. If deciding raises, that error fails the attempt."""
     try:
         cause = deciding_error(error)
@@ -38,7 +43,8 @@ def record_failure(attempt: Attempt, error: BaseException, schema: str) -> None:
     if outcome.status in ("buried", "retry"):
         outcome.traceback = traceback_of(error)
     attempt.end_with(outcome, fails_run=exceeded is not None, exceeded=exceeded)
-    log_outcome(attempt, outcome, error)
+    if logs:
+        log_outcome(attempt, outcome, error)
 
 
 def bury(attempt: Attempt, why: str) -> None:
@@ -76,7 +82,7 @@ def _outcome(attempt: Attempt, cause: BaseException, schema: str) -> Outcome:
         return _declined(attempt, cause)
     if isinstance(cause, RetryLater):
         if cause.pause == "group" and not job.has_group:
-            raise InvalidDefinition("RetryLater(pause='group') needs a job with a concurrency_group.")
+            raise InvalidDefinition("RetryLater(pause='group') needs a job with a concurrency_group or uses.")
         return released(
             delay=seconds(cause.seconds, "RetryLater's seconds", allow_zero=True), pause=cause.pause
         )

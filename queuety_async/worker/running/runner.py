@@ -10,7 +10,7 @@ from queuety_async.jobs.outcome import Outcome
 from queuety_async.memory.headroom import Headroom
 from queuety_async.worker.children.processes import Children
 from queuety_async.worker.running.attempt import Attempt, Claim, ClaimedJob, ClaimedStep, StopReason
-from queuety_async.worker.running.executor import Executor
+from queuety_async.worker.running.batches import BatchAttempt, BatchExecutor
 from queuety_async.worker.running.services import Services
 from queuety_async.workflows.engine.run import Run
 
@@ -33,7 +33,7 @@ class Runner:
         self._on_end = on_end
         self.children = Children()
         headroom.count_children(self.children)
-        self._executor = Executor(services, self.children, self._ended)
+        self._executor = BatchExecutor(services, self.children, self._ended)
         self._not_started: list[tuple[list[ClaimedJob], Claim]] = []
         self._next_timeout = math.inf
         self._database_time = 0.0
@@ -67,6 +67,23 @@ class Runner:
         if has_unknown:
             self._watch_memory_closely()
 
+    def start_batch(self, jobs: list[ClaimedJob], claim: Claim) -> None:
+        name = jobs[0].handler
+        handler, profile = self._services.registry.handlers[name], self._headroom.profiles[name]
+        batch = BatchAttempt([Attempt(job, claim, handler, profile) for job in jobs])
+        for item in batch.items:
+            if item.job.step is not None:
+                self._join_run(item, ClaimedStep(*item.job.step))
+        batch.step = batch.items[0].step
+        profile.running += 1
+        self.suspects += batch.job.is_suspect
+        batch.task = asyncio.create_task(self._executor.execute_batch(batch), name=name)
+        self.running.add(batch)
+        self.started += len(jobs)
+        self._next_timeout = min(self._next_timeout, batch.deadline)
+        if not profile.is_known:
+            self._watch_memory_closely()
+
     def start_soon(self, jobs: list[ClaimedJob], claim: Claim) -> None:
         """Start them once the caller has sent its next exchange, so that the database works meanwhile."""
         self.starting += len(jobs)
@@ -78,7 +95,7 @@ class Runner:
         self._start_waiting()
         now = time.monotonic()
         for attempt in self.running:
-            if attempt.stop_reason is None and (job_ids is None or attempt.job.id in job_ids):
+            if attempt.stop_reason is None and (job_ids is None or attempt.is_named_by(job_ids, reason)):
                 attempt.stop(reason, now)
                 self._next_timeout = min(self._next_timeout, now + SLOW_TO_STOP)
 
@@ -119,14 +136,15 @@ class Runner:
     def held_jobs(self) -> Iterator[tuple[int, int]]:
         """The id and the claim's token of each job that is running or about to."""
         for attempt in self.running:
-            yield attempt.job.id, attempt.claim.token
+            yield from ((each.job.id, each.claim.token) for each in attempt.items or [attempt])
         for jobs, claim in self._not_started:
             yield from ((job.id, claim.token) for job in jobs)
 
     def end_abandoned(self) -> None:
         """A task that is cancelled from outside before its first line never reaches its `finally`."""
         for attempt in [each for each in self.running if each.task is None or each.task.done()]:
-            attempt.end_with(Outcome(attempt.job.id, attempt.claim.token, "release"))
+            for each in attempt.items or [attempt]:
+                each.end_with(Outcome(each.job.id, each.claim.token, "release"))
             self._ended(attempt)
 
     def _start_waiting(self) -> None:
@@ -165,20 +183,24 @@ class Runner:
             self._measure(attempt)
         finally:
             attempt.profile.running -= 1
-            self._on_end(attempt)
+            for each in attempt.items or (attempt,):
+                self._on_end(each)
 
     def _measure(self, attempt: Attempt) -> None:
         """Add an attempt that has just ended to its handler's profile."""
         now, started_at = time.monotonic(), attempt.claim.started_at
-        profile, seconds, outcome = attempt.profile, now - started_at, attempt.outcome
-        if outcome is None:
-            # A thread runs on to its end when its job is cancelled, but its result is thrown away.
-            profile.completed += attempt.stop_reason != "cancelled"
-        elif outcome.status in ("retry", "buried"):
-            profile.failed += 1
-        profile.total += seconds
-        profile.waited += attempt.job.waited
+        profile, seconds = attempt.profile, now - started_at
+        has_completed = False
+        for each in attempt.items or (attempt,):
+            if each.outcome is None:
+                has_completed = True
+                # A thread runs on to its end when its job is cancelled, but its result is thrown away.
+                profile.completed += each.stop_reason != "cancelled"
+            elif each.outcome.status in ("retry", "buried"):
+                profile.failed += 1
+            profile.total += seconds
+            profile.waited += each.job.waited
         if seconds > profile.longest:
             profile.longest = seconds
         if seconds > 0.01 or not profile.is_known or profile.suspected_bytes:
-            self._headroom.ended(profile, started_at, outcome is None, not attempt.handler.is_async, now)
+            self._headroom.ended(profile, started_at, has_completed, not attempt.handler.is_async, now)

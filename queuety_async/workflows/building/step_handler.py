@@ -110,5 +110,6 @@ def work(
         )
     owner = f"the step {handler.name!r}"
     options = checked_options(given, owner, takes=takes, may_be_free=True).over(handler.declared)
+    handler.check_rate_units(options.over(defaults or Options()).rate_units)
     options.over(defaults or Options()).check_limit_has_group(f"The step {handler.name!r}")
     return Work(handler.name, options)

@@ -44,7 +44,7 @@ class RunChange(msgspec.Struct, omit_defaults=True, gc=False):
     claims: list[int] | None = None
 
 
-class RunJob(msgspec.Struct, array_like=True, gc=False):
+class RunJob(msgspec.Struct, gc=False):
     """A job for `queuety.add_jobs`."""
 
     spec: int

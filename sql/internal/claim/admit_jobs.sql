@@ -9,10 +9,12 @@ CREATE TYPE queuety.candidate AS (
 CREATE TYPE queuety.worker_room AS (
     slots integer, caps integer[], needs bigint[], memory bigint,
     takes_suspect boolean,
-    takes_any_size boolean      -- true while it runs nothing, so that no job is too large for ever
+    takes_any_size boolean,     -- true while it runs nothing, so that no job is too large for ever
+    batch_sizes integer[], batch_waits double precision[]   -- as in form_batches; NULL if no handler takes batches
 );
 
 -- Why a job can't start. `reason` is worker, oversized_cost, oversized_rate, paused, limit, budget or rate.
+-- Before admission, it can also be other_code.
 -- `reserved` is what the scope holds free for jobs ahead of this one.
 CREATE TYPE queuety.refusal AS (
     lane_number integer, job_id bigint, reason text, scope_number integer, reserved numeric, needed bigint

@@ -13,20 +13,21 @@ CREATE TYPE queuety.claim_request AS (
     awaited_jobs bigint[], awaited_runs bigint[]    -- if given, only their work is claimed, for slots that are lent
 );
 
--- What became of a lane in a claim. `reason` is that of a refusal, or other_code if the worker can't run the lane.
+-- What became of a lane in a claim. `reason` is that of a refusal, or batch if it waits for more items.
 CREATE TYPE queuety.lane_report AS (
     key text, head bigint, range_number integer, handler text,
     last_served integer,            -- the rank of its last admitted job in the claim
     reason text,
     scope text,
     has_reservation boolean,
-    frees_in double precision       -- the seconds until a rate or a pause lets it through
+    frees_in double precision       -- the seconds until a rate, a pause or a batch's wait lets it through
 );
 
 CREATE TYPE queuety.claim_reply AS (
     token bigint,                   -- fences all that the claimed jobs write
     database_time double precision,
     jobs queuety.claimed_job[],
+    items queuety.claimed_job[], batch_sizes integer[],     -- the batches, one after the other
     lanes queuety.lane_report[],    -- NULL if no claim was made, for the sake of arrivals or of another claim's lock
     stop_range integer, stop_key text,  -- as in find_lanes
     search_seconds double precision,
@@ -54,6 +55,7 @@ DECLARE
     v_only_places bigint[];
     v_lanes queuety.lane[];
     v_scopes queuety.scope[];
+    v_handler integer;
     v_tids tid[];
     v_served record;
     v_now timestamptz;
@@ -94,7 +96,8 @@ BEGIN
         END IF;
         v_scopes := queuety.find_usage(v_scopes, queuety.now());
     ELSIF cardinality(v_lanes) = 1 AND v_only_places IS NULL THEN
-        v_tids := queuety.lock_unlimited_jobs(v_lanes[1], request.room, array_position(request.handlers, (v_lanes[1]).handler));
+        v_handler := array_position(request.handlers, (v_lanes[1]).handler);
+        v_tids := CASE WHEN (request.room).batch_sizes[v_handler] IS NULL THEN queuety.lock_unlimited_jobs(v_lanes[1], request.room, v_handler) END;
         IF v_tids IS NOT NULL THEN
             v_reply.jobs := queuety.take_jobs(v_tids, worker, v_reply.token, queuety.now(), false);
             v_reply.lanes := ARRAY[queuety.report_lane(v_lanes[1], nullif(cardinality(v_tids), 0))];
@@ -111,8 +114,10 @@ BEGIN
     END IF;
 
     v_reply.jobs := v_served.jobs;
+    v_reply.items := v_served.items;
+    v_reply.batch_sizes := v_served.batch_sizes;
     v_reply.has_more := v_reply.has_more OR v_served.has_more;
-    v_reply.lanes := queuety.report_lanes(v_lanes, v_served.scopes, v_served.last_served, v_served.refusals, v_now);
+    v_reply.lanes := queuety.report_lanes(v_lanes, v_served.scopes, v_served.last_served, v_served.refusals, v_served.batch_waits, v_now);
     v_reply.database_time := date_part('epoch', queuety.now());
     RETURN v_reply;
 END $$;
@@ -121,7 +126,8 @@ END $$;
 CREATE FUNCTION queuety.serve_lanes(
     worker bigint, token bigint, at timestamptz, request queuety.claim_request, lanes queuety.lane[], only_places bigint[],
     INOUT scopes queuety.scope[], OUT jobs queuety.claimed_job[], OUT last_served integer[],
-    OUT refusals queuety.refusal[], OUT has_more boolean
+    OUT refusals queuety.refusal[], OUT has_more boolean,
+    OUT items queuety.claimed_job[], OUT batch_sizes integer[], OUT batch_waits double precision[]
 ) LANGUAGE plpgsql AS $$
 DECLARE
     v_most_rounds constant integer := 40;
@@ -131,6 +137,7 @@ DECLARE
     v_next_places bigint[];
     v_turns queuety.turn[];
     v_offered record;
+    v_batched record;
     v_decided record;
     v_refusal queuety.refusal;
     v_taken queuety.claimed_job[];
@@ -154,6 +161,16 @@ BEGIN
             v_offered := queuety.list_candidates(v_turns, lanes, v_next_places, only_places, v_is_open);
         END IF;
         v_is_open := v_offered.is_open;
+        IF (request.room).batch_sizes IS NOT NULL AND v_offered.candidates IS NOT NULL THEN
+            v_batched := queuety.form_batches(v_offered.candidates, lanes, v_rules, (request.room).batch_sizes, (request.room).batch_waits, at);
+            v_offered.candidates := v_batched.candidates;
+            has_more := has_more OR v_batched.has_more;
+            FOR k IN 1 .. cardinality(lanes) LOOP
+                CONTINUE WHEN v_batched.lane_waits[k] IS NULL;
+                batch_waits[k] := v_batched.lane_waits[k];
+                v_is_open[k] := false;
+            END LOOP;
+        END IF;
         CONTINUE WHEN v_offered.candidates IS NULL;
 
         v_decided := queuety.admit_jobs(
@@ -171,10 +188,17 @@ BEGIN
             has_more := true;
         END LOOP;
 
+        v_admitted := v_admitted + coalesce(cardinality(v_decided.admitted), 0);
+        IF (request.room).batch_sizes IS NOT NULL THEN
+            v_batched := queuety.take_batches(v_batched.batches, worker, token, at, v_decided.admitted);
+            v_decided.admitted := nullif(v_batched.admitted, '{}');
+            items := items || v_batched.items;
+            batch_sizes := batch_sizes || v_batched.sizes;
+            v_room.slots := v_room.slots - coalesce(cardinality(v_batched.sizes), 0);
+        END IF;
         IF v_decided.admitted IS NOT NULL THEN
             v_taken := queuety.take_jobs(queuety.lock_admitted_jobs(v_decided.admitted), worker, token, at, scopes IS NOT NULL);
             jobs := jobs || v_taken;
-            v_admitted := v_admitted + cardinality(v_decided.admitted);
             v_room.slots := v_room.slots - cardinality(v_taken);
             -- A job that another worker took meanwhile was counted against the limits here, and may have kept one out.
             has_more := has_more OR cardinality(v_taken) < cardinality(v_decided.admitted) AND refusals IS NOT NULL;
@@ -204,7 +228,8 @@ RETURNS queuety.lane_report LANGUAGE sql IMMUTABLE AS $$
 $$;
 
 CREATE FUNCTION queuety.report_lanes(
-    lanes queuety.lane[], scopes queuety.scope[], last_served integer[], refusals queuety.refusal[], at timestamptz
+    lanes queuety.lane[], scopes queuety.scope[], last_served integer[], refusals queuety.refusal[],
+    batch_waits double precision[], at timestamptz
 ) RETURNS queuety.lane_report[] LANGUAGE plpgsql AS $$
 DECLARE
     v_lane queuety.lane;
@@ -217,6 +242,10 @@ BEGIN
     FOR k IN 1 .. cardinality(lanes) LOOP
         v_lane := lanes[k];
         v_reports[k] := queuety.report_lane(v_lane, last_served[k]);
+        IF batch_waits[k] IS NOT NULL THEN
+            v_reports[k].reason := 'batch';
+            v_reports[k].frees_in := batch_waits[k];
+        END IF;
     END LOOP;
     FOREACH v_refusal IN ARRAY coalesce(refusals, '{}') LOOP
         v_report := v_reports[v_refusal.lane_number];

@@ -2,7 +2,7 @@
 CREATE TYPE queuety.lane AS (
     key text COLLATE "C", head bigint, queue text COLLATE "C", priority smallint, handler text COLLATE "C",
     concurrency_group text COLLATE "C", concurrency_limit integer, uses_groups text[] COLLATE "C", is_suspect boolean,
-    declined_by bigint[], skips_reservations boolean, range_number integer
+    declined_by bigint[], skips_reservations boolean, batch_key bigint, range_number integer
 );
 
 -- The lanes from `first_key` up to, but without, `end_key`. In the lane `first_key` itself, the search starts at
@@ -36,13 +36,13 @@ BEGIN
         SELECT ROW(heads.*, r.ordinality)::queuety.lane FROM unnest(ranges) WITH ORDINALITY AS r, LATERAL (
             WITH RECURSIVE heads AS (
                 (SELECT lane, place, queue, priority, handler, concurrency_group, concurrency_limit, uses_groups,
-                    is_suspect, declined_by, skips_reservations
+                    is_suspect, declined_by, skips_reservations, batch_key
                 FROM queuety.pending_jobs WHERE (lane, place) >= (r.first_key, r.first_place) AND lane < r.end_key
                 ORDER BY lane, place LIMIT 1)
                 UNION ALL
                 SELECT next.* FROM heads, LATERAL (
                     SELECT lane, place, queue, priority, handler, concurrency_group, concurrency_limit, uses_groups,
-                        is_suspect, declined_by, skips_reservations
+                        is_suspect, declined_by, skips_reservations, batch_key
                     FROM queuety.pending_jobs WHERE lane > heads.lane AND lane < r.end_key ORDER BY lane, place LIMIT 1
                 ) AS next
             )
@@ -66,7 +66,7 @@ BEGIN
     IF cardinality(ranges) = 1 THEN
         v_range := ranges[1];
         SELECT lane, place, queue, priority, handler, concurrency_group, concurrency_limit, uses_groups, is_suspect,
-            declined_by, skips_reservations, 1
+            declined_by, skips_reservations, batch_key, 1
         INTO v_next FROM queuety.pending_jobs
         WHERE (lane, place) >= (v_range.first_key, v_range.first_place) AND lane < v_range.end_key ORDER BY lane, place LIMIT 1;
         IF NOT FOUND THEN

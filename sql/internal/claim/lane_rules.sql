@@ -39,8 +39,13 @@ DECLARE
     v_limited queuety.scope[];
 BEGIN
     FOREACH v_lane IN ARRAY lanes LOOP
-        CONTINUE WHEN v_lane.concurrency_limit IS NULL;
-        v_counted := v_counted || ('group:' || v_lane.concurrency_group);
+        IF v_lane.concurrency_limit IS NOT NULL THEN
+            v_counted := v_counted || ('group:' || v_lane.concurrency_group);
+        END IF;
+        -- With the handler's scope locked, two claims can't split a batch between them.
+        IF v_lane.batch_key IS NOT NULL THEN
+            v_counted := v_counted || ('handler:' || v_lane.handler);
+        END IF;
     END LOOP;
     IF v_counted IS NULL THEN
         PERFORM FROM queuety.limits LIMIT 1;

@@ -53,14 +53,15 @@ END $$;
 -- Claims rows that the caller has locked.
 -- A large payload or state is left for the job to fetch, and a fan-out's state is fetched once for all its branches.
 CREATE FUNCTION queuety.take_jobs(
-    tids tid[], worker bigint, new_claim bigint, at timestamptz, is_limited boolean
+    tids tid[], worker bigint, new_claim bigint, at timestamptz, is_limited boolean, batch bigint DEFAULT NULL
 ) RETURNS queuety.claimed_job[] LANGUAGE plpgsql AS $$
 DECLARE
     v_jobs queuety.claimed_job[];
 BEGIN
     WITH taken AS (
         UPDATE queuety.jobs SET
-            status = 'processing', worker_id = worker, claim = new_claim, started_at = at, attempts = attempts + 1
+            status = 'processing', worker_id = worker, claim = new_claim, started_at = at, attempts = attempts + 1,
+            batch_id = batch
         WHERE ctid = ANY (tids)
         RETURNING id, handler, payload, attempts, max_attempts, timeout, coalesce(run_at, created_at) AS due_at, queue,
             concurrency_group, cost_units, backoff, trace, is_suspect, run_id, role, step_name, epoch, index,

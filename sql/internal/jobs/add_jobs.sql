@@ -4,7 +4,8 @@ CREATE TYPE queuety.job_spec AS (
     cost_units bigint, rate_units bigint, backoff text, concurrency_group text, concurrency_limit integer,
     uses_groups text[], uses_units bigint[], delay double precision, run_at timestamptz, after_id bigint,
     unique_key text, role text, step_name text, trace text, is_unfilled boolean,
-    account text, tags text, parent_run_id bigint, is_cleanup boolean
+    account text, tags text, parent_run_id bigint, is_cleanup boolean,
+    order_key text, is_debounced boolean, max_wait double precision, is_item boolean
 );
 
 -- Inserts one job for each payload, and returns their ids in order. Every new job is made here.
@@ -26,6 +27,7 @@ DECLARE
     v_specs queuety.job_spec[];
     v_soonest timestamptz;
     v_has_pending boolean := false;
+    v_order_keys text[];
     v_ids bigint[];
 BEGIN
     FOR k IN 1 .. jsonb_array_length(specs) LOOP
@@ -33,7 +35,9 @@ BEGIN
         IF v_spec.delay IS NOT NULL THEN
             v_spec.run_at := v_now + v_spec.delay * interval '1 second';
         END IF;
-        IF v_spec.is_unfilled OR v_spec.run_at IS NOT NULL THEN
+        IF v_spec.order_key IS NOT NULL THEN
+            v_order_keys := v_order_keys || v_spec.order_key;
+        ELSIF v_spec.is_unfilled OR v_spec.run_at IS NOT NULL THEN
             v_soonest := least(v_soonest, coalesce(v_spec.run_at, v_now));
         ELSE
             v_has_pending := true;
@@ -46,62 +50,27 @@ BEGIN
             id, created_at, status, payload, run_id, epoch, index,
             handler, queue, priority, max_attempts, timeout, cost_units, rate_units, backoff, concurrency_group,
             concurrency_limit, uses_groups, uses_units, run_at, after_id, unique_key, role, step_name, trace,
-            account, tags, parent_run_id, is_cleanup, requested_run_at)
+            account, tags, parent_run_id, is_cleanup, requested_run_at, order_key, is_debounced, batch_key)
         SELECT coalesce(ids[k], nextval('queuety.job_ids')), v_now,
-            CASE WHEN (s).is_unfilled THEN 'unfilled' WHEN (s).run_at IS NULL THEN 'pending' ELSE 'scheduled' END,
+            CASE WHEN (s).is_unfilled THEN 'unfilled' WHEN (s).order_key IS NOT NULL THEN 'in_line'
+                WHEN (s).run_at IS NULL THEN 'pending' ELSE 'scheduled' END,
             payloads[k], run_ids[k], epochs[k], indexes[k],
             (s).handler, (s).queue, (s).priority, (s).max_attempts, (s).timeout, (s).cost_units, (s).rate_units,
             (s).backoff, (s).concurrency_group, (s).concurrency_limit, (s).uses_groups, (s).uses_units, (s).run_at,
             (s).after_id, (s).unique_key, (s).role, (s).step_name, (s).trace,
-            (s).account, (s).tags::jsonb, (s).parent_run_id, (s).is_cleanup, CASE WHEN (s).delay IS NULL THEN (s).run_at END
+            (s).account, (s).tags::jsonb, (s).parent_run_id, (s).is_cleanup, CASE WHEN (s).delay IS NULL THEN (s).run_at END,
+            (s).order_key, (s).is_debounced, queuety.batch_key(s, run_ids[k])
         -- OFFSET 0 keeps the subquery apart, so that a job's spec is looked up once, and not once for each column.
         FROM (SELECT k, v_specs[coalesce(spec_numbers[k], 1)] AS s FROM generate_subscripts(payloads, 1) AS k OFFSET 0) AS given
         RETURNING id
     )
     SELECT array_agg(id), CASE WHEN notifies AND v_has_pending AND count(*) > 0 THEN queuety.notify_workers('j', min(id)::text) END
     INTO v_ids FROM added;
+    IF v_order_keys IS NOT NULL THEN
+        PERFORM queuety.note_keys(v_order_keys);
+    END IF;
     IF v_soonest IS NOT NULL THEN
         PERFORM queuety.notify_due(extract(epoch FROM v_soonest - v_now));
     END IF;
     RETURN v_ids;
-END $$;
-
--- Like add_jobs, but a job whose unique key an unfinished job holds is not added. It gets that job's id.
-CREATE FUNCTION queuety.add_keyed_jobs(specs jsonb, payloads text[], spec_numbers integer[])
-RETURNS bigint[] LANGUAGE plpgsql SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
-DECLARE
-    v_ids bigint[];
-    v_new record;
-BEGIN
-    PERFORM queuety.make_ids_safe();
-    FOR attempt IN 1 .. 100 LOOP
-        -- Ids are drawn in the order given, and of several jobs with one key the first stands for all.
-        -- The new jobs are inserted in the order of their keys, so that two statements can't deadlock.
-        WITH given AS MATERIALIZED (
-            SELECT payload, number, position, spec ->> 'handler' AS handler, spec ->> 'unique_key' AS key,
-                nextval('queuety.job_ids') AS new_id
-            FROM unnest(payloads, spec_numbers) WITH ORDINALITY AS job (payload, number, position),
-                LATERAL (SELECT specs -> (number - 1) AS spec) AS found
-        ), settled AS (
-            SELECT *, CASE WHEN key IS NULL THEN new_id ELSE coalesce(
-                (SELECT id FROM queuety.jobs AS j
-                    WHERE j.handler = given.handler AND j.unique_key = key AND j.stop_reason IS NULL),
-                min(new_id) OVER (PARTITION BY handler COLLATE "C", key COLLATE "C")) END AS id
-            FROM given ORDER BY handler COLLATE "C", key COLLATE "C"
-        )
-        SELECT array_agg(id ORDER BY position) AS all_ids, array_agg(id) FILTER (WHERE id = new_id) AS ids,
-            array_agg(payload) FILTER (WHERE id = new_id) AS payloads, array_agg(number) FILTER (WHERE id = new_id) AS numbers
-        INTO v_new FROM settled;
-        EXIT WHEN v_new.ids IS NULL;
-        BEGIN
-            v_ids := queuety.add_jobs(specs, v_new.payloads, v_new.numbers, ids => v_new.ids);
-            EXIT;
-        EXCEPTION WHEN unique_violation THEN
-            -- Under an older snapshot than the winner's, no further look would find it.
-            IF current_setting('transaction_isolation') <> 'read committed' OR attempt = 100 THEN
-                RAISE serialization_failure USING MESSAGE = 'a concurrent transaction dispatched this unique job';
-            END IF;
-        END;
-    END LOOP;
-    RETURN v_new.all_ids;
 END $$;

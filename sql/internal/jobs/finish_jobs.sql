@@ -10,32 +10,40 @@ DECLARE
     v_now timestamptz := queuety.now();
     v_count integer;
     v_lone boolean;
+    v_order_keys text[];
 BEGIN
     WITH gone AS (
         DELETE FROM queuety.jobs
         WHERE id = ANY (ids) AND (claims IS NULL OR claim = claims[width_bucket(id, ids)])
         RETURNING id, created_at, cost_units, rate_units, timeout, max_attempts, attempts, priority, handler, queue,
             payload, started_at, concurrency_group, concurrency_limit, run_id, epoch, index, role, step_name, backoff,
-            after_id, unique_key, stop_reason, trace, uses_groups, uses_units, status = 'unfilled' AS is_unfilled,
+            after_id, CASE WHEN is_debounced IS NULL THEN unique_key END AS unique_key, order_key,
+            -- Only a job that a person can retry or cancel, and that no later one replaces, holds its key while buried.
+            CASE WHEN is_debounced IS NULL AND run_id IS NULL THEN order_key END AS kept_order_key,
+            stop_reason, trace, uses_groups, uses_units, status = 'unfilled' AS is_unfilled,
             account, tags, parent_run_id, is_cleanup, CASE WHEN claims IS NULL THEN 1 ELSE width_bucket(id, ids) END AS k
     ), kept AS (
         INSERT INTO queuety.finished_jobs (
             id, created_at, finished_at, cost_units, rate_units, timeout, max_attempts, attempts, priority,
             status, handler, queue, payload, started_at, result, concurrency_group, concurrency_limit,
             run_id, epoch, index, role, step_name, backoff, after_id, unique_key, error, traceback, trace,
-            uses_groups, uses_units, is_unfilled, account, tags, parent_run_id, is_cleanup)
+            uses_groups, uses_units, is_unfilled, account, tags, parent_run_id, is_cleanup, order_key)
         SELECT id, created_at, v_now, cost_units, rate_units, timeout, max_attempts,
             least(attempts, max_attempts), priority,
             CASE WHEN stop_reason IS NULL THEN coalesce(statuses[k], 'completed') ELSE 'cancelled' END,
             handler, queue, payload, started_at, CASE WHEN stop_reason IS NULL THEN results[k] END,
             concurrency_group, concurrency_limit, run_id, epoch, index, role, step_name, backoff, after_id,
             unique_key, coalesce(stop_reason, errors[k]), tracebacks[k], trace, uses_groups, uses_units, is_unfilled,
-            account, tags, parent_run_id, is_cleanup
+            account, tags, parent_run_id, is_cleanup, kept_order_key
         FROM gone
-        RETURNING run_id
     )
-    SELECT count(*), bool_or(run_id IS NULL) INTO v_count, v_lone FROM kept;
+    SELECT count(*), bool_or(run_id IS NULL), array_agg(order_key) FILTER (WHERE order_key IS NOT NULL)
+    INTO v_count, v_lone, v_order_keys FROM gone;
 
+    -- An exchange passes keys on at once, so that its own claim can take the next jobs.
+    IF v_order_keys IS NOT NULL THEN
+        PERFORM queuety.note_keys(CASE WHEN in_exchange THEN queuety.pass_keys(v_order_keys) ELSE v_order_keys END);
+    END IF;
     IF v_lone AND queuety.may_have_waiters(in_exchange) THEN
         PERFORM queuety.notify_waiters('jobs', ids[1], ids[cardinality(ids)]);
     END IF;

@@ -2,7 +2,8 @@
 CREATE FUNCTION queuety.cancel_lone_job(job_id bigint, reason text)
 RETURNS integer LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 BEGIN
-    RETURN queuety.cancel_jobs(ARRAY(SELECT id FROM queuety.jobs WHERE id = job_id AND run_id IS NULL), reason);
+    RETURN queuety.cancel_jobs(ARRAY(SELECT id FROM queuety.jobs WHERE id = job_id AND run_id IS NULL), reason)
+        + queuety.cancel_buried_holders(ARRAY[job_id]);
 END $$;
 
 CREATE FUNCTION queuety.has_job(job_id bigint)

@@ -97,7 +97,7 @@ FROM (
     SELECT unnest(ARRAY[queue, concurrency_group] || uses_groups) AS name,
         unnest(ARRAY[cost_units, cost_units] || uses_units) AS units,
         unnest('{true}'::boolean[]) AS is_queue, unnest('{true, true}'::boolean[]) AS is_own, concurrency_group
-    FROM queuety.active_jobs
+    FROM queuety.active_jobs WHERE holds_units
 ) AS held
 WHERE name IS NOT NULL GROUP BY is_queue, name;
 

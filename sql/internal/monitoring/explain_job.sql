@@ -9,16 +9,28 @@ DECLARE
     j record;
     w record;
 BEGIN
-    SELECT status, handler, queue, run_at, after_id, attempts, is_suspect, declined_by, error, worker_id
+    SELECT status, handler, queue, run_at, after_id, attempts, is_suspect, declined_by, error, worker_id, order_key,
+        is_debounced, batch_key
     INTO j FROM queuety.jobs WHERE id = job_id;
-    IF j.status IN ('scheduled', 'blocked') AND j.run_at > v_now THEN
-        reason := CASE WHEN j.attempts > 0 THEN 'backoff' ELSE 'scheduled' END;
+    IF j.status IN ('scheduled', 'blocked', 'in_line') AND j.run_at > v_now THEN
+        reason := CASE WHEN j.attempts > 0 THEN 'backoff' WHEN j.is_debounced THEN 'debounce' ELSE 'scheduled' END;
         until := j.run_at;
-        detail := 'it is due in ' || queuety.in_words(j.run_at - v_now);
+        detail := 'it is due in ' || queuety.in_words(j.run_at - v_now)
+            || CASE WHEN reason = 'debounce' THEN ', unless its key is dispatched again' ELSE '' END;
         RETURN;
     ELSIF j.status IN ('scheduled', 'blocked') AND queuety.is_unfinished(j.after_id, NULL) THEN
         reason := 'after';
         detail := format('it waits for job %s to finish', j.after_id);
+        RETURN;
+    END IF;
+
+    IF j.status = 'in_line' THEN
+        SELECT * INTO reason, detail FROM queuety.explain_order(job_id, j.order_key, j.is_debounced);
+    ELSIF j.batch_key IS NOT NULL THEN
+        SELECT * INTO detail, until FROM queuety.explain_batch(job_id, v_now);
+        reason := CASE WHEN detail IS NOT NULL THEN 'batch' END;
+    END IF;
+    IF reason IS NOT NULL THEN
         RETURN;
     END IF;
 
@@ -32,7 +44,7 @@ BEGIN
         j.is_suspect AND a.has_suspect AS has_suspect, coalesce(k.id = ANY (j.declined_by), false) AS has_declined
     INTO w FROM queuety.workers AS k, LATERAL (
         SELECT count(*) AS running, count(*) FILTER (WHERE is_suspect) > 0 AS has_suspect
-        FROM queuety.active_jobs WHERE worker_id = k.id
+        FROM queuety.active_jobs WHERE worker_id = k.id AND holds_units
     ) AS a
     WHERE k.status = 'working' AND k.lease_until > v_now AND j.handler = ANY (k.handlers)
         AND (k.queues IS NULL OR j.queue = ANY (k.queues))
@@ -76,7 +88,7 @@ DECLARE
     v_wait record;
 BEGIN
     SELECT
-        ARRAY[ROW(NULL, NULL, queue, priority, handler, concurrency_group, concurrency_limit, uses_groups, false, NULL, skips_reservations, NULL)::queuety.lane],
+        ARRAY[ROW(NULL, NULL, queue, priority, handler, concurrency_group, concurrency_limit, uses_groups, false, NULL, skips_reservations, NULL, NULL)::queuety.lane],
         ARRAY[ROW(1, id, ctid, id, cost_units, rate_units, uses_units, 0)::queuety.candidate]
     INTO v_lanes, v_candidates FROM queuety.jobs WHERE id = job_id;
     v_scopes := CASE WHEN FOUND THEN queuety.find_limited_scopes(v_lanes) END;

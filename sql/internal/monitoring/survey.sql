@@ -126,7 +126,7 @@ BEGIN
     RETURN QUERY
     WITH matching AS NOT MATERIALIZED (
         SELECT status, queue, coalesce(concurrency_group, uses_groups[1]) AS concurrency_group, handler, id, created_at,
-            run_at, after_id, attempts
+            run_at, after_id, attempts, order_key
         FROM queuety.jobs WHERE queuety.has_text(search, VARIADIC ARRAY[queue, concurrency_group, handler] || uses_groups)
     )
     SELECT kind, queue::text, (CASE WHEN kind = 'oversized' OR search IS NOT NULL THEN concurrency_group END)::text,
@@ -143,6 +143,10 @@ BEGIN
         UNION ALL
         (SELECT 'unfilled', queue, concurrency_group, handler, id, created_at, 'unfilled' FROM matching
         WHERE status = 'unfilled' ORDER BY run_at LIMIT v_cap)
+        UNION ALL
+        (SELECT 'in_line', queue, concurrency_group, handler, id, created_at,
+            CASE WHEN run_at > v_now THEN 'scheduled' ELSE 'in_line' END
+        FROM matching WHERE order_key IS NOT NULL AND status = 'in_line' ORDER BY order_key, id LIMIT v_cap)
         UNION ALL
         (SELECT 'oversized', queue, concurrency_group, handler, id, created_at, 'oversized' FROM matching
         WHERE status = 'oversized' ORDER BY run_at LIMIT v_cap)

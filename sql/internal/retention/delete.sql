@@ -6,9 +6,12 @@ CREATE FUNCTION queuety.delete_jobs(ids bigint[])
 RETURNS integer LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     v_plain bigint[];
+    v_held_keys text[];
 BEGIN
-    WITH gone AS (DELETE FROM queuety.finished_jobs WHERE id = ANY (ids) RETURNING id, run_id)
-    SELECT array_agg(id), array_agg(id) FILTER (WHERE run_id IS NULL) INTO ids, v_plain FROM gone;
+    WITH gone AS (DELETE FROM queuety.finished_jobs WHERE id = ANY (ids) RETURNING id, run_id, status, order_key)
+    SELECT array_agg(id), array_agg(id) FILTER (WHERE run_id IS NULL), array_agg(order_key) FILTER (WHERE status = 'buried')
+    INTO ids, v_plain, v_held_keys FROM gone;
+    PERFORM queuety.note_keys(v_held_keys);
     DELETE FROM queuety.attachments WHERE owner_id = ANY (ids) AND kind <> 'run_artifact';
     DELETE FROM queuety.chunks WHERE stream_id = ANY (v_plain) AND run_id IS NULL;
     RETURN coalesce(cardinality(ids), 0);

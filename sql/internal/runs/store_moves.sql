@@ -29,10 +29,10 @@ BEGIN
         END LOOP;
     END IF;
     IF moves ? 'jobs' THEN
-        added := queuety.add_jobs(moves -> 'specs', moves -> 'jobs', run_ids);
-        IF NOT in_exchange THEN
-            PERFORM queuety.notify_workers('j', added[1]::text);
-        END IF;
+        SELECT queuety.add_jobs(
+            moves -> 'specs', array_agg(payload), array_agg(spec), run_ids => array_agg(run_ids[move]),
+            epochs => array_agg(epoch), indexes => array_agg(index), notifies => NOT in_exchange)
+        INTO added FROM jsonb_to_recordset(moves -> 'jobs') AS (spec integer, payload text, move integer, epoch integer, index integer);
     END IF;
     IF moves ? 'ended' THEN
         woken := woken || queuety.announce_endings(
@@ -64,7 +64,7 @@ BEGIN
                 WHERE run_ids[move] IS NULL);
         ELSE
             SELECT jsonb_agg(part) INTO v_kept FROM jsonb_array_elements(moves -> v_list) AS part
-            WHERE run_ids[(CASE v_list WHEN 'ended' THEN part WHEN 'jobs' THEN part -> 2 ELSE part -> 'move' END)::integer] IS NOT NULL;
+            WHERE run_ids[(CASE v_list WHEN 'ended' THEN part ELSE part -> 'move' END)::integer] IS NOT NULL;
         END IF;
         moves := CASE WHEN v_kept IS NULL THEN moves - v_list ELSE jsonb_set(moves, ARRAY[v_list], v_kept) END;
     END LOOP;

@@ -37,6 +37,7 @@ DECLARE
     v_reply queuety.maintenance_reply;
     v_task text;
     v_has_armed boolean;
+    v_keys_due_in double precision;
     v_is_moving_timers boolean := false;
 BEGIN
     -- Each task has a subtransaction, so that one which fails doesn't stop the others.
@@ -52,6 +53,7 @@ BEGIN
                 -- After a step of the clock, no timer fires until all have been moved with it.
                 v_is_moving_timers := queuety.move_timers();
                 IF NOT v_is_moving_timers THEN
+                    v_keys_due_in := queuety.pass_noted_keys();
                     PERFORM queuety.promote_jobs(v_now);
                 END IF;
             WHEN 'Watching awaited runs' THEN
@@ -81,6 +83,7 @@ BEGIN
     v_reply.workers_have_changed := queuety.declaring_workers_have_changed(v_now);
     v_reply.next_due_in := date_part('epoch', least(
         CASE WHEN v_is_moving_timers THEN v_now END,
+        v_now + v_keys_due_in * interval '1 second',
         (SELECT min(run_at) FROM queuety.jobs WHERE status = 'scheduled'),
         (SELECT min(least(wake_at, deadline_at)) FROM queuety.runs WHERE least(wake_at, deadline_at) > v_now),
         queuety.next_tick(request.schedules, v_now),

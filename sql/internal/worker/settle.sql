@@ -85,11 +85,11 @@ BEGIN
     END IF;
     IF outcome.status = 'buried' THEN
         IF v_job.stop_reason IS NULL THEN
-            PERFORM queuety.notify_workers('j', (queuety.add_jobs(
+            PERFORM queuety.add_jobs(
                 jsonb_build_array(outcome.hook || jsonb_build_object(
                     'queue', v_job.queue, 'trace', v_job.trace, 'account', v_job.account, 'tags', v_job.tags::text,
                     'parent_run_id', v_job.parent_run_id, 'is_cleanup', true)),
-                jsonb_build_array(jsonb_build_array(1, format('{"job_id":%s}', outcome.id)))))[1]::text);
+                ARRAY[format('{"job_id":%s}', outcome.id)]);
         END IF;
         RETURN;
     END IF;
@@ -122,6 +122,7 @@ BEGIN
         status = CASE WHEN delay IS NULL THEN 'pending' ELSE 'scheduled' END,
         run_at = coalesce(queuety.now() + delay * interval '1 second', run_at),
         attempts = attempts - (NOT spends_attempt)::integer, worker_id = NULL, claim = NULL,
+        batch_key = CASE WHEN NOT spends_attempt THEN batch_key END,    -- An item is retried singly.
         error = coalesce(new_error, error),
         traceback = CASE WHEN new_error IS NULL THEN traceback ELSE new_traceback END
     WHERE id = job_id AND claim = job_claim AND stop_reason IS NULL;

@@ -1,0 +1,87 @@
+-- Like add_jobs, but a job whose unique key a waiting or running job holds is not added: it gets that job's id.
+-- A debounced job holds its key only until it starts, and takes over the arguments of each later dispatch.
+--
+-- A key that an open transaction has written makes this wait. If `may_wait` is false, that soon raises an error
+-- instead, so that one caller can't hold up a statement that many share.
+CREATE FUNCTION queuety.add_keyed_jobs(specs jsonb, payloads text[], spec_numbers integer[], may_wait boolean DEFAULT true)
+RETURNS bigint[] LANGUAGE plpgsql SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    v_ids_are_safe boolean := queuety.make_ids_safe();
+    v_plan record;
+    v_ids bigint[];
+BEGIN
+    IF NOT may_wait THEN
+        PERFORM set_config('lock_timeout', '10ms', true);
+    END IF;
+    FOR attempt IN 1 .. 100 LOOP
+        -- Ids are drawn in the order given. Of several jobs with one key, the first gives the id. It gives the
+        -- arguments too, unless they are debounced: then the last does. Keys are written in their own order,
+        -- so that two such statements can't deadlock.
+        WITH given AS MATERIALIZED (
+            SELECT k, (spec ->> 'handler') COLLATE "C" AS handler, (spec ->> 'unique_key') COLLATE "C" AS key,
+                coalesce((spec ->> 'is_debounced')::boolean, false) AS is_debounced, nextval('queuety.job_ids') AS own_id
+            FROM (SELECT k, specs -> (spec_numbers[k] - 1) AS spec FROM generate_subscripts(payloads, 1) AS k OFFSET 0) AS numbered
+        ), matched AS MATERIALIZED (
+            SELECT k, is_debounced, CASE WHEN key IS NULL THEN own_id ELSE min(own_id) OVER same_key END AS new_id,
+                key IS NULL OR k = CASE WHEN is_debounced THEN max(k) OVER same_key ELSE min(k) OVER same_key END AS is_chosen,
+                (SELECT id FROM queuety.jobs AS j
+                    WHERE j.handler = given.handler AND j.unique_key = key AND j.stop_reason IS NULL
+                        AND (j.is_debounced IS NULL OR j.started_at IS NULL)) AS old_id
+            FROM given WINDOW same_key AS (PARTITION BY handler, key) ORDER BY handler, key
+        )
+        SELECT array_agg(coalesce(old_id, new_id) ORDER BY k) AS all_ids,
+            array_agg(new_id) FILTER (WHERE is_new) AS new_ids,
+            array_agg(payloads[k]) FILTER (WHERE is_new) AS new_payloads,
+            array_agg(spec_numbers[k]) FILTER (WHERE is_new) AS new_spec_numbers,
+            array_agg(k) FILTER (WHERE is_chosen AND is_debounced AND NOT is_new) AS renewals
+        INTO v_plan FROM matched, LATERAL (SELECT is_chosen AND old_id IS NULL AS is_new) AS kind;
+        EXIT WHEN v_plan.new_ids IS NULL AND v_plan.renewals IS NULL;
+        BEGIN
+            IF v_plan.renewals IS NOT NULL THEN
+                PERFORM queuety.renew_debounced(v_plan.renewals, v_plan.all_ids, specs, payloads, spec_numbers);
+            END IF;
+            IF v_plan.new_ids IS NOT NULL THEN
+                v_ids := queuety.add_jobs(specs, v_plan.new_payloads, v_plan.new_spec_numbers, ids => v_plan.new_ids);
+            END IF;
+            EXIT;
+        EXCEPTION WHEN unique_violation OR no_data_found THEN
+            -- Under an older snapshot than the winner's, no further look would find it.
+            IF current_setting('transaction_isolation') <> 'read committed' OR attempt = 100 THEN
+                RAISE serialization_failure USING MESSAGE = 'a concurrent transaction dispatched a job with this key';
+            END IF;
+        END;
+    END LOOP;
+    RETURN v_plan.all_ids;
+END $$;
+
+-- Gives waiting debounced jobs the arguments and options of later dispatches, and starts their quiet time again.
+-- `renewals` has positions in the other arrays. It raises no_data_found if one of the jobs has started or ended meanwhile.
+CREATE FUNCTION queuety.renew_debounced(renewals integer[], ids bigint[], specs jsonb, payloads text[], spec_numbers integer[])
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    v_now timestamptz := queuety.now();
+    k integer;
+    s queuety.job_spec;
+    v_job record;
+    v_soonest timestamptz;
+    v_keys text[];
+BEGIN
+    FOREACH k IN ARRAY renewals LOOP
+        s := jsonb_populate_record(NULL::queuety.job_spec, specs -> (spec_numbers[k] - 1));
+        UPDATE queuety.jobs SET
+            status = CASE WHEN s.is_unfilled THEN 'unfilled' WHEN status IN ('unfilled', 'in_line') THEN 'in_line' ELSE 'scheduled' END,
+            run_at = least(v_now + s.delay * interval '1 second', created_at + s.max_wait * interval '1 second'),
+            payload = payloads[k], queue = s.queue, priority = s.priority, max_attempts = s.max_attempts, timeout = s.timeout,
+            backoff = s.backoff, cost_units = s.cost_units, rate_units = s.rate_units, concurrency_group = s.concurrency_group,
+            concurrency_limit = s.concurrency_limit, uses_groups = s.uses_groups, uses_units = s.uses_units, trace = s.trace,
+            account = s.account, tags = s.tags::jsonb, parent_run_id = s.parent_run_id, is_cleanup = s.is_cleanup,
+            batch_key = queuety.batch_key(s)
+        WHERE id = ids[k] AND started_at IS NULL
+        RETURNING status, run_at INTO STRICT v_job;
+        v_soonest := least(v_soonest, CASE WHEN s.is_unfilled THEN v_now ELSE v_job.run_at END);
+        IF v_job.status = 'in_line' THEN
+            v_keys := v_keys || s.order_key;
+        END IF;
+    END LOOP;
+    PERFORM queuety.notify_due(extract(epoch FROM v_soonest - v_now)), queuety.note_keys(v_keys);
+END $$;
