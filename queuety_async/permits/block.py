@@ -105,7 +105,7 @@ class PermitBlock:
                 raise
         if job is not None and self._ticket.id is not None:
             job.hold_permit(self._ticket.id)
-        self._permit = Permit(terms.uses)
+        self._permit = Permit(terms.uses, self._charge)
         return self._permit
 
     async def __aexit__(

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from queuety_async.errors import InvalidDefinition, InvalidTransition
 from queuety_async.jobs.options import MOST_GROUPS
+from queuety_async.spend.open_charge import OpenCharge
 from queuety_async.values.tags import checked_labels
 from queuety_async.values.text import brief, checked_name
 from queuety_async.values.units import whole
@@ -28,8 +29,9 @@ def checked_amounts(uses: object, what: str) -> dict[str, int]:
 class Permit:
     """Leave to make one call. It holds its units until its block ends."""
 
-    def __init__(self, uses: dict[str, int]) -> None:
+    def __init__(self, uses: dict[str, int], charge: OpenCharge | None = None) -> None:
         self._admitted = uses
+        self._charge = charge
         self._used: dict[str, int] = {}
         self._spend: int | None = None
         self._labels: dict[str, str] | None = None
@@ -58,6 +60,15 @@ class Permit:
             own = ", ".join(self._admitted) or "none"
             raise InvalidDefinition(f"This permit doesn't use the group {min(unknown)!r}, only: {own}.")
         self._used |= used
+
+    def _close_charge(self) -> None:
+        """The spend is final, so no other charge need wait for the rest of the block."""
+        if self._charge is None:
+            return
+        if self._spend is None:
+            self._charge.close()
+        else:
+            self._charge.settle(self._spend, self._labels)
 
     def _end(self) -> tuple[int | None, list[int] | None, dict[str, str] | None]:
         """The settled spend, the units of each group if any differs, and the further labels."""

@@ -14,6 +14,8 @@ from urllib.parse import urlsplit
 import asyncpg
 import pytest
 
+from tests.support.model_provider import provider_in_thread
+
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^(<!-- not run.*\n+)?```python\n((?s:.*?))^```", re.MULTILINE)
 
@@ -45,13 +47,24 @@ def database(queuety_dsn, monkeypatch):
     run(execute(f"DROP DATABASE {name} WITH (FORCE)"))
 
 
+@pytest.fixture
+def provider(monkeypatch):
+    """The SDKs' clients, as a page makes them, reach only this provider."""
+    with provider_in_thread() as provider:
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{provider.url}/v1")
+        monkeypatch.setenv("OPENAI_API_KEY", "none")
+        yield
+
+
 def run(coroutine):
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
         runner.run(coroutine)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_the_examples_do_what_they_say(page, database, monkeypatch):
+def test_the_examples_do_what_they_say(page, database, monkeypatch, request):
+    if any("openai" in source and "metered_client(" in source for source in examples(page)):
+        request.getfixturevalue("provider")
     if any("app.blocking(" in source for source in examples(page)):
         # That keeps the app open until its process exits.
         subprocess.run([sys.executable, "-c", "".join(examples(page))], check=True)

@@ -104,10 +104,9 @@ BEGIN
     PERFORM queuety.requeue_job(
         outcome.id, outcome.claim, outcome.status = 'retry', outcome.delay, outcome.error, outcome.traceback);
     IF outcome.pause IS NOT NULL THEN
-        INSERT INTO queuety.limits AS l (scope, is_pattern, paused_until)
-        VALUES (CASE outcome.pause WHEN 'group' THEN 'group:' || v_job.first_group ELSE 'queue:' || v_job.queue END,
-            false, queuety.now() + outcome.delay * interval '1 second')
-        ON CONFLICT (is_pattern, scope) DO UPDATE SET paused_until = greatest(l.paused_until, excluded.paused_until);
+        PERFORM queuety.pause_scope(
+            CASE outcome.pause WHEN 'group' THEN 'group:' || v_job.first_group ELSE 'queue:' || v_job.queue END,
+            outcome.delay);
     END IF;
 END $$;
 
