@@ -17,7 +17,7 @@ INSERT = "INSERT INTO notes (key) VALUES ($1)"
 
 LIMITS = {
     "group_cost_budgets": {"branches": 100, "model": 100},
-    "group_rate_limits": {"model:tokens": Rate(NEVER_BINDS, per="1m")},
+    "group_rate_limits": {"model:tokens": Rate(NEVER_BINDS, per=60)},
     "allowances": {"tenant:*": Allowance(NEVER_BINDS, per="month")},
 }
 
