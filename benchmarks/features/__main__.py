@@ -5,7 +5,7 @@ import sys
 
 import uvloop
 
-from benchmarks.features import budgets, durable, fairness, growth, metered, width  # noqa: F401
+from benchmarks.features import budgets, durable, fairness, growth, keys, metered, width  # noqa: F401
 from benchmarks.features.rig import CASES
 from benchmarks.harness.output import table
 from benchmarks.harness.server import SET_UPS, add_server_options, postgres

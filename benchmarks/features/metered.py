@@ -12,7 +12,7 @@ from queuety_async import Allowance, Queuety, Rate, State, current
 BRANCHES = 10_000
 CHUNKS = 100_000
 TRANSACTIONS = 4000
-POOL_SIZE = 10  # The default.
+POOL_SIZE = 8  # As many as the handlers of a default pool get.
 INSERT = "INSERT INTO notes (key) VALUES ($1)"
 
 LIMITS = {
