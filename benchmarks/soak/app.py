@@ -10,19 +10,21 @@ from contextlib import asynccontextmanager, suppress
 import psutil
 
 from benchmarks.soak.journal import VARIABLE, note
-from queuety_async import Abort, Allowance, BudgetExceeded, Queuety, Rate, State, current
+from queuety_async import Abort, Allowance, BudgetExceeded, Debounce, Queuety, Rate, State, current
 
 OLD_VERSION, NEW_VERSION = "1", "2"
 VERSION_VARIABLE = "SOAK_VERSION"
 IS_NEW = os.environ.get(VERSION_VARIABLE, NEW_VERSION) == NEW_VERSION
 """The load is dispatched by the new version, while workers of either may be up."""
 
-BUDGETS = {"providers": 14, "tenant": 6, "serial": 2, "model": 8, "customer": 2}
-"""A queue's units, those of each of its groups, a concurrency_limit, and two groups in one job's `uses`."""
+BUDGETS = {"providers": 14, "tenant": 6, "serial": 2, "model": 8, "customer": 2, "stream": 1, "document": 1}
+"""A queue's units, those of each of its groups, a concurrency_limit, and two groups in one job's `uses`.
+The last two are an order key and a debounce key, which each allow one job at a time."""
 RATE_UNITS, RATE_SECONDS = 15, 0.5
 MAX_SPEND, MAX_COST_UNITS = 10, 7
 ALLOWANCE, WORST_CASE, ACTUAL = 30, 5, 2
 BRANCHES, CHILDREN = 6, 2
+BATCH_SIZE = 10
 BEAT = 1.0
 CREATE_EFFECTS = "CREATE TABLE effects (name text NOT NULL)"  # no key, so that a repeat is stored
 
@@ -66,8 +68,8 @@ def ran(key: int) -> int:
     return context.attempt
 
 
-async def hold(seconds: float, scopes: dict[str, int]) -> None:
-    token = f"{current().job_id}@{time.monotonic_ns()}"
+async def hold(seconds: float, scopes: dict[str, int], holder: str = "job") -> None:
+    token = f"{holder}:{current().job_id}@{time.monotonic_ns()}"
     note("take", token, *(f"{scope}={units}" for scope, units in scopes.items()))
     try:
         await asyncio.sleep(seconds)
@@ -149,6 +151,50 @@ async def bill(key: int, payer: int) -> int:
         await asyncio.sleep(0.02)
         await charge.settle(ACTUAL)
     return ran(key)
+
+
+@app.job(account="payer:{payer}", max_attempts=50, backoff=[0.2])
+async def converse(key: int, payer: int) -> int:
+    """Its permit shares an allowance with `bill`, and budgets with `ask_model` and `embed`."""
+    receipt, began = secrets.token_hex(8), time.time()
+    uses = {"model": 2, f"customer:{key % 4}": 1}
+    with suppress(BudgetExceeded):
+        async with app.permit(uses=uses, spend=WORST_CASE, labels={"receipt": receipt}) as permit:
+            note("billed", receipt, key, current().attempt, began)
+            await hold(0.02, uses, "permit")
+            permit.settle(spend=ACTUAL)
+    return ran(key)
+
+
+@app.job(ordered_by="stream:{stream}", max_attempts=50, backoff=[0.1])
+async def append(key: int, stream: int) -> int:
+    """Keys rise with each dispatch. Some jobs fail once, which gives the next a chance to overtake."""
+    note("turn", f"stream:{stream}", key)
+    await hold(0.005, {f"stream:{stream}": 1})
+    if (attempt := ran(key)) == 1 and key % 20 == 0:
+        raise ValueError("meant to fail")
+    return attempt
+
+
+@app.job(debounce=Debounce(0.2, key="{document}", max_wait=1), max_attempts=50, backoff=[0.2])
+async def reindex(document: int, revision: int) -> None:
+    """It is slow enough for edits to arrive while it runs."""
+    note("turn", f"document:{document}", revision)
+    await hold(0.3, {f"document:{document}": 1})
+    note("indexed", document, revision)
+
+
+@app.batch(size=BATCH_SIZE, wait=0.1, uses={"model": 2}, max_attempts=50, backoff=[0.2])
+async def embed(keys: list[int]) -> list[int | Exception]:
+    """Some batches fail whole and some items alone. Both run again singly, and then succeed."""
+    note("batch", *keys)
+    await hold(0.02, {"model": 2})
+    failing = {key for key in keys if key % 50 == 0 and len(keys) > 1}
+    for key in set(keys) - failing:
+        await write_once(f"embed:{key}")
+    if len(keys) > 1 and any(key % 101 == 0 for key in keys):
+        raise ValueError("meant to fail")
+    return [ValueError("meant to fail") if key in failing else key for key in keys]
 
 
 if IS_NEW:
@@ -237,7 +283,7 @@ async def square(key: int, n: int) -> int:
 
 
 @app.durable
-async def review(key: int) -> list[object]:
+async def review(key: int) -> None:
     """The timeout is shorter than any step of the clock, and far longer than the work."""
 
     async def draft() -> int:
@@ -248,7 +294,9 @@ async def review(key: int) -> list[object]:
         drafted = await current().step("draft", draft, max_attempts=50, backoff=[0.2])
         squares = await asyncio.gather(*(square(key, n) for n in range(CHILDREN)))
         await asyncio.sleep(0.5)
-        return [drafted, squares, await current().wait_for_signal("approval")]
+        approval = await current().wait_for_signal("approval")
+    if (drafted, squares, approval) != (key, [n * n for n in range(CHILDREN)], {"of": key}):
+        raise Abort(f"its calls gave {drafted}, {squares} and {approval}")
 
 
 async def label(state: State) -> State:

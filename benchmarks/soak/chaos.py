@@ -20,7 +20,9 @@ DOWN = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError)
 TIME_TO_NOTICE = 0.5
 """For a process that thaws to see that its lease is gone."""
 LEASE_LEFT = """
-SELECT date_part('epoch', max(lease_until) - clock_timestamp()) FROM queuety.workers WHERE pid = $1
+SELECT CASE WHEN holds_permits THEN 'permit' ELSE 'job' END,
+    date_part('epoch', max(lease_until) - clock_timestamp())
+FROM queuety.workers WHERE pid = $1 GROUP BY holds_permits
 """
 BACKENDS = "SELECT pid FROM pg_stat_activity WHERE application_name = 'queuety' ORDER BY pid"
 
@@ -92,19 +94,20 @@ class Chaos:
             return 0
         self._fleet.frozen.add(victim.pid)
         victim.send_signal(signal.SIGSTOP)
-        lease_end = time.time()
+        lease_ends = dict.fromkeys(["job", "permit"], time.time())
         try:
             with suppress(*DOWN):
                 async with connected(self._cluster.admin_dsn) as admin:
                     # Just after a step of the clock, a lease can seem to have any length.
-                    if 0 < (left := await admin.fetchval(LEASE_LEFT, victim.pid) or 0) <= LEASE:
-                        lease_end += left
+                    for holder, left in await admin.fetch(LEASE_LEFT, victim.pid):
+                        lease_ends[holder] += left if 0 < left <= LEASE else 0
             await asyncio.sleep(length)
         finally:
             victim.send_signal(signal.SIGCONT)
             self._fleet.frozen.remove(victim.pid)
-        if lease_end < (noticed := time.time() + TIME_TO_NOTICE):
-            self._fleet.lapses[victim.pid].append((lease_end, noticed))
+        for holder, lease_end in lease_ends.items():
+            if lease_end < (noticed := time.time() + TIME_TO_NOTICE):
+                self._fleet.lapses[victim.pid, holder].append((lease_end, noticed))
         return 1
 
     async def _cut(self, chance: random.Random) -> int:

@@ -15,7 +15,7 @@ from queuety_async.localdb import LocalPostgres, throwaway
 from queuety_async.localdb.account import server_process
 
 ROLE = "soak"
-CONNECTIONS_A_PROCESS = 8
+CONNECTIONS_A_PROCESS = 10
 SET_UP = f"""
 CREATE ROLE {ROLE} LOGIN CONNECTION LIMIT {{connections}};
 ALTER ROLE {ROLE} SET statement_timeout = '1s';

@@ -33,6 +33,13 @@ class Bill(NamedTuple):
     began: float
 
 
+class Turn(NamedTuple):
+    """The start of a job that has an order key or a debounce key. `number` rises with each dispatch."""
+
+    at: float
+    number: int
+
+
 class Evidence:
     def __init__(self, fleet: Fleet, keys: int, timeline: Timeline) -> None:
         self.job_of_key = [0] * keys
@@ -44,6 +51,10 @@ class Evidence:
         self.charged: Counter[int] = Counter()
         self.bills: list[Bill] = []
         self.wandered: dict[int, dict[int, int]] = defaultdict(dict)
+        self.turns: dict[str, list[Turn]] = defaultdict(list)
+        self.indexed: set[tuple[int, int]] = set()
+        self.batch_sizes: Counter[int] = Counter()
+        self.embedded: set[int] = set()
         self.beats: set[int] = set()
         self.vitals: dict[int, list[Vitals]] = defaultdict(list)
         self._fleet = fleet
@@ -76,6 +87,16 @@ class Evidence:
                     self.bills.append(Bill(receipt, int(key), int(attempt), float(began)))
             case "wandered", key, visit, cost:
                 self.wandered[int(key)][int(visit)] = int(cost)
+            case "turn", key, number:
+                is_forgotten = self._timeline.may_be_lost(entry.at - LONGEST_DELAY, entry.at)
+                lapses = self._fleet.lapses[entry.pid, "job"]
+                if not is_forgotten and not any(since <= entry.at < until for since, until in lapses):
+                    self.turns[key].append(Turn(entry.at, int(number)))
+            case "indexed", document, revision:
+                self.indexed.add((int(document), int(revision)))
+            case "batch", *keys:
+                self.batch_sizes[len(keys)] += 1
+                self.embedded.update(map(int, keys))
             case "beat", job_id:
                 self.beats.add(int(job_id))
             case "vitals", *readings:
@@ -92,13 +113,14 @@ class Evidence:
         self.last_attempt[key] = max(self.last_attempt[key], attempt)
 
     def _close(self, take: Entry, end: float) -> None:
-        for start, stop in self._under_lease(take.pid, take.at, end):
+        holder = take.fields[0].partition(":")[0]
+        for start, stop in self._under_lease(take.pid, holder, take.at, end):
             for scope, units in (field.split("=") for field in take.fields[1:]):
                 self.spans[scope].append(Span(start, stop, int(units)))
 
-    def _under_lease(self, pid: int, start: float, end: float) -> Iterator[tuple[float, float]]:
+    def _under_lease(self, pid: int, holder: str, start: float, end: float) -> Iterator[tuple[float, float]]:
         """A frozen worker's jobs count until its lease ends, and again once it has had time to notice."""
-        for lapsed, noticed in self._fleet.lapses[pid]:
+        for lapsed, noticed in self._fleet.lapses[pid, holder]:
             if lapsed < end and start < noticed:
                 if start < lapsed:
                     yield start, lapsed

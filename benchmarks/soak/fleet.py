@@ -25,8 +25,8 @@ class Fleet:
     def __init__(self, dsn: str, directory: Path) -> None:
         self.members: list[Process] = []
         self.ended_at: dict[int, float] = defaultdict(lambda: math.inf)
-        self.lapses: dict[int, list[tuple[float, float]]] = defaultdict(list)
-        """When a frozen process was past its lease."""
+        self.lapses: dict[tuple[int, str], list[tuple[float, float]]] = defaultdict(list)
+        """When a frozen process was past the lease of its jobs ("job"), or that of its permits ("permit")."""
         self.findings: list[str] = []
         self.directory = directory
         self.frozen: set[int] = set()

@@ -18,10 +18,12 @@ from queuety_async import DatabaseUnavailable, NotFound
 T = TypeVar("T")
 
 EVENTS = 4
+EDITS = 6
+STREAMS, BUSY_STREAMS = 1000, 10
 BILLS_A_PAYER = 20
 MOST_RUNS_STARTING = 200
 MOST_BURSTS_WAITING = 5
-LIMITED = ("call_provider", "ask_model", "serial", "metered")
+LIMITED = ("call_provider", "ask_model", "serial", "metered", "converse", "embed", "append")
 JOBS_A_SECOND = {
     "call_provider": 80,
     "ask_model": 40,
@@ -33,6 +35,9 @@ JOBS_A_SECOND = {
     "doomed": 1,
     "greet": 2,
     "bill": 20,
+    "converse": 10,
+    "append": 100,
+    "embed": 55,
 }
 
 
@@ -61,6 +66,8 @@ class Load:
         self.bursts: list[Burst] = []
         self.runs: dict[int, tuple[str, int]] = {}
         """The kind and key of each run whose dispatch returned."""
+        self.documents: list[int] = []
+        """Those whose last edit has been dispatched."""
         self.surprises: list[Exception] = []
         self._random = random.Random(seed)
         self._scale = scale
@@ -85,6 +92,7 @@ class Load:
             self._counter,
             self._parcel,
             self._review,
+            self._edit,
         )
         next_start = itertools.cycle(starts)
         async with asyncio.TaskGroup() as tasks:
@@ -135,7 +143,9 @@ class Load:
             return (True,)
         if kind == "ask_model":
             return self._random.randrange(4), self._random.randint(1, 3)
-        if kind == "bill":
+        if kind == "append":
+            return (self._random.randrange(self._random.choice([STREAMS, BUSY_STREAMS])),)
+        if kind in ("bill", "converse"):
             return (next(self._bills) // BILLS_A_PAYER,)
         return (self._random.randrange(4), self._random.randint(1, 5)) if kind == "call_provider" else ()
 
@@ -179,6 +189,12 @@ class Load:
         await asyncio.sleep(pause)
         signal = partial(run.signal, "approval", {"of": key}, idempotency_key="approval")
         await asyncio.gather(self._for_good(signal), self._for_good(signal))
+
+    async def _edit(self, document: int) -> None:
+        for revision in range(EDITS):
+            await asyncio.sleep(self._random.choice([0, 0.1, 0.2, 0.4]))
+            await self._for_good(partial(soak.reindex.dispatch, document, revision))
+        self.documents.append(document)
 
     async def _spender(self, key: int) -> None:
         await self._start("spender", key, items=list(range(soak.BRANCHES)))

@@ -22,7 +22,9 @@ PATIENCE = 10 * LEASE
 UNFINISHED = """
 SELECT (SELECT count(*) FROM queuety.jobs WHERE handler <> 'beat')
     + (SELECT count(*) FROM queuety.runs WHERE finished_at IS NULL)
-    + (SELECT count(*) - count(DISTINCT pid) FILTER (WHERE pid = ANY ($1)) FROM queuety.workers)
+    + (SELECT count(*) - count(DISTINCT pid) FILTER (WHERE pid = ANY ($1))
+        FROM queuety.workers WHERE NOT holds_permits)
+    + (SELECT count(*) FROM queuety.workers WHERE holds_permits AND pid <> ALL ($1))
 """
 
 Faults = Callable[[float], Awaitable[Mapping[str, object]]]
