@@ -15,6 +15,7 @@ from queuety_async.jobs.handler import Registry
 from queuety_async.jobs.job import DispatchOptions, Job, Recipe
 from queuety_async.jobs.options import Options, one_of
 from queuety_async.jobs.status import LIST_STATUSES, JobState, JobStatus, job_status
+from queuety_async.jobs.versions import refuse_if_no_version_fits, refuse_unless_it_may_fit
 from queuety_async.recording import recorded_in_bodies
 from queuety_async.store.database import AnyConnection
 from queuety_async.store.paging import OnProgress, Selection, checked_id
@@ -60,6 +61,7 @@ class Jobs:
         if isinstance(local := self._registry.handlers.get(name), Job):
             recipe = local.options(**options).recipe if options else local.recipe
             text = local.signature.encode_payload(dict(payload or {}))
+            await refuse_unless_it_may_fit(self._db.session, name, local.signature, text)
         else:
             rows = await self._db.session.dedicated.fetch(FIND_HANDLER, name)
             if not rows:
@@ -68,6 +70,7 @@ class Jobs:
                 name, msgspec.json.decode(rows[0][0], type=Options), options, lambda _: rows[0][1]
             )
             text = codec.encode(dict(payload or {}), f"The payload of {name!r}")
+            await refuse_if_no_version_fits(self._db.session, name, text)
         return recipe.call(text, codec.decode)
 
     async def dispatch_many(

@@ -71,6 +71,7 @@ async def dispatch_job(registry: Registry, call: JobCall[R]) -> JobHandle[R]:
     if call.connection is not None or spec.after_id is not None:
         # These may wait on a caller's transaction, so they share no insert.
         return (await dispatch_jobs(registry, [call]))[0]
+    await registry.publish_new_versions(session)
     if spec.is_heavy:
         await session.part(Ceilings).check([spec.need])
     owner = current_owner(registry.db)
@@ -89,6 +90,7 @@ async def dispatch_jobs(
     registry: Registry, calls: Iterable[JobCall[R]], connection: AnyConnection = None
 ) -> list[JobHandle[R]]:
     db = registry.db
+    await registry.publish_new_versions(db.session)
     owner, trace = current_owner(db), registry.tracer and registry.tracer()
 
     async def insert(borrowed: Queries, chunk: list[JobCall[R]]) -> list[JobHandle[R]]:

@@ -11,6 +11,7 @@ from queuety_async.declarations.limits import declare_limit
 from queuety_async.errors import InvalidDefinition
 from queuety_async.jobs.options import DEFAULTS, Options, WorkOptions, checked_options
 from queuety_async.jobs.signature import Signature
+from queuety_async.jobs.versions import publish_versions
 from queuety_async.limits.scopes import LimitChange, Rate, rate_change
 from queuety_async.store.connections import SchemaConnection
 from queuety_async.store.database import Database, Session
@@ -121,6 +122,7 @@ class Registry:
     def __init__(self, db: Database, declarations: Declarations) -> None:
         self.db = db
         self.declarations = declarations
+        self._published: tuple[Session, int] | None = None
         self.handlers: dict[str, Handler] = {}
         self.guards: dict[str, Callable[[str, str, str], bool]] = {}
         """Each takes the state, the event's name and its payload, the two values as JSON."""
@@ -150,3 +152,14 @@ class Registry:
     async def publish(self, session: Session) -> None:
         """Store the handlers, and all else that the app declares, that this session has not stored yet."""
         await self.declarations.publish(session)
+        await self.publish_new_versions(session)
+
+    async def publish_new_versions(self, session: Session) -> None:
+        """Each dispatch calls this, since a handler can be added to an app that is open."""
+        if self._published != (session, len(self.handlers)):
+            await self.publish_versions(session)
+
+    async def publish_versions(self, session: Session) -> None:
+        signatures = {name: handler.signature for name, handler in self.handlers.items()}
+        await publish_versions(session, signatures)
+        self._published = (session, len(signatures))

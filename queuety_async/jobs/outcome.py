@@ -23,3 +23,5 @@ class Outcome(msgspec.Struct, omit_defaults=True, gc=False):
     delay: float | None = None
     pause: str | None = None
     hook: Spec | None = None
+    declines_for_version: bool = False
+    """Whether a `decline` also holds for the other workers that have the same versions of the handlers."""

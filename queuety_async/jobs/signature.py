@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from queuety_async.errors import InvalidDefinition, InvalidPayload
+from queuety_async.jobs.interface import Interface, parameter_type
 from queuety_async.values import checks, codec, readers
 
 Parameter = inspect.Parameter
@@ -60,6 +61,34 @@ class Signature:
         _ = self.decode_arguments
         return self._readers
 
+    @cached_property
+    def interface(self) -> Interface:
+        try:
+            hints = self.hints
+        except InvalidDefinition:  # This is reported where the handler is used, and must not stop the others.
+            hints = {}
+        parameters = {
+            name: parameter_type(hints.get(name, Any), is_required=name in self._required)
+            for name in self.named
+        }
+        return Interface(parameters, self.takes_any_name)
+
+    @cached_property
+    def _annotated_classes(self) -> dict[str, Any]:
+        """The annotation of each parameter that doesn't take just anything."""
+        hints = {name: self.hints.get(name, Any) for name in self.named}
+        return {name: hint for name, hint in hints.items() if hint not in (Any, object)}
+
+    def find_misfits(self, arguments: dict[str, Any]) -> list[str]:
+        """The parameters that can't read their values in these arguments, which have come from JSON."""
+        misfits = []
+        for name in arguments.keys() & self._annotated_classes.keys():
+            try:
+                self.reader(self._annotated_classes[name], name)(codec.dump(arguments[name]))
+            except InvalidPayload:
+                misfits.append(name)
+        return misfits
+
     def reader(self, annotation: Any, what: str) -> Callable[[str], Any]:
         try:
             return codec.reader(annotation, what)
@@ -81,7 +110,14 @@ class Signature:
                 self.inspected.bind(*args, **kwargs)
             except TypeError as error:
                 raise InvalidPayload(f"{self._arguments} are wrong: {error}.") from None
-        return self.encode_payload(arguments)
+        payload = self.encode_payload(arguments)
+        classes = self._annotated_classes
+        for name, value in arguments.items():
+            # An instance of the very class that is annotated needs no trial, and most arguments are one.
+            if type(value) is not classes.get(name) and name in classes:
+                self.decode_arguments(payload)
+                break
+        return payload
 
     def encode_payload(self, arguments: dict[str, Any]) -> str:
         size = 0

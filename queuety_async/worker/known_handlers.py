@@ -1,6 +1,7 @@
 """The handlers that a worker claims jobs for."""
 
 from queuety_async.jobs.handler import Registry
+from queuety_async.jobs.interface import digest_of
 from queuety_async.memory.headroom import Headroom
 from queuety_async.memory.profile import Profile
 
@@ -13,6 +14,7 @@ class KnownHandlers:
         self.batch_sizes: list[int | None] | None = None
         self.batch_waits: list[float | None] | None = None
         """These two run beside `names`, if any handler takes batches."""
+        self.digest = ""
         self._registry = registry
         self._headroom = headroom
 
@@ -31,3 +33,4 @@ class KnownHandlers:
         if any(batches):
             self.batch_sizes = [batch.size if batch else None for batch in batches]
             self.batch_waits = [batch.wait if batch else None for batch in batches]
+        self.digest = digest_of({handler.name: handler.signature.interface for handler in handlers})

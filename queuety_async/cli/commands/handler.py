@@ -62,4 +62,5 @@ async def remove(app: Queuety, name: Annotated[str, typer.Argument(metavar="NAME
         )
     await write_limits(app.db.session, app.db, [rate_change("handler", name, None)])
     await app.db.fetch("DELETE FROM queuety.handlers WHERE name = $1", name)
+    await app.db.fetch("DELETE FROM queuety.handler_versions WHERE name = $1", name)
     return Report({"removed": name}, f"Removed the handler {name!r}.")

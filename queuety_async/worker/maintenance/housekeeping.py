@@ -7,6 +7,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from queuety_async.errors import DatabaseUnavailable
+from queuety_async.jobs.versions import retire_unused_versions
 from queuety_async.schedules.firing import Firing
 from queuety_async.schedules.schedule import Schedules
 from queuety_async.store.connections import SchemaConnection
@@ -20,6 +21,7 @@ from queuety_async.worker.running.services import Services
 from queuety_async.worker.running.transaction import LIMIT_IDLING
 
 PURGE_EVERY = 60.0
+RENEW_VERSIONS_EVERY = 3600.0
 RETRY_AFTER = 1.0
 RELEASE_OWNERLESS = "SELECT queuety.release_ownerless_jobs()"
 
@@ -46,7 +48,7 @@ class Housekeeping:
         self._declarer = declarer
         self._health = health
         self._on_task_end = on_task_end
-        self._purged_at = 0.0
+        self._purged_at = self._versions_renewed_at = 0.0
         self._tasks: TaskGroup | None = None
         self._under_way: set[str] = set()
 
@@ -81,6 +83,9 @@ class Housekeeping:
         if abs(database_time - self._purged_at) >= PURGE_EVERY:
             self._purged_at = database_time
             self._start("Retention", self._purge)
+        if abs(database_time - self._versions_renewed_at) >= RENEW_VERSIONS_EVERY:
+            self._versions_renewed_at = database_time
+            self._start("Publishing the versions of handlers", self._renew_versions)
 
     def _start(self, activity: str, work: Work) -> None:
         if self._tasks is not None and activity not in self._under_way:
@@ -115,6 +120,11 @@ class Housekeeping:
         async with self._services.borrow() as connection, connection.transaction():
             await connection.fetch(LIMIT_IDLING, "10s")
             await work(connection)
+
+    async def _renew_versions(self) -> None:
+        session = self._services.session
+        await self._services.registry.publish_versions(session)
+        await retire_unused_versions(session)
 
     async def _purge(self) -> None:
         await self._services.fetch(RELEASE_OWNERLESS)

@@ -19,6 +19,7 @@ class WorkerReport(NamedTuple):
     memory_bytes: int
     deferrals: str
     handler_stats: str | None
+    handlers_digest: str
 
 
 class HandlerProfile(msgspec.Struct):
@@ -63,6 +64,7 @@ class StatusReporter:
             memory_bytes=headroom.rss,
             deferrals=codec.dump(headroom.deferrals),
             handler_stats=codec.dump(stats) if stats else None,
+            handlers_digest=self.handlers.digest,
         )
 
     def adopt_profiles(self, rows: list[Any], now: float) -> None:

@@ -8,6 +8,7 @@ import msgspec
 
 from queuety_async.durable.function import Durable
 from queuety_async.errors import Abort, DatabaseUnavailable, InvalidDefinition, InvalidPayload, RetryLater
+from queuety_async.jobs.versions import NeedsOtherVersion, has_other_version, may_fit_other_version
 from queuety_async.machines.state import Event
 from queuety_async.spend.charges import job_was_lost
 from queuety_async.values import codec
@@ -22,12 +23,13 @@ READ_STATE = "SELECT queuety.read_state($1)"
 
 
 async def bind_arguments(attempt: Attempt, context: JobContext, services: Services) -> Callable[[], Any]:
-    """The handler's function with its arguments. What doesn't fit raises `Abort`: no retry would help."""
+    """The handler's function with its arguments. What fits no version of the handler raises `Abort`."""
     job, handler = attempt.job, attempt.handler
+    payload = job.payload or ""
     try:
         if job.owner is not None and job.owner["must_count"]:
             await count_in_trees(services.session, job.id)
-        payload = job.payload or await _load(services, READ_PAYLOAD, job.id, attempt)
+        payload = payload or await _load(services, READ_PAYLOAD, job.id, attempt)
         if isinstance(handler, Durable):
             return partial(services.bodies.handle, attempt, context)
         if attempt.step is not None and attempt.step.role != "call":
@@ -37,10 +39,29 @@ async def bind_arguments(attempt: Attempt, context: JobContext, services: Servic
         if handler.loads_arguments:
             return partial(handler.function, **await handler.job_arguments(payload))
         return partial(handler.function, **handler.signature.decode_arguments(payload))
-    except (InvalidPayload, InvalidDefinition) as error:
+    except InvalidPayload as error:
+        raise await _after_misfit(attempt, payload, error, services) from None
+    except InvalidDefinition as error:
         raise Abort(str(error)) from None
     except DatabaseUnavailable:
         raise RetryLater(1) from None
+
+
+async def _after_misfit(
+    attempt: Attempt, payload: str, error: InvalidPayload, services: Services
+) -> Exception:
+    """What becomes of a job that doesn't fit this worker's version of its handler."""
+    session, name, own = services.session, attempt.handler.name, attempt.handler.signature
+    try:
+        if attempt.step is None or attempt.step.role == "call":
+            may_fit = await may_fit_other_version(session, name, own, payload)
+        else:
+            may_fit = await has_other_version(session, name, own)
+    except DatabaseUnavailable:
+        return RetryLater(1)
+    if may_fit:
+        return NeedsOtherVersion(f"it needs another version of its handler. On this one: {error}")
+    return Abort(str(error))
 
 
 async def _of_step(

@@ -13,6 +13,7 @@ from queuety_async.jobs.backoff import Backoff, delay_after
 from queuety_async.jobs.handler import Handler
 from queuety_async.jobs.options import Spec
 from queuety_async.jobs.outcome import Outcome
+from queuety_async.jobs.versions import NeedsOtherVersion
 from queuety_async.values.text import described, errors_in, storable, traceback_of
 from queuety_async.values.units import seconds
 from queuety_async.worker.running.attempt import Attempt, ClaimedJob
@@ -108,6 +109,7 @@ def _failed(attempt: Attempt, cause: BaseException) -> Outcome:
 def _declined(attempt: Attempt, error: NeedsOtherCode) -> Outcome:
     why = storable(str(error))
     outcome = Outcome(attempt.job.id, attempt.claim.token, "decline", error=why)
+    outcome.declines_for_version = isinstance(error, NeedsOtherVersion)
     return _unless_single_attempt(attempt, outcome, why)
 
 

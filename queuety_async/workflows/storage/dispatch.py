@@ -104,6 +104,7 @@ async def dispatch_run(registry: Registry, call: RunCall) -> DispatchedRun:
         # These may wait on a caller's transaction, so they share no insert.
         return (await dispatch_runs(registry, [call]))[0]
     session = registry.db.session
+    await registry.publish_new_versions(session)
     await _check_ceilings(session, [call.bundle])
     call = with_origin(call, owner, registry.tracer and registry.tracer())
     return await session.part(_shared_inserts).send((registry, call), len(call.payload))
@@ -113,6 +114,7 @@ async def dispatch_runs(
     registry: Registry, calls: Iterable[RunCall], connection: AnyConnection = None
 ) -> list[DispatchedRun]:
     session = registry.db.session
+    await registry.publish_new_versions(session)
     owner, trace = current_owner(registry.db) or NOBODY, registry.tracer and registry.tracer()
 
     async def insert(queries: Queries, chunk: list[RunCall]) -> list[DispatchedRun]:

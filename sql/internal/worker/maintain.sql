@@ -1,5 +1,7 @@
 -- How a worker is doing. `handler_stats` has rows of handler_minutes, without the minute.
-CREATE TYPE queuety.worker_report AS (status text, memory_bytes bigint, deferrals jsonb, handler_stats jsonb);
+CREATE TYPE queuety.worker_report AS (
+    status text, memory_bytes bigint, deferrals jsonb, handler_stats jsonb, handlers_digest text
+);
 
 CREATE TYPE queuety.maintenance_request AS (
     handlers text[],

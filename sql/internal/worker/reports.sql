@@ -3,7 +3,8 @@ CREATE FUNCTION queuety.store_report(worker bigint, own_handlers text[], report 
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE queuety.workers SET
-        handlers = own_handlers, status = report.status, memory_bytes = report.memory_bytes, deferrals = report.deferrals
+        handlers = own_handlers, status = report.status, memory_bytes = report.memory_bytes, deferrals = report.deferrals,
+        handlers_digest = report.handlers_digest
     WHERE id = worker;
     IF report.handler_stats IS NULL THEN
         RETURN;

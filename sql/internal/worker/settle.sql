@@ -15,7 +15,7 @@ CREATE TYPE queuety.settle_reply AS (
 -- How an attempt ended: Outcome in jobs/outcome.py.
 CREATE TYPE queuety.outcome AS (
     id bigint, claim bigint, status text, result text, error text, traceback text, delay double precision, pause text,
-    hook jsonb
+    hook jsonb, declines_for_version boolean
 );
 
 -- Stores what a worker has finished. Each outcome names its claim, so one that comes late or twice changes nothing.
@@ -97,7 +97,10 @@ BEGIN
     IF outcome.status = 'decline' THEN
         -- Workers that are gone are left out, so that the list can't grow for ever.
         UPDATE queuety.jobs SET declined_by = ARRAY(
-            SELECT w.id FROM queuety.workers AS w WHERE w.id = ANY (declined_by || v_job.worker_id) ORDER BY w.id)
+            SELECT w.id FROM queuety.workers AS w
+            WHERE w.id = ANY (declined_by || v_job.worker_id) OR outcome.declines_for_version
+                AND w.handlers_digest = (SELECT handlers_digest FROM queuety.workers WHERE id = v_job.worker_id)
+            ORDER BY w.id)
         WHERE id = outcome.id;
         PERFORM queuety.note_why_runs_wait(ARRAY(SELECT run_id FROM queuety.jobs WHERE id = outcome.id), NULL, ARRAY[outcome.error]);
     END IF;

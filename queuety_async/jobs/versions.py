@@ -1,0 +1,96 @@
+"""The versions of each handler that apps have published.
+
+During a deploy, a payload may fit one version and not another. So a payload that doesn't fit the code at hand
+is given up only if it fits no other version either.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from queuety_async.errors import InvalidPayload, NeedsOtherCode
+from queuety_async.jobs.interface import Interface
+from queuety_async.jobs.signature import Signature
+from queuety_async.store.batcher import Batcher
+from queuety_async.store.database import Session
+from queuety_async.values import codec
+
+PUBLISH = "SELECT queuety.publish_handler_versions($1::text::jsonb)"
+RETIRE = "SELECT queuety.retire_handler_versions()"
+READ = "SELECT name, interface::text FROM queuety.handler_versions WHERE name = ANY ($1::text[])"
+
+_read_interface = msgspec.json.Decoder(Interface).decode
+
+
+class NeedsOtherVersion(NeedsOtherCode):
+    """A payload fits only another version of its handler, so every worker with this version must leave it."""
+
+
+async def publish_versions(session: Session, signatures: Mapping[str, Signature]) -> None:
+    """Store these handlers' versions, or note that they are still in use."""
+    rows = [
+        {"name": name, "digest": signature.interface.digest, "interface": signature.interface}
+        for name, signature in signatures.items()
+    ]
+    if rows:
+        await session.dedicated.fetch(PUBLISH, codec.dump(rows))
+
+
+async def retire_unused_versions(session: Session) -> None:
+    await session.fetch(RETIRE)
+
+
+async def refuse_if_no_version_fits(session: Session, name: str, payload: str) -> None:
+    """For a handler whose code is not in this process. One that 0.1.0 published has no version to go by."""
+    arguments = codec.decode(payload)
+    faults = [version.find_fault(arguments) for version in await session.part(_reader).submit(name)]
+    if faults and all(faults):
+        raise InvalidPayload(f"The payload doesn't fit the handler {name!r}: {faults[0]}.")
+
+
+async def refuse_unless_it_may_fit(session: Session, name: str, own: Signature, payload: str) -> None:
+    """For a handler of which this process has one version."""
+    try:
+        own.decode_arguments(payload)
+    except InvalidPayload:
+        if not await may_fit_other_version(session, name, own, payload):
+            raise
+
+
+async def may_fit_other_version(session: Session, name: str, own: Signature, payload: str) -> bool:
+    """For a job's payload that doesn't fit `own`."""
+    try:
+        arguments: Any = codec.decode(payload)
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    if not isinstance(arguments, dict):
+        return False
+    misfits = own.find_misfits(arguments)
+    return any(
+        version.find_fault(arguments) is None
+        and not any(_has_same_type(version, own.interface, parameter) for parameter in misfits)
+        for version in await session.part(_reader).submit(name)
+        if version != own.interface
+    )
+
+
+async def has_other_version(session: Session, name: str, own: Signature) -> bool:
+    """For a step, whose state and item don't fit `own`."""
+    return any(version != own.interface for version in await session.part(_reader).submit(name))
+
+
+def _has_same_type(one: Interface, other: Interface, parameter: str) -> bool:
+    return (
+        parameter in one.parameters and one.parameters[parameter].digest == other.parameters[parameter].digest
+    )
+
+
+def _reader(session: Session) -> Batcher[str, list[Interface]]:
+    async def read(names: list[str]) -> list[list[Interface]]:
+        versions: dict[str, list[Interface]] = {name: [] for name in names}
+        for name, interface in await session.dedicated.fetch(READ, list(versions)):
+            versions[name].append(_read_interface(interface))
+        return [versions[name] for name in names]
+
+    return Batcher(session, read)
