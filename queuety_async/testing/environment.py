@@ -47,11 +47,11 @@ class Environment:
     async def advance(self, duration: Duration) -> None:
         """Move the clock of delays, backoffs, timeouts, rates, schedules and dead workers' leases."""
         step = seconds(duration, "the time to advance", allow_zero=True)
-        async with self._moving, self.app.db.session.borrow() as link, link.transaction():
+        async with self._moving, self.app.db.session.borrow() as connection, connection.transaction():
             self._offset += step
-            await link.fetch(KEEP_LEASES, timedelta(seconds=step))
-            await link.run_script(CLOCK.format(offset=self._offset))
-            await link.fetch("SELECT queuety.notify_due(0)")
+            await connection.fetch(KEEP_LEASES, timedelta(seconds=step))
+            await connection.run_script(CLOCK.format(offset=self._offset))
+            await connection.fetch("SELECT queuety.notify_due(0)")
 
 
 @functools.cache
