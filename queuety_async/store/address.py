@@ -5,6 +5,7 @@ import os
 import re
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -32,6 +33,7 @@ CLOSE_TIMEOUT = 0.25
 """Short, since a worker that must exit on time closes several connections to a peer that may be silent."""
 LIMIT_PAUSE = 0.25
 """The seconds between attempts to connect while the server has no connection to give."""
+TRIES_AT_LIMIT = 12
 NO_DSN = (
     "No database is configured. Pass a DSN or set QUEUETY_DSN; "
     "for development, `queuety db start` starts a local one and prints its DSN."
@@ -118,14 +120,13 @@ class Address:
 
     async def connect(self) -> Connection:
         """At the server's limit, the new connection takes the place of a pool's idle one."""
-        try:
-            return await self._connect()
-        except TooManyConnections:
-            if not self._pools:
-                raise
-        self._pools_wait_until = time.monotonic() + 4 * LIMIT_PAUSE
-        self.free_idle_connection()
-        await asyncio.sleep(LIMIT_PAUSE)
+        # The pools may have none idle at this moment, so it tries several times.
+        for _ in range(TRIES_AT_LIMIT if self._pools else 0):
+            with suppress(TooManyConnections):
+                return await self._connect()
+            self._pools_wait_until = time.monotonic() + 4 * LIMIT_PAUSE
+            self.free_idle_connection()
+            await asyncio.sleep(LIMIT_PAUSE)
         return await self._connect()
 
     async def connect_for_pool(self, *_: object, **__: object) -> Connection:

@@ -116,6 +116,10 @@ class Writer:
         session.spawn(self._run)
         session.exits.push_async_callback(self._close)
 
+    async def connect(self) -> None:
+        """Connect now, before handlers' transactions can use up the server's limit."""
+        await self._connection.open()
+
     def submit(self, write: Write) -> None:
         if self._is_closed:
             write.fail(DatabaseUnavailable(CLOSED))

@@ -145,13 +145,12 @@ def test_arguments_that_do_not_match_the_parameters_are_refused_at_once(args, kw
         Queuety().job(lambda a: a, name="one").bind(*args, **kwargs)
 
 
-async def test_a_payload_that_no_longer_fits_is_buried_at_once_naming_the_field(app, open_app):
-    async def old(data: dict): ...
+async def test_a_payload_that_fits_no_version_is_buried_at_once_naming_the_field(app, conn):
+    @app.job
+    async def work(data: OtherData): ...
 
-    async def new(data: OtherData): ...
-
-    job = await (await open_app()).job(old, name="work").dispatch({"n": "seven"})
-    app.job(new, name="work")
+    await app.worker().flush()
+    job = app.jobs.get(await conn.fetchval("""SELECT dispatch('work', '{"data": {"n": "seven"}}')"""))
     await app.worker().flush()
     status = await job.status()
     assert (status.status, status.attempts) == ("buried", 1)

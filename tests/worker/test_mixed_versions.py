@@ -5,6 +5,7 @@ from datetime import timedelta
 from decimal import Decimal
 from typing import Literal
 
+import msgspec
 import pytest
 from pydantic import BaseModel
 
@@ -151,3 +152,44 @@ async def test_what_a_worker_would_convert_is_not_refused_by_name(app, open_app)
     job = await (await open_app()).jobs.dispatch("pay", payload)
     await app.worker().flush()
     assert await job.result(0) == "5 2.0 3 {'a'}"
+
+
+async def test_an_item_of_a_batch_that_fits_only_the_new_version_waits_for_it(app, open_app):
+    old = await open_app()
+
+    @old.batch(size=10, name="double")
+    async def old_double(items: list[int]) -> list[int]:
+        return [item * 2 for item in items]
+
+    @app.batch(size=10)
+    async def double(items: list[int | str]) -> list[int | str]:
+        return [item * 2 for item in items]
+
+    number, text = await app.jobs.dispatch_many([double.bind(2), double.bind("a")])
+    await old.worker().flush()
+    assert await number.result(0) == 4
+    assert (await text.status()).attempts == 0
+    await app.worker().flush()
+    assert await text.result(0) == "aa"
+
+
+async def test_a_new_field_of_a_class_that_forbids_unknown_ones_waits(app, open_app):
+    old = await open_app()
+
+    def order_class(*fields):
+        return msgspec.defstruct("Order", ["price", *fields], forbid_unknown_fields=True)
+
+    Old, New = order_class(), order_class(("discount", int, 0))
+
+    @old.job(name="bill")
+    async def old_bill(order: Old) -> int:
+        return order.price
+
+    @app.job
+    async def bill(order: New) -> int:
+        return order.price - order.discount
+
+    job = await bill.dispatch(New(10, 3))
+    await old.worker().flush()
+    await app.worker().flush()
+    assert await job.result(0) == 7

@@ -11,6 +11,7 @@ from queuety_async.store.connections import SchemaConnection
 from queuety_async.store.database import Session
 from queuety_async.store.roles import LEAVE_ROLE, return_to_role, with_our_rights
 from queuety_async.store.transactions import HandlerTransactions
+from queuety_async.writes.writer import Writer
 
 # If this worker dies, the one that takes its jobs back ends the marked transactions, which frees their rows.
 MARK = "SELECT queuety.mark_transaction($1)"
@@ -53,6 +54,7 @@ class HandlerTransaction:
         return self.connection.connection if self.given is None else self.given
 
     async def _open(self, session: Session, exits: AsyncExitStack, worker_id: int) -> None:
+        await session.part(Writer).connect()
         self.connection = await session.part(HandlerTransactions).begin(exits)
         await self.connection.fetch(MARK, worker_id)
 
