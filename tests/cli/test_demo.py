@@ -11,8 +11,22 @@ import pytest
 
 from queuety_async.cli.commands.demo import files
 from tests.cli.processes import line_with, page, read_until, started
+from tests.support.waiting import eventually
 
 CHECKOUT = Path(__file__).parents[2]
+LIVE_WORK = {
+    "": b"Blocked keys",
+    "budgets": b"model:tokens",
+    "accounts": b"tenant:acme",
+    "waiting": b"debounce",
+    "permits": b'id="permit-',
+    "jobs": b"embed",
+    "workflows": b"release_notes",
+    "machines": b"support_ticket",
+    "schedules": b"summary:acme",
+    "workers": b"webhooks",
+    "handlers": b"batches of 20",
+}
 DEMO_SCHEMAS = "SELECT count(*) FROM pg_namespace WHERE nspname LIKE 'queuety\\_demo\\_%'"
 
 
@@ -24,7 +38,8 @@ def folder(tmp_path):
     return tmp_path
 
 
-async def test_the_demo_digests_a_folder_and_names_what_it_cannot_read(queuety, folder, conn):
+@pytest.mark.slow
+async def test_the_demo_outlives_a_kill_stops_a_loop_and_names_what_it_cannot_read(queuety, folder, conn):
     (folder / "latin.txt").write_bytes("café".encode("latin-1"))
     (folder / "gone.txt").symlink_to(folder / "nothing")
     (folder / "loop").symlink_to(folder)
@@ -41,9 +56,10 @@ async def test_the_demo_digests_a_folder_and_names_what_it_cannot_read(queuety, 
         "latin.txt not UTF-8",
         r"odd\udcff\x1b.bin not text",
         "pipe not a regular file",
-        "failed: max_cost_units is 4",
-        "0 files read",
-        "max_cost_units 1 4",
+        "kill -9",
+        "6 files, 6 calls to the model, 0 repeats. The model billed 800, and the ledger has 800.",
+        "After 15 calls",
+        "4,800 of 5,000 spent",
     ]:
         assert expected in shown
     assert "is buried" not in shown
@@ -57,7 +73,7 @@ async def test_the_demo_takes_an_empty_folder(queuety, tmp_path):
         shown = (await demo.communicate())[0].decode()
     assert demo.returncode == 0, shown
     assert "0 files, 0 lines" in shown
-    assert "failed: max_cost_units" in shown
+    assert "4,800 of 5,000 spent" in shown
 
 
 async def test_a_folder_that_is_not_one_gets_one_line(offline, folder):
@@ -93,7 +109,12 @@ async def test_on_a_terminal_the_demo_asks_for_its_approval(queuety, folder, typ
 async def test_the_demo_serves_its_dashboard_and_cleans_up_when_stopped(queuety, folder, conn, stop):
     async with started("demo", folder, "--dashboard") as demo:
         url = re.search(r"http://\S+", await line_with(demo, "http://"))[0]
-        assert b"readers" in await asyncio.to_thread(page, url)
+        for path, sign in LIVE_WORK.items():
+
+            async def is_shown(path=path, sign=sign):
+                return sign in await asyncio.to_thread(page, url.replace("?", f"{path}?"))
+
+            await eventually(is_shown)
         demo.send_signal(stop)
         assert b"Traceback" not in (await demo.communicate())[0]
     assert await conn.fetchval(DEMO_SCHEMAS) == 0
@@ -113,6 +134,7 @@ def test_the_installed_wheel_runs_the_demo_with_no_dsn_and_no_input(tmp_path):
     shown = run("venv/bin/queuety", "demo")
     assert "base_events.py" in shown
     assert 0 < int(re.search(r"saw it: (\d+) of 12", shown)[1]) <= 12
-    assert "failed: max_cost_units" in shown
+    assert "0 repeats" in shown
+    assert "4,800 of 5,000 spent" in shown
     refused = subprocess.run([tmp_path / "venv/bin/queuety", "dashboard"], capture_output=True, text=True)
     assert "queuety-async[dashboard]" in refused.stderr

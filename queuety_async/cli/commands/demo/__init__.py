@@ -1,4 +1,4 @@
-"""`queuety demo`: a guarded workflow that digests a folder, under a shared budget."""
+"""`queuety demo`: a durable function digests a folder and outlives its worker, and a loop is stopped."""
 
 from queuety_async.cli.commands.demo.command import cli
 

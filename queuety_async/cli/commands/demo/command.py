@@ -11,7 +11,10 @@ from typing import Annotated, Any
 import typer
 
 from queuety_async.cli.commands.dashboard import LOOPBACK, dashboard_server
-from queuety_async.cli.commands.demo.tour import Tour
+from queuety_async.cli.commands.demo.meter import Meter
+from queuety_async.cli.commands.demo.screen import Screen
+from queuety_async.cli.commands.demo.showcase import Showcase
+from queuety_async.cli.commands.demo.tour import WORKERS, Tour
 from queuety_async.cli.display.logs import set_up_logging
 from queuety_async.cli.mistakes import Mistake
 from queuety_async.cli.typers import commands
@@ -38,41 +41,39 @@ def demo(
         ),
     ] = None,
 ) -> None:
-    """Digest a folder's text files with a guarded workflow, on two workers. It leaves nothing behind."""
+    """See a durable function outlive its worker, and an allowance stop a loop. It leaves nothing behind."""
     path = Path(asyncio.__file__).parent if folder is None else Path(os.path.expanduser(folder)).absolute()
     try:
         os.scandir(path).close()
     except OSError as error:
         raise Mistake(f"The folder {str(path)!r} can't be read: {str(error.strerror).lower()}.") from error
     serve = dashboard_server() if dashboard else None
-    set_up_logging("critical")  # the report names each file whose job was buried
-    tour = Tour(path)
+    set_up_logging("critical")  # The demo itself tells of each failure.
+    meter = Meter()
+    screen = Screen(meter, WORKERS)
     with ExitStack() as server:
         if dsn and dsn.strip():
-            tour.screen.title(path, "yours, in a schema that is dropped at the end")
+            screen.title(path, "yours, in a schema that is dropped at the end")
         else:
-            tour.screen.title(path, "a throwaway PostgreSQL, removed at the end")
+            screen.title(path, "a throwaway PostgreSQL, removed at the end")
             dsn = server.enter_context(throwaway({"fsync": "off"})).dsn
         try:
-            asyncio.run(_take(tour, dsn, serve))
+            asyncio.run(_take(Tour(path, dsn, meter, screen), screen, serve))
         except asyncio.CancelledError:
             raise typer.Exit(128 + signal.SIGTERM) from None
 
 
-async def _take(tour: Tour, dsn: str, serve: Callable[..., Coroutine[Any, Any, None]] | None) -> None:
+async def _take(tour: Tour, screen: Screen, serve: Callable[..., Coroutine[Any, Any, None]] | None) -> None:
     task = asyncio.current_task()
     assert task is not None
-    asyncio.get_running_loop().add_signal_handler(
-        signal.SIGTERM, task.cancel
-    )  # so that the schema is dropped
-    async with tour.working(dsn) as (app, digest):
-        await tour.show(digest)
+    # The task is cancelled rather than the process ended, so that the schema is dropped.
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+    async with tour.working():
+        await tour.show()
         if serve is None:
-            tour.screen.farewell()
+            screen.farewell()
             return
-        busy = asyncio.create_task(tour.keep_busy(digest))
-        try:
-            await serve(app, LOOPBACK, 0, actions=True, on_ready=tour.screen.dashboard)
-        finally:
-            busy.cancel()
-            await asyncio.wait([busy])
+        showcase = Showcase(tour.dsn, tour.schema)
+        async with showcase.app, asyncio.TaskGroup() as tasks:
+            tasks.create_task(showcase.run())
+            await serve(showcase.app, LOOPBACK, 0, actions=True, on_ready=screen.dashboard)

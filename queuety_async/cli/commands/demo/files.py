@@ -9,8 +9,6 @@ from pathlib import Path
 
 import msgspec
 
-from queuety_async import Abort
-
 # So that any folder takes seconds.
 MOST_FILES = 1000
 MOST_BYTES = 32 * 2**20
@@ -18,6 +16,10 @@ LARGEST_FILE = MOST_BYTES // 2
 
 WORD = re.compile(r"[^\W\d_]+")
 SHORTEST_TOPIC = 6
+
+
+class Unreadable(Exception):
+    """A file is not readable text."""
 
 
 class Listing(msgspec.Struct):
@@ -65,22 +67,21 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 
 def count(path: Path) -> Counts:
-    """Raises `Abort` for what is not readable text, since another attempt would find the same."""
     lines, words = 0, Counter[str]()
     try:
         mode = path.stat().st_mode
         if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):  # opening a pipe would wait for ever
-            raise Abort("not a regular file")
+            raise Unreadable("not a regular file")
         with path.open(encoding="utf-8-sig") as file:
             while batch := file.readlines(2**16):
                 if "\0" in (text := "".join(batch)):
-                    raise Abort("not text")
+                    raise Unreadable("not text")
                 lines += len(batch)
                 words.update(WORD.findall(text.lower()))
     except UnicodeDecodeError:
-        raise Abort("not UTF-8") from None
+        raise Unreadable("not UTF-8") from None
     except OSError as error:
         is_dangling = isinstance(error, FileNotFoundError) and path.is_symlink()
-        raise Abort("a dangling link" if is_dangling else str(error.strerror).lower()) from None
+        raise Unreadable("a dangling link" if is_dangling else str(error.strerror).lower()) from None
     topics = Counter({word: times for word, times in words.items() if SHORTEST_TOPIC <= len(word) <= 30})
     return Counts(lines, words.total(), [word for word, _ in topics.most_common(3)])

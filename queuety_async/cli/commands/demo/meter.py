@@ -1,4 +1,4 @@
-"""The handlers' own record of the units in use, kept apart from Queuety's, as a check on it."""
+"""The handlers' own record of the units in use and of the model's bill, as a check on Queuety's."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -11,6 +11,14 @@ class Meter:
         """By worker, the cost of each file that it has in hand."""
         self.handled = Counter[str]()
         self.peak = 0
+        self.calls = Counter[str]()
+        """How often the model was called for each file."""
+        self.billed = 0
+
+    def bill(self, file: str, price: int) -> int:
+        self.calls[file] += 1
+        self.billed += price
+        return price
 
     @property
     def in_use(self) -> int:
