@@ -1,7 +1,8 @@
 """What operating a large installation costs: lookups, views, pages, commands, and an open dashboard.
 
 Run it with `python -m benchmarks.operating`. At `--scale 1` the database holds a million finished
-jobs, a million waiting, 100,000 runs, a million ledger rows and 10,000 accounts.
+jobs, a million waiting, 100,000 runs, a million ledger rows, and 10,000 accounts with a schedule each.
+Filling it takes a while, so `--keep DIRECTORY` keeps it for the next run.
 """
 
 import argparse
@@ -9,7 +10,8 @@ import asyncio
 import os
 import statistics
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,14 +22,17 @@ import uvloop
 
 from benchmarks.harness.child import Child, child, in_background
 from benchmarks.harness.output import figure, table
-from benchmarks.harness.server import connected, describe, postgres
+from benchmarks.harness.server import SETTINGS, connected, describe, postgres
 from benchmarks.harness.timing import now
 from queuety_async import Allowance, Queuety, State
 from queuety_async.dashboard import serve
+from queuety_async.localdb import LocalPostgres
 
 MODULE = "benchmarks.operating"
 FILL = Path(__file__).with_suffix(".sql").read_text()
 QUEUETY = Path(sys.executable).with_name("queuety")
+PARTS = ("reads", "pages", "commands", "drain")
+PERMITS = 500
 REFRESH = 2
 """The seconds between an open page's requests, at their most frequent."""
 
@@ -66,12 +71,23 @@ PAGES = [
     ),
     *("accounts?name=tenant:9", "account?name=tenant:0", "account?name=tenant:9", "charges", "charges?run=2"),
     *("charges?account=tenant:0&status=unsettled", "charges?label=model=absent"),
+    *(
+        "permits",
+        "permits?name=tenant:9",
+        "schedules?name=tenant:9",
+        "jobs?key=tenant:9",
+        "jobs?tag=tenant=t7",
+    ),
+    *("runs/3", "runs/3/children", "charges?run=3", "workflows?account=tenant:9", "accounts?sort=name"),
+    *("all/jobs/retry?status=buried&before=9999999", "all/jobs/cancel?before=9999999"),
+    *("all/jobs/cancel?group=tenant:9&before=9999999", "all/workflows/cancel?before=9999999"),
 ]
 COMMANDS = [
     *("--version", "job list", "job list --status buried", "job show 1", "job explain {waiting}"),
     *("workflow list", "workflow status 2", "workflow timeline 2", "workflow export 2", "machine list"),
     *("queue list", "group list", "schedule list", "worker list", "handler list", "top", "doctor"),
     *("account list", "account show tenant:0", "account charges tenant:0", "workflow tree 2"),
+    *("permit list", "job waiting", "job blocked", "account busiest"),
 ]
 
 handled = 0
@@ -204,7 +220,23 @@ async def slowdown(worker: Child, client: httpx.AsyncClient, dsn: str, pairs: in
     )
 
 
-async def measure(dsn: str, pairs: int) -> None:
+@asynccontextmanager
+async def permits_in_use(app: Queuety) -> AsyncIterator[None]:
+    """Most of them are held, and the rest wait for their tenant's budget."""
+
+    async def hold(tenant: int) -> None:
+        async with app.permit(uses={f"tenant:{tenant}": 1}):
+            await anyio.sleep_forever()
+
+    async with anyio.create_task_group() as tasks:
+        for number in range(PERMITS):
+            tasks.start_soon(hold, number % (PERMITS // 10))
+        await asyncio.sleep(1)
+        yield
+        tasks.cancel_scope.cancel()
+
+
+async def measure(dsn: str, parts: list[str], pairs: int) -> None:
     async with (
         build(dsn) as app,
         child(MODULE) as dashboard,
@@ -215,32 +247,52 @@ async def measure(dsn: str, pairs: int) -> None:
         await client.get(link)  # This leaves the token in a cookie.
         client.base_url = link.partition("?")[0]
         [waiting] = await app.jobs.list(status="pending", limit=1)
-        rows = await time_reads(app, waiting.id)
-        rows += [await timed(f"page /{path}", 200, 3, partial(get, client, path)) for path in PAGES]
-        rows += await time_commands(dsn, waiting.id)
+        async with permits_in_use(app):
+            rows = await time_reads(app, waiting.id) if "reads" in parts else []
+            if "pages" in parts:
+                rows += [await timed(f"page /{path}", 200, 3, partial(get, client, path)) for path in PAGES]
+            if "commands" in parts:
+                rows += await time_commands(dsn, waiting.id)
         print(table(["What", "Best, ms", "Median, ms", "Target, ms", ""], rows), end="\n\n", flush=True)
-        print(await slowdown(worker, client, dsn, pairs))
+        if "drain" in parts:
+            print(await slowdown(worker, client, dsn, pairs))
 
 
-async def run(dsn: str, scale: float, pairs: int) -> None:
+async def run(dsn: str, scale: float, parts: list[str], pairs: int) -> None:
     for name, value in (await describe(dsn, {})).items():
         print(f"{name}: {value}")
     began = now()
     async with build(dsn) as app:
-        await fill(app, dsn, scale)
-    print(f"Filled at scale {scale:g} in {now() - began:.0f} s.\n", flush=True)
-    await measure(dsn, pairs)
+        if not await app.jobs.list(limit=1):
+            await fill(app, dsn, scale)
+            print(f"Filled at scale {scale:g} in {now() - began:.0f} s.", flush=True)
+    if parts:
+        await measure(dsn, parts, pairs)
+
+
+@contextmanager
+def kept_postgres(directory: Path) -> Iterator[str]:
+    server = LocalPostgres(directory, settings=SETTINGS)
+    server.start()
+    try:
+        yield server.dsn
+    finally:
+        server.stop()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scale", type=float, default=1, help="a factor on the size of everything")
     parser.add_argument("--pairs", type=int, default=4, help="drains with and without a dashboard")
+    parser.add_argument("--only", nargs="*", choices=PARTS, default=PARTS, help="with no part, only fill")
+    parser.add_argument(
+        "--keep", type=Path, metavar="DIRECTORY", help="keep the database here, or use it again"
+    )
     options = parser.parse_args()
     if not options.scale >= 0.001 or options.pairs < 1:
         parser.error("--scale must be at least 0.001, and --pairs at least 1")
-    with postgres({}) as dsn:
-        uvloop.run(run(dsn, options.scale, options.pairs))
+    with kept_postgres(options.keep) if options.keep else postgres({}) as dsn:
+        uvloop.run(run(dsn, options.scale, options.only, options.pairs))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,9 @@ SELECT nextval('queuety.run_ids'), definition, CASE WHEN n % 1000 = 0 THEN 'fail
     jsonb_build_object('tenant', 't' || n % 1000)
 FROM queuety.runs, generate_series(2, current_setting('fill.runs')::integer) AS n WHERE id = 1;
 
+-- Run 3 is the top of a tree of 1,000 runs.
+UPDATE queuety.runs SET parent_id = CASE WHEN id < 100 THEN 3 ELSE id / 10 - 6 END, root_id = 3 WHERE id BETWEEN 4 AND 1002;
+
 INSERT INTO queuety.history
 SELECT r.id, h.at, h.position, h.transition, h.kind, h.step_name, h.resume, h.patch
 FROM queuety.runs AS r, queuety.history AS h WHERE h.run_id = 1 AND r.id > 1;
@@ -29,6 +32,21 @@ SELECT now(), 1, 1, 300, 3, 2, CASE WHEN n % 50 = 1 THEN 'scheduled' ELSE 'pendi
     CASE WHEN n % 5 = 0 THEN 'tenant:' || n / 5 % current_setting('fill.accounts')::integer END,
     CASE WHEN n % 50 = 1 THEN now() + interval '1 day' END
 FROM generate_series(1, current_setting('fill.jobs')::integer) AS n;
+
+-- Each tenant has a schedule, and a line of five jobs under a key. A buried job holds one key in a hundred.
+INSERT INTO queuety.schedules (name, timing, target, overlap, next_at)
+SELECT 'digest:tenant:' || n, '{"every": 86400}', 'nothing', 'allow', now() + interval '1 day'
+FROM generate_series(1, current_setting('fill.accounts')::integer) AS n;
+
+INSERT INTO queuety.jobs (created_at, cost_units, rate_units, timeout, max_attempts, priority, status, handler, queue, payload, order_key)
+SELECT now(), 1, 1, 300, 3, 2, 'in_line', 'nothing', 'events', '{"n":0}', 'key:tenant:' || n
+FROM generate_series(1, 5), generate_series(1, current_setting('fill.accounts')::integer) AS n;
+
+WITH holders AS (
+    UPDATE queuety.finished_jobs SET order_key = 'key:tenant:' || id / 100 WHERE status = 'buried' AND id / 1000 % 10 = 0
+    RETURNING order_key, id
+)
+INSERT INTO queuety.order_keys SELECT * FROM holders;
 
 INSERT INTO queuety.handler_minutes
 SELECT date_trunc('minute', now()) - minute * interval '1 minute', 'handler' || handler, 100, 1, 50, 2, 10, 1000000
