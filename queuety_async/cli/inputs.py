@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import sys
 from collections import Counter
 from collections.abc import Mapping
@@ -13,7 +12,6 @@ import typer
 
 from queuety_async.cli.display.output import agrees
 from queuety_async.cli.mistakes import Mistake
-from queuety_async.limits.scopes import Rate
 from queuety_async.store.paging import LARGEST_PAGE
 from queuety_async.values.codec import LARGEST_VALUE
 from queuety_async.values.text import brief
@@ -47,6 +45,9 @@ OlderThan = Annotated[
 Tags = Annotated[list[str] | None, typer.Option("--tag", metavar="NAME=VALUE", help="Only those with it.")]
 OfAccount = Annotated[
     str | None, typer.Option("--account", metavar="NAME", help="Only those of this account.")
+]
+Search = Annotated[
+    str | None, typer.Option(metavar="TEXT", help="Only those with this in a name, in either case.")
 ]
 OptionalId = Annotated[int | None, typer.Argument(metavar="[ID]", show_default=False)]
 All = Annotated[bool, typer.Option("--all", help="All that match the filters, in place of one.")]
@@ -88,15 +89,6 @@ def _object(members: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def read_rate(text: str) -> Rate:
-    """`1000/1h`, `1000/h`, `90000 per minute` or `5/500ms`."""
-    found = re.fullmatch(r"([0-9][0-9_]{0,24}(?<!_))\s*(?:/|per\s)\s*(.+)", text.strip().lower())
-    if not found:
-        raise Mistake(f"A rate is whole units per duration, such as 100/s or 90000/10m, not {brief(text)}.")
-    per = f"1 {found[2]}" if found[2][0].isalpha() else found[2]
-    return Rate(int(found[1].replace("_", "")), per=parse_duration(per, "The rate's duration"))
-
-
 def read_tags(given: list[str] | None) -> dict[str, str]:
     tags: dict[str, str] = {}
     for tag in given or ():
@@ -113,7 +105,7 @@ def check_one_or_all(id: int | None, is_all: bool, filters: Mapping[str, object]
         raise Mistake("Give either an id, or --all with any of the filters of the list command.")
 
 
-async def confirm(verb: str, what: str, yes: bool, filters: Mapping[str, object], ending: str = "") -> None:
+async def confirm(verb: str, what: str, filters: Mapping[str, object], ending: str = "") -> None:
     """Ask before acting on all that match."""
     conditions = [
         f"{name} {str(value) if isinstance(value, str) else value!r}"
@@ -121,9 +113,9 @@ async def confirm(verb: str, what: str, yes: bool, filters: Mapping[str, object]
         if value
     ]
     what = f"all {what}" + (f" with {' and '.join(conditions)}" if conditions else "") + ending
-    if not yes and not sys.stdin.isatty():
+    if not sys.stdin.isatty():
         raise Mistake(f"This would {verb} {what}. Add --yes to go ahead.")
-    if not yes and not await agrees(f"{verb.capitalize()} {what}?", default=False):
+    if not await agrees(f"{verb.capitalize()} {what}?", default=False):
         raise typer.Abort
 
 
@@ -131,7 +123,7 @@ async def confirm_deletion(noun: str, older_than: str, yes: bool, filters: Mappi
     """Ask before a bulk delete, and return `older_than` in seconds."""
     age = parse_duration(older_than, "--older-than", allow_zero=True)
     ending = f" that ended more than {older_than.strip()} ago" if age else ""
-    await confirm(
-        "delete", f"{filters['status'] or 'completed'} {noun}s", yes, {**filters, "status": None}, ending
-    )
+    if not yes:
+        what = f"{filters['status'] or 'completed'} {noun}s"
+        await confirm("delete", what, {**filters, "status": None}, ending)
     return age

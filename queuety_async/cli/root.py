@@ -14,7 +14,7 @@ from queuety_async.cli.mistakes import exit_code
 
 # Each is a module of `commands`, with a Typer named `cli`.
 COMMANDS = {
-    "demo": "See a guarded workflow digest a folder. Needs no set-up.",
+    "demo": "See a durable function outlive its worker. Needs no set-up.",
     "work": "Run an app's jobs, in one process or in a pool.",
     "migrate": "Install or upgrade the schema.",
     "db": "Run a local PostgreSQL for development.",
@@ -26,6 +26,7 @@ COMMANDS = {
     "machine": "Inspect state machines, and send them events.",
     "queue": "See queues, and set their budgets, rates and pauses.",
     "group": "See groups, and set their budgets, rates and pauses.",
+    "permit": "See the permits that are held or waited for.",
     "account": "See accounts, and set their allowances and credit.",
     "spend": "Sum the ledger, by account, day, month, label or tag.",
     "erase": "Remove all that is stored of an account, or of tagged work.",

@@ -4,6 +4,7 @@ A form's field `seen` holds the state that its page showed, and `once` is a key 
 the browser has had no answer.
 """
 
+import re
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 from urllib.parse import parse_qsl
@@ -19,9 +20,9 @@ from queuety_async.dashboard.fields import Fields
 from queuety_async.dashboard.filters import read_many
 from queuety_async.errors import InvalidPayload
 from queuety_async.monitoring.run_limits import RUN_LIMITS
-from queuety_async.operations import accounts, jobs, runs, signals
+from queuety_async.operations import accounts, jobs, runs, schedules, signals
 from queuety_async.operations.result import Result
-from queuety_async.operations.scopes import Scope
+from queuety_async.operations.scopes import Scope, read_rate
 from queuety_async.spend.allowance import PERIODS, Allowance
 from queuety_async.workflows.handle import RunHandle
 
@@ -81,7 +82,7 @@ async def retry_job(app: Queuety, form: Fields) -> Result[Any]:
 
 @action("/jobs/{id}/cancel")
 async def cancel_job(app: Queuety, form: Fields) -> Result[Any]:
-    return await jobs.cancel(app, _id(form))
+    return await jobs.cancel(app, _id(form), seen=form.moment("seen", "The time") or UNSET)
 
 
 @action("/workflows/{id}/pause")
@@ -142,6 +143,17 @@ async def unset_budget(app: Queuety, form: Fields) -> Result[Any]:
     return await _scope(app, form).unset_budget(seen=_seen_number(form))
 
 
+@action("/budgets/set-rate")
+async def set_rate(app: Queuety, form: Fields) -> Result[Any]:
+    rates = re.split(r"\s+and\s+", form.required_name("rates", "The rate"), flags=re.IGNORECASE)
+    return await _scope(app, form).set_rates([read_rate(rate) for rate in rates])
+
+
+@action("/budgets/unset-rate")
+async def unset_rate(app: Queuety, form: Fields) -> Result[Any]:
+    return await _scope(app, form).unset_rate(seen=form.exact("seen") or UNSET)
+
+
 @action("/budgets/pause")
 async def pause_scope(app: Queuety, form: Fields) -> Result[Any]:
     return await _scope(app, form).pause()
@@ -169,6 +181,21 @@ async def unset_allowance(app: Queuety, form: Fields) -> Result[Any]:
 async def credit(app: Queuety, form: Fields) -> Result[Any]:
     amount = form.required_number("amount", "The credit", minimum=1)
     return await accounts.credit(app, _name(form), amount, form.text("once"))
+
+
+@action("/schedules/pause")
+async def pause_schedule(app: Queuety, form: Fields) -> Result[Any]:
+    return await schedules.pause(app, _name(form))
+
+
+@action("/schedules/resume")
+async def resume_schedule(app: Queuety, form: Fields) -> Result[Any]:
+    return await schedules.resume(app, _name(form))
+
+
+@action("/schedules/remove")
+async def remove_schedule(app: Queuety, form: Fields) -> Result[Any]:
+    return await schedules.remove(app, _name(form))
 
 
 def _name(form: Fields) -> str:

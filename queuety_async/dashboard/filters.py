@@ -4,9 +4,10 @@ from typing import Any
 
 from queuety_async.app import Queuety
 from queuety_async.dashboard.fields import Fields
+from queuety_async.errors import InvalidDefinition
 from queuety_async.jobs.status import JobState
 from queuety_async.machines.handle import MachinePhase
-from queuety_async.operations.many import Many, Section, Verb
+from queuety_async.operations.many import Many, Section, Verb, verbs_for
 from queuety_async.workflows.status import WorkflowState
 
 SECTIONS: tuple[Section, ...] = ("jobs", "workflows", "machines")
@@ -24,7 +25,7 @@ def filter_fields(section: Section) -> tuple[str, ...]:
         "name",
         "account",
         "tag",
-        *(("queue", "group", "run") if section == "jobs" else ("parent",)),
+        *(("queue", "group", "key", "run") if section == "jobs" else ("parent",)),
     )
 
 
@@ -41,6 +42,7 @@ def read_filters(fields: Fields, section: Section) -> dict[str, Any]:
     return filters | {
         "queue": fields.name("queue", "The queue's name"),
         "group": fields.name("group", "The group's name"),
+        "ordered_by": fields.name("key", "The key"),
         "workflow_id": fields.number("run", "A run's id"),
     }
 
@@ -49,4 +51,7 @@ def read_many(app: Queuety, fields: Fields) -> Many:
     """`before` is required, so that the action leaves alone whatever is newer than its list."""
     section = fields.required_choice("section", "The section", SECTIONS)
     filters = read_filters(fields, section) | {"before": fields.required_number("before", "The newest id")}
-    return Many(app, section, fields.required_choice("verb", "The action", VERBS), filters)
+    verb = fields.required_choice("verb", "The action", VERBS)
+    if verb not in verbs_for(section, filters):
+        raise InvalidDefinition(f"There is nothing to {verb} among the {section} that this filter matches.")
+    return Many(app, section, verb, filters)

@@ -86,7 +86,10 @@ class Metrics:
         budgets = await monitor.budgets()
         self._labels.learn(budgets)
         queues = _by(await monitor.queues(), lambda row: (label("queue", row.queue),))
-        waiting = _by(await monitor.waiting(), lambda row: (label("queue", row.queue), row.reason))
+        backlogs = await monitor.waiting()
+        jobs = (row for row in backlogs if not row.is_permit)
+        waiting = _by(jobs, lambda row: (label("queue", row.queue), row.reason))
+        permits = _by((row for row in backlogs if row.is_permit), lambda row: (row.reason,))
         scopes = _by(budgets, lambda row: (row.kind, label(row.kind, row.name)))
         workers = _by(await monitor.workers(), lambda row: (row.status,))
         workers.setdefault(("working",), [])  # an alert can see a zero, but not a missing series
@@ -109,6 +112,15 @@ class Metrics:
             }),
             *_gauges(["queue", "reason"], waiting, {
                 "jobs_waiting": ("Jobs that wait, by their reason.", sum, lambda row: row.jobs.value),
+            }),
+            GaugeMetricFamily(
+                "queuety_jobs_lost", "Jobs whose worker has died.", len(await monitor.lost_jobs())),
+            GaugeMetricFamily(
+                "queuety_keys_blocked", "Keys that a buried job holds.", len(await monitor.blocked_keys())),
+            GaugeMetricFamily(
+                "queuety_permits_held", "Permits that are held.", await monitor.count_held_permits()),
+            *_gauges(["reason"], permits, {
+                "permits_waiting": ("Permits that wait, by their reason.", sum, lambda row: row.jobs.value),
             }),
             *_gauges(["kind", "name"], scopes, {
                 "scope_active_units": ("The cost of running jobs.", sum, lambda row: row.active_units),

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TypedDict
 
-from queuety_async.jobs.options import one_of
+from queuety_async.jobs.options import PERMIT_HANDLER, one_of
 from queuety_async.jobs.status import JobState
 from queuety_async.store.database import Database
 from queuety_async.store.paging import NO_VALUE, Selection, checked_id, refuse_unknown_filters
@@ -27,6 +27,7 @@ class JobFilters(TypedDict, total=False):
     concurrency_group: str | None
     group: str | None
     """Its `concurrency_group`, or any group in its `uses`."""
+    ordered_by: str | None
     workflow_id: int | None
     account: str | None
     tags: Mapping[str, str] | None
@@ -47,11 +48,13 @@ def select_jobs(db: Database, filters: JobFilters) -> Selection:
         return None if value is None else checked_name(value, filter)
 
     conditions = {
+        f"name <> '{PERMIT_HANDLER}'": NO_VALUE,
         "status = {}": status,
         "name = {}": named("name"),
         "queue = {}": named("queue"),
         "concurrency_group = {}": named("concurrency_group"),
         "(concurrency_group = {0} OR uses ? {0})": named("group"),
+        "ordered_by = {}": named("ordered_by"),
         "workflow_id = {}": None if run_id is None else checked_id(run_id, "run"),
         "account = {}": named("account"),
         "tags @> {}::text::jsonb": codec.dump(checked_tags(tags)) if tags else None,

@@ -47,6 +47,8 @@ class JobStatus(msgspec.Struct, frozen=True):
     spend: int
     account: str | None = None
     parent_workflow_id: int | None = None
+    ordered_by: str | None = None
+    batch_id: int | None = None
     tags: dict[str, str] = {}
     uses: dict[str, int] = {}
     progress: Any = None

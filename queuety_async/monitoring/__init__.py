@@ -2,6 +2,8 @@
 
 from queuety_async.monitoring.diagram import Diagram, mermaid
 from queuety_async.monitoring.monitor import Monitor
+from queuety_async.monitoring.order_keys import BlockedKey
+from queuety_async.monitoring.permits import Permits, PermitStatus
 from queuety_async.monitoring.readings import (
     BudgetUsage,
     Count,
@@ -15,6 +17,7 @@ from queuety_async.monitoring.readings import (
 from queuety_async.monitoring.trees import Branch
 
 __all__ = [
+    "BlockedKey",
     "Branch",
     "BudgetUsage",
     "Count",
@@ -22,6 +25,8 @@ __all__ = [
     "HandlerStats",
     "Holder",
     "Monitor",
+    "PermitStatus",
+    "Permits",
     "QueueStatus",
     "StoredHandler",
     "Waiting",

@@ -7,6 +7,7 @@ import msgspec
 
 from queuety_async.durable.replay import record
 from queuety_async.errors import NotFound
+from queuety_async.monitoring.durations import duration
 from queuety_async.monitoring.excerpt import excerpt
 from queuety_async.store.database import Database
 from queuety_async.workflows.engine.run import BodyProgress, read_progress
@@ -58,6 +59,10 @@ class RecordedCall(msgspec.Struct):
     why_it_waits: str | None = None
     job_id: int | None = None
     child_id: int | None = None
+
+    @property
+    def title(self) -> str:
+        return f"timer of {duration(float(self.name))}" if self.kind == "timer" else self.name
 
 
 class Calls(msgspec.Struct, frozen=True):

@@ -9,6 +9,8 @@ import msgspec
 from queuety_async.errors import NotFound
 from queuety_async.limits.scopes import ScopeKind
 from queuety_async.monitoring.calls import Calls, read_calls
+from queuety_async.monitoring.order_keys import BLOCKED_KEYS, BlockedKey
+from queuety_async.monitoring.permits import COUNT_HELD, PERMITS, Permits
 from queuety_async.monitoring.readings import (
     BudgetUsage,
     HandlerStats,
@@ -18,7 +20,7 @@ from queuety_async.monitoring.readings import (
     Waiting,
     WorkerStatus,
 )
-from queuety_async.monitoring.trees import READ_TREE, Branch, tree_of
+from queuety_async.monitoring.trees import Branch, read_tree
 from queuety_async.store.paging import checked_id
 from queuety_async.values.text import checked_name
 from queuety_async.values.units import Duration, seconds
@@ -45,10 +47,11 @@ BUDGET = "SELECT *, '[]'::json AS holders FROM queuety.survey_budgets(ARRAY[$1])
 PAUSED = "SELECT FROM queuety.survey_scopes(ARRAY[$1]) WHERE paused_until IS NOT NULL"
 HOLDERS = """
 SELECT kind, scope_name, json_agg(holder ORDER BY units DESC, name)::text FROM (
-    SELECT held.kind, held.name AS scope_name, handler AS name, queue,
+    SELECT held.kind, held.name AS scope_name, handler AS name, queuety.shown_queue(queue) AS queue,
         coalesce(concurrency_group, uses_groups[1]) AS concurrency_group, count(DISTINCT id) AS jobs,
-        sum(held.units) AS units, (array_agg(id ORDER BY started_at, id))[1] AS job_id,
-        min(started_at) AS since
+        coalesce(sum(held.units) FILTER (WHERE holds_units), 0) AS units,
+        (array_agg(id ORDER BY started_at, id))[1] AS job_id, min(started_at) AS since,
+        bool_or(worker_id IN (SELECT id FROM queuety.dead_workers)) AS is_lost
     FROM queuety.active_jobs, LATERAL (
         VALUES ('queue', queue, cost_units), ('handler', handler, cost_units),
             ('group', concurrency_group, cost_units)
@@ -59,7 +62,7 @@ SELECT kind, scope_name, json_agg(holder ORDER BY units DESC, name)::text FROM (
 """
 WAITING = """
 SELECT l.queue, l.handler AS name, l.concurrency_group, (queuety.priorities())[l.priority] AS priority,
-    l.since, l.job_id, w.scope, w.until,
+    l.ordered_by, l.since, l.job_id, w.scope, w.until,
     json_build_object('value', l.jobs, 'is_capped', l.is_capped) AS jobs,
     coalesce(w.reason, 'more') AS reason,
     coalesce(w.detail, 'they are in further groups of this queue, too many to list') AS detail
@@ -69,8 +72,8 @@ LEFT JOIN LATERAL (SELECT * FROM queuety.waiting_jobs WHERE id = l.job_id OFFSET
 ORDER BY l.rank
 """
 LOST = """
-SELECT j.id, j.queue FROM queuety.active_jobs AS j JOIN queuety.workers AS w ON w.id = j.worker_id
-WHERE w.status = 'stopped' OR w.lease_until <= queuety.stable_now()
+SELECT id, queue FROM queuety.active_jobs
+WHERE worker_id IN (SELECT id FROM queuety.dead_workers WHERE NOT holds_permits)
 """
 STATS = """
 SELECT CASE WHEN $2 <> 'name' THEN minute END AS minute, CASE WHEN $2 <> 'minute' THEN name END AS name,
@@ -96,6 +99,7 @@ SELECT name FROM (
         ) || (options ->> 'concurrency_group') AS groups
         FROM queuety.handlers
         UNION ALL SELECT queue, ARRAY[concurrency_group] FROM queuety.survey_waiting(lower($2))
+        UNION ALL SELECT NULL, uses_groups FROM queuety.waiting_permits
         UNION ALL (
             SELECT queue, uses_groups || concurrency_group FROM queuety.finished_jobs
             ORDER BY id DESC LIMIT 10000)
@@ -164,9 +168,22 @@ class Monitor:
     async def waiting(self, search: str | None = None) -> list[Waiting]:
         """What waits and why: the largest backlog first, and what is not due last.
 
-        `search` is a part of a queue's, a group's or a handler's name, in either case.
+        `search` is a part of a queue's, a group's or a handler's name, or of an `ordered_by` key.
         """
         return await self._read(list[Waiting], WAITING, _search(search))
+
+    async def blocked_keys(self, search: str | None = None) -> list[BlockedKey]:
+        """Up to 100 `ordered_by` keys that a buried job holds, the one with the most jobs behind it first."""
+        return await self._read(list[BlockedKey], BLOCKED_KEYS, _search(search))
+
+    async def permits(self, search: str | None = None) -> Permits:
+        """The permits that wait or are held. `search` is a part of a group's or an account's name."""
+        [permits] = await self._read(list[Permits], PERMITS, _search(search))
+        return permits
+
+    async def count_held_permits(self) -> int:
+        count: int = (await self._db.fetch(COUNT_HELD))[0][0]
+        return count
 
     async def lost_jobs(self) -> dict[int, str]:
         """The queue of each job whose worker has died, by id. The views still count these as running."""
@@ -197,8 +214,8 @@ class Monitor:
 
     async def tree(self, run_id: int) -> Branch:
         """A run or machine and its descendants, with each branch's total spend."""
-        if rows := await self._db.fetch(READ_TREE, checked_id(run_id, "run")):
-            return tree_of(rows)
+        if tree := await read_tree(self._db, checked_id(run_id, "run")):
+            return tree
         raise _no_run(run_id)
 
     async def calls(self, run_id: int) -> Calls:

@@ -5,8 +5,9 @@ from typing import Any
 
 import msgspec
 
-from queuety_async.jobs.options import Priority
+from queuety_async.jobs.options import PERMIT_HANDLER, Priority
 from queuety_async.limits.scopes import ScopeKind
+from queuety_async.monitoring.durations import period
 
 
 class Count(msgspec.Struct, frozen=True):
@@ -17,6 +18,9 @@ class Count(msgspec.Struct, frozen=True):
 
     def __str__(self) -> str:
         return f"{self.value:,}{'+' if self.is_capped else ''}"
+
+    def of(self, noun: str) -> str:
+        return f"{self} {noun}{'' if self == Count(1) else 's'}"
 
     def __add__(self, other: "Count") -> "Count":
         return Count(self.value + other.value, self.is_capped or other.is_capped)
@@ -38,7 +42,11 @@ class QueueStatus(msgspec.Struct, frozen=True):
 
 
 class Holder(msgspec.Struct, frozen=True):
-    """The running jobs of one handler, queue and group. `job_id` is the one that has run longest."""
+    """The running jobs of one handler, queue and group. `job_id` is the one that has run longest.
+
+    Permits are counted together, whichever process holds them. `is_lost` says that a worker or a process
+    has died under some of these.
+    """
 
     name: str
     queue: str
@@ -47,6 +55,11 @@ class Holder(msgspec.Struct, frozen=True):
     units: int
     job_id: int
     since: datetime
+    is_lost: bool
+
+    @property
+    def is_permit(self) -> bool:
+        return self.name == PERMIT_HANDLER
 
 
 class RateUse(msgspec.Struct, frozen=True):
@@ -83,6 +96,11 @@ class BudgetUsage(msgspec.Struct, frozen=True):
     holders: list[Holder]
 
     @property
+    def rates_in_words(self) -> str:
+        rates = sorted(self.rates or (), key=lambda rate: rate.per)
+        return " and ".join(f"{rate.units} per {period(rate.per)}" for rate in rates)
+
+    @property
     def fullness(self) -> float:
         """The share in use of its tightest limit."""
         uses = (
@@ -98,11 +116,13 @@ class Waiting(msgspec.Struct, frozen=True):
 
     Jobs that are not in line, such as those not due, are summed over groups and priorities.
     Where a queue has too many groups to list, one entry with the reason `more` stands for the rest.
+    Permits have the name `(permit)` and the queue `(permits)`.
     """
 
     queue: str
     name: str | None
     concurrency_group: str | None
+    ordered_by: str | None
     priority: Priority | None
     jobs: Count
     since: datetime
@@ -111,6 +131,10 @@ class Waiting(msgspec.Struct, frozen=True):
     detail: str
     scope: str | None
     until: datetime | None
+
+    @property
+    def is_permit(self) -> bool:
+        return self.name == PERMIT_HANDLER
 
 
 class WorkerStatus(msgspec.Struct, frozen=True):

@@ -1,13 +1,14 @@
 """A run and the runs below it, with what each branch has spent."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import msgspec
 
 from queuety_async.monitoring.readings import Count
+from queuety_async.store.database import Database
 
 MOST_RUNS = 10_000
+MOST_JOBS = 10_000
 
 # The recursion goes a level at a time, so a parent comes before its children, and the limit cuts off the
 # deepest runs. OFFSET 0 keeps the planner from reading every run in order to join them.
@@ -21,6 +22,11 @@ WITH RECURSIVE below AS (
     ) AS child
 )
 SELECT id, parent_id, name, status, spend, finished_at IS NULL AS is_live FROM below LIMIT {MOST_RUNS + 1}
+"""
+COUNT_PLAIN_JOBS = f"""
+SELECT count(*) FROM (
+    SELECT FROM queuety.jobs WHERE parent_run_id = ANY ($1) AND stop_reason IS NULL LIMIT {MOST_JOBS + 1}
+) AS unfinished
 """
 
 
@@ -39,6 +45,8 @@ class Branch(msgspec.Struct):
     live_below: int = 0
     failed_below: int = 0
     is_capped: bool = False
+    live_jobs: Count = Count(0)
+    """The unfinished plain jobs that the whole tree's handlers have dispatched. Only its top has this."""
 
     @property
     def total_spend(self) -> int:
@@ -47,6 +55,12 @@ class Branch(msgspec.Struct):
     @property
     def live_descendants(self) -> Count:
         return Count(self.live_below, self.is_capped)
+
+    @property
+    def work_below(self) -> str:
+        """What cancelling the tree would stop besides this run, such as `3 runs and 1 job`, if anything."""
+        parts = ((self.live_descendants, "run"), (self.live_jobs, "job"))
+        return " and ".join(count.of(noun) for count, noun in parts if count.value or count.is_capped)
 
     def runs(self) -> Iterator["Branch"]:
         """This run and every run below it."""
@@ -84,9 +98,10 @@ ORDERS: dict[str, Callable[[Branch], tuple[int, ...]]] = {
 }
 
 
-def tree_of(rows: Iterable[Any]) -> Branch:
-    """Build the tree from the rows of `READ_TREE`."""
-    branches = {row["id"]: Branch(**row) for row in rows}
+async def read_tree(db: Database, run_id: int) -> Branch | None:
+    branches = {row["id"]: Branch(**row) for row in await db.fetch(READ_TREE, run_id)}
+    if not branches:
+        return None
     top, *descendants = branches.values()
     for branch in reversed(descendants):
         assert branch.parent_id is not None
@@ -97,4 +112,6 @@ def tree_of(rows: Iterable[Any]) -> Branch:
         parent.live_below += branch.live_below + branch.is_live
         parent.failed_below += branch.failed_below + (branch.status == "failed")
     top.is_capped = len(branches) > MOST_RUNS
+    [(jobs,)] = await db.fetch(COUNT_PLAIN_JOBS, list(branches))
+    top.live_jobs = Count(min(jobs, MOST_JOBS), jobs > MOST_JOBS)
     return top

@@ -18,12 +18,18 @@ async def retry(app: Queuety, job_id: int, *, seen: datetime | UnsetType = UNSET
     return Result(await job.status(), f"Job {job_id} will run again.")
 
 
-async def cancel(app: Queuety, job_id: int) -> Result[JobStatus]:
+async def cancel(app: Queuety, job_id: int, *, seen: datetime | UnsetType = UNSET) -> Result[JobStatus]:
+    """`seen` is when the job was buried, for one that holds an `ordered_by` key."""
     job = app.jobs.get(job_id)
-    was_cancelled = (await job.status()).status is JobState.CANCELLED
+    before = await job.status()
+    was_cancelled = before.status is JobState.CANCELLED
+    if not was_cancelled:
+        refuse_if_changed(seen, before.finished_at, f"Job {job_id} has been retried meanwhile")
     await job.cancel()
     status = await job.status()
     text = f"Job {job_id} {'was cancelled already' if was_cancelled else 'is cancelled'}."
     if status.finished_at is None:
         text += " It keeps its units until its handler has stopped."
+    elif before.status is JobState.BURIED:
+        text += f" The jobs behind it with the key {before.ordered_by!r} go on."
     return Result(status, text)

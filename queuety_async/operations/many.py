@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from queuety_async.app import Queuety
-from queuety_async.errors import InvalidDefinition, InvalidTransition
+from queuety_async.errors import InvalidTransition
 from queuety_async.jobs.filters import select_jobs
 from queuety_async.machines.handle import MachinePhase
 from queuety_async.monitoring import Count
 from queuety_async.operations.result import Result, counted
+from queuety_async.store.paging import OnProgress
 from queuety_async.workflows.catalog import ENDED
 from queuety_async.workflows.status import WorkflowState
 
@@ -16,6 +17,7 @@ Section = Literal["jobs", "workflows", "machines"]
 Verb = Literal["retry", "cancel"]
 
 MOST_COUNTED = 100_000
+DONE = {"retry": "Retried", "cancel": "Cancelled"}
 NOUNS = {"jobs": "job", "workflows": "run", "machines": "machine"}
 STATUSES: dict[tuple[Section, Verb], tuple[str, ...]] = {
     ("jobs", "retry"): ("buried", "cancelled"),
@@ -43,10 +45,8 @@ class Many:
     """One action on all that match `filters`, which are those of the section's `list()`."""
 
     def __init__(self, app: Queuety, section: Section, verb: Verb, filters: Any) -> None:
-        if verb not in verbs_for(section, filters):
-            raise InvalidDefinition(
-                f"There is nothing to {verb} among the {section} that this filter matches."
-            )
+        if verb == "retry" and filters["status"] is None:
+            filters = filters | {"status": STATUSES[section, verb][0]}
         self._app = app
         self._catalog: Any = getattr(app, section)
         self._filters = filters
@@ -70,7 +70,9 @@ class Many:
                 )
         return Count(min(count, MOST_COUNTED), count > MOST_COUNTED)
 
-    async def apply(self, *, seen: int | None, descendants: bool = False) -> Result[int]:
+    async def apply(
+        self, *, seen: int | None = None, descendants: bool = False, on_progress: OnProgress = None
+    ) -> Result[int]:
         """`seen` is how many the operator was told of, unless that count was capped."""
         expected = await self.count()
         if seen is not None and (expected.value > seen or expected.is_capped):
@@ -78,12 +80,11 @@ class Many:
                 f"{expected} now match, and not {seen:,}, so nothing was changed. Look again."
             )
         if self.verb == "retry":
-            count = await self._catalog.retry_all(**self._filters)
+            count = await self._catalog.retry_all(on_progress=on_progress, **self._filters)
         else:
-            count = await self._catalog.cancel_all(
-                **self._filters, **({} if self.section == "jobs" else {"descendants": descendants})
-            )
-        text = f"{'Retried' if self.verb == 'retry' else 'Cancelled'} {counted(count, self.noun)}."
+            below = {} if self.section == "jobs" else {"descendants": descendants}
+            count = await self._catalog.cancel_all(on_progress=on_progress, **self._filters, **below)
+        text = f"{DONE[self.verb]} {counted(count, self.noun)}."
         if descendants:
             text += " Workers will now cancel all that is below them."
         if self.verb == "retry" and count < expected.value:

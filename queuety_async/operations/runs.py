@@ -10,7 +10,7 @@ from queuety_async.app import Queuety
 from queuety_async.errors import InvalidTransition
 from queuety_async.monitoring import Monitor
 from queuety_async.monitoring.run_limits import RUN_LIMITS
-from queuety_async.operations.result import Result, counted, refuse_if_changed
+from queuety_async.operations.result import Result, refuse_if_changed
 from queuety_async.workflows.handle import RunHandle, WorkflowHandle
 
 
@@ -83,15 +83,14 @@ def _limit_now(name: str, limit: int | None) -> str:
 
 async def cancel(app: Queuety, handle: RunHandle[Any], *, descendants: bool) -> Result[Any]:
     await handle.status()  # A run of the other kind, or none at all, is refused here.
-    below = (await Monitor(app).tree(handle.id)).live_descendants
+    below = (await Monitor(app).tree(handle.id)).work_below
     await handle.cancel(descendants=descendants)
     run = await handle.status()
     text = standing(handle, run)
-    if not below.value:
+    if not below:
         return Result(run, text)
-    runs = f"{below} runs" if below.is_capped else counted(below.value, "run")
     if descendants:
-        return Result(run, f"{text} Workers will now cancel the {runs} below it.")
+        return Result(run, f"{text} Workers will now cancel the {below} below it.")
     return Result(
-        run, text, f"It had {runs} under way below it. Those that it was not running as a step go on."
+        run, text, f"It had {below} under way below it. Those that it was not running as a step go on."
     )

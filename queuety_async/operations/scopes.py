@@ -1,15 +1,29 @@
 """Set the budgets, rates and pauses of queues and groups."""
 
+import re
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import UNSET, UnsetType
 
 from queuety_async.app import Queuety
-from queuety_async.errors import InvalidTransition
+from queuety_async.errors import InvalidPayload, InvalidTransition
 from queuety_async.limits.scopes import Rate
 from queuety_async.monitoring import BudgetUsage, Monitor
-from queuety_async.monitoring.durations import period
 from queuety_async.operations.result import Result, refuse_if_changed, spelling_warning
+from queuety_async.values.text import brief
+from queuety_async.values.units import parse_duration
+
+
+def read_rate(text: str) -> Rate:
+    """`1000/1h`, `1000/h`, `90000 per minute` or `5/500ms`."""
+    found = re.fullmatch(r"([0-9][0-9_]{0,24}(?<!_))\s*(?:/|per\s)\s*(.+)", text.strip().lower())
+    if not found:
+        raise InvalidPayload(
+            f"A rate is whole units per duration, such as 100/s or 90000/10m, not {brief(text)}."
+        )
+    per = f"1 {found[2]}" if found[2][0].isalpha() else found[2]
+    return Rate(int(found[1].replace("_", "")), per=parse_duration(per, "The rate's duration"))
 
 
 class Scope:
@@ -42,12 +56,21 @@ class Scope:
         await self._scopes.remove_budget(self._name)
         return await self._changed("Removed the budget of")
 
-    async def set_rate(self, rate: Rate) -> Result[BudgetUsage]:
-        await self._scopes.set_rate(self._name, rate)
+    async def set_rates(self, rates: Sequence[Rate]) -> Result[BudgetUsage]:
+        """These take the place of all its rates, so it warns if fewer windows are left."""
+        before = await self._usage()
+        await self._scopes.set_rate(self._name, list(rates))
+        if len(before.rates or ()) > len(rates):
+            warning = f"It had {before.rates_in_words}. To keep several windows, give them all."
+            return await self._changed("Set the rate of", warning)
         return await self._changed("Set the rate of", await self._doubt())
 
-    async def unset_rate(self) -> Result[BudgetUsage]:
-        self._require((await self._usage()).live_rate, "rate that was set")
+    async def unset_rate(self, *, seen: str | UnsetType = UNSET) -> Result[BudgetUsage]:
+        """`seen` is the rates that were in force, in words."""
+        usage = await self._usage()
+        self._require(usage.live_rate, "rate that was set")
+        rates = usage.rates_in_words
+        refuse_if_changed(seen, rates, f"The rate of the {self._title} has changed to {rates}")
         await self._scopes.set_rate(self._name, None)
         return await self._changed("Unset the rate of")
 
@@ -107,7 +130,7 @@ class Scope:
         if usage.budget:
             limits.append(f"a budget of {usage.budget}")
         if usage.rate:
-            limits.append(f"a rate of {usage.rate} per {period(usage.rate_per)}")
+            limits.append(f"a rate of {usage.rates_in_words}")
         return Result(
             usage, f"{how} the {self._title}. It has {' and '.join(limits) or 'no limit'}.", warning
         )

@@ -8,7 +8,8 @@ SELECT id, handler AS name, status, queue, (queuety.priorities())[priority] AS p
     coalesce(account, (SELECT account FROM queuety.runs WHERE id = j.run_id)) AS account,
     coalesce(tags, (SELECT tags FROM queuety.runs WHERE id = j.run_id)) AS tags, parent_run_id AS parent_workflow_id,
     CASE WHEN uses_groups IS NOT NULL THEN (
-        SELECT jsonb_object_agg(name, units) FROM unnest(uses_groups, uses_units) AS used (name, units)) END AS uses
+        SELECT jsonb_object_agg(name, units) FROM unnest(uses_groups, uses_units) AS used (name, units)) END AS uses,
+    queuety.ordered_by(order_key) AS ordered_by, batch_id
 FROM (
     SELECT id, handler,
         CASE WHEN stop_reason IS NOT NULL THEN 'cancelled'
@@ -17,12 +18,13 @@ FROM (
         queue, priority, concurrency_group, concurrency_limit, cost_units, rate_units,
         least(attempts, max_attempts) AS attempts, max_attempts, coalesce(stop_reason, error) AS error, traceback, run_id,
         step_name, index, after_id, worker_id, created_at, run_at, started_at, NULL::timestamptz AS finished_at, payload,
-        NULL::text AS result, account, tags, parent_run_id, uses_groups, uses_units, false AS is_finished
+        NULL::text AS result, account, tags, parent_run_id, uses_groups, uses_units, order_key,
+        CASE WHEN status = 'processing' THEN batch_id END AS batch_id, false AS is_finished
     FROM queuety.jobs
     UNION ALL
     SELECT id, handler, status, queue, priority, concurrency_group, concurrency_limit, cost_units, rate_units, attempts,
         max_attempts, error, traceback, run_id, step_name, index, after_id, NULL::bigint, created_at, NULL::timestamptz,
-        started_at, finished_at, payload, result, account, tags, parent_run_id, uses_groups, uses_units, true
+        started_at, finished_at, payload, result, account, tags, parent_run_id, uses_groups, uses_units, order_key, NULL::bigint, true
     FROM queuety.finished_jobs
 ) AS j
 -- Always true. It lets the planner leave the unfinished jobs out of a list of completed or buried ones.
@@ -59,3 +61,5 @@ COMMENT ON COLUMN queuety.job_status.account IS 'The account that its charges co
 COMMENT ON COLUMN queuety.job_status.tags IS 'Its tags, or its run''s, as an object of strings; NULL if it has none.';
 COMMENT ON COLUMN queuety.job_status.parent_workflow_id IS 'For a plain job: the run or machine that it belongs to, because a handler of that dispatched it.';
 COMMENT ON COLUMN queuety.job_status.uses IS 'What it takes from each group in its uses, by the group''s name.';
+COMMENT ON COLUMN queuety.job_status.ordered_by IS 'The key that keeps it in order. A step or a durable function''s call loses it when it ends.';
+COMMENT ON COLUMN queuety.job_status.batch_id IS 'While it runs in a batch: the id of that batch''s first item.';

@@ -2,12 +2,12 @@ CREATE OR REPLACE VIEW queuety.queue_status AS
 WITH counts AS (
     SELECT queue, 'pending' AS status, jobs, is_capped, false AS caps_all, since FROM queuety.survey_lanes()
     UNION ALL
-    SELECT queue, CASE WHEN kind IN ('scheduled', 'backoff', 'blocked') THEN 'scheduled' WHEN kind = 'buried' THEN kind ELSE 'pending' END,
+    SELECT queue, CASE WHEN kind IN ('scheduled', 'backoff', 'debounce', 'blocked') THEN 'scheduled' WHEN kind = 'buried' THEN kind ELSE 'pending' END,
         jobs, is_capped, is_capped, since
     FROM queuety.survey_parked()
 ), names AS (
     SELECT queue AS name FROM counts
-    UNION SELECT queue FROM queuety.active_jobs
+    UNION SELECT queue FROM queuety.active_jobs WHERE NOT queuety.is_permit_queue(queue)
     UNION SELECT options ->> 'queue' FROM queuety.handlers
     UNION SELECT substr(scope, 7) FROM queuety.limits WHERE NOT is_pattern AND starts_with(scope, 'queue:')
 ), sums AS (
@@ -21,7 +21,7 @@ SELECT substr(s.key, 7) AS queue, coalesce(c.pending, 0)::bigint AS pending, coa
     ARRAY(SELECT unnest(c.capped) UNION SELECT status FROM counts WHERE caps_all ORDER BY 1) AS capped,
     c.since AS pending_since, s.active_units, s.budget, s.paused_until IS NOT NULL AS is_paused,
     (SELECT count(*) FROM queuety.workers AS w
-        WHERE w.status = 'working' AND w.lease_until > queuety.stable_now()
+        WHERE w.status = 'working' AND NOT w.holds_permits AND w.lease_until > queuety.stable_now()
             AND (w.queues IS NULL OR substr(s.key, 7) = ANY (w.queues))) AS workers
 FROM queuety.survey_scopes(ARRAY(SELECT 'queue:' || name FROM names WHERE name IS NOT NULL)) AS s
 LEFT JOIN sums AS c ON 'queue:' || c.queue = s.key;

@@ -3,7 +3,8 @@ SELECT w.id, w.host, w.pid, w.status, w.queues, w.handlers, w.concurrency, a.run
     w.memory_bytes, w.deferrals, w.started_at, w.lease_until - w.lease AS seen_at, w.lease_until,
     w.problems, w.limitations
 FROM queuety.workers AS w, LATERAL (
-    SELECT count(*) AS running, coalesce(sum(cost_units), 0) AS active_units, coalesce(array_agg(id ORDER BY id), '{}') AS job_ids
+    SELECT count(*) FILTER (WHERE holds_units) AS running,
+        coalesce(sum(cost_units) FILTER (WHERE holds_units), 0) AS active_units, coalesce(array_agg(id ORDER BY id), '{}') AS job_ids
     FROM queuety.active_jobs WHERE worker_id = w.id
 ) AS a
 WHERE w.status <> 'stopped' AND NOT w.holds_permits AND w.lease_until > queuety.stable_now();
@@ -16,7 +17,7 @@ COMMENT ON COLUMN queuety.worker_status.status IS 'working or draining.';
 COMMENT ON COLUMN queuety.worker_status.queues IS 'The queues that it serves, in order; NULL for all.';
 COMMENT ON COLUMN queuety.worker_status.handlers IS 'The names of the handlers that it has.';
 COMMENT ON COLUMN queuety.worker_status.concurrency IS 'The jobs that it may run at once.';
-COMMENT ON COLUMN queuety.worker_status.running IS 'The jobs that it runs.';
+COMMENT ON COLUMN queuety.worker_status.running IS 'The jobs that it runs. A batch counts as one.';
 COMMENT ON COLUMN queuety.worker_status.active_units IS 'The cost of those jobs.';
 COMMENT ON COLUMN queuety.worker_status.job_ids IS 'The ids of those jobs.';
 COMMENT ON COLUMN queuety.worker_status.memory_bytes IS 'Its resident memory, as last reported.';

@@ -6,8 +6,8 @@ import signal
 import pytest
 
 from queuety_async import Rate
-from queuety_async.cli.inputs import read_rate
 from queuety_async.errors import QueuetyError
+from queuety_async.operations.scopes import read_rate
 from tests.cli.processes import read_until, started
 
 

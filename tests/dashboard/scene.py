@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from urllib.parse import urlencode
 
 from queuety_async import Abort, Allowance, Rate, current
+from queuety_async.monitoring import Monitor
 from tests.support.waiting import eventually, reaches
 
 MARKUP = """"'></title><img src=x onerror=alert(1)>"""
@@ -15,6 +16,7 @@ SECTIONS = [
     "accounts",
     "charges",
     "waiting",
+    "permits",
     "jobs",
     "workflows",
     "machines",
@@ -22,6 +24,28 @@ SECTIONS = [
     "workers",
     "handlers",
 ]
+
+
+@asynccontextmanager
+async def permits(apps, *, held, **terms):
+    """Each app asks for a permit. In the block, `held` of those are held, and the others wait."""
+
+    async def hold(app):
+        async with app.permit(**terms):
+            await asyncio.Future()
+
+    async def are_all_there():
+        found = await Monitor(apps[0]).permits()
+        return (found.held, found.waiting.value) == (held, len(apps) - held)
+
+    tasks = [asyncio.create_task(hold(app)) for app in apps]
+    try:
+        await eventually(are_all_there)
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
 
 
 @asynccontextmanager
@@ -35,7 +59,7 @@ async def busy(app, mark=""):
     async def summarize(tenant: str):
         await release.wait()
 
-    @app.job(name=f"export_report{mark}", queue="exports")
+    @app.job(name=f"export_report{mark}", queue="exports", ordered_by="bucket:{path}")
     async def export_report(path: str):
         raise Abort(f"The bucket refused the upload{mark}")
 
@@ -107,9 +131,11 @@ async def busy(app, mark=""):
     await app.accounts.set_allowance("tenant:*", Allowance(50_000, per="month"))
     await app.db.fetch("SELECT setval('queuety.job_ids', $1), setval('queuety.run_ids', $1)", 2**52)
 
-    async with app.worker():
+    await app.groups.set_budget(f"vision{mark}", 1)
+    await app.schedules.set(f"weekly:acme{mark}", export_report.bind("acme"), every=7 * 86_400)
+    async with app.worker(), permits([app] * 2, held=1, uses={f"vision{mark}": 1}):
         try:
-            buried = await export_report.dispatch(f"reports/q3.csv{mark}")
+            buried, _ = [await export_report.dispatch(f"reports/q3.csv{mark}") for _ in range(2)]
             account = f"tenant:acme{mark}"
             run = (
                 await brief.account(account)

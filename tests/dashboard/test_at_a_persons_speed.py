@@ -220,9 +220,9 @@ async def test_cancel_says_how_many_runs_it_will_stop_and_stops_them(app, page):
         await page.goto(f"runs/{root.id}")
         page.on(
             "dialog",
-            lambda dialog: dialog.accept() if "30 unfinished runs" in dialog.message else dialog.dismiss(),
+            lambda dialog: dialog.accept() if "30 runs under way" in dialog.message else dialog.dismiss(),
         )
-        await page.get_by_role("button", name="Cancel the 30 below").click()
+        await page.get_by_role("button", name="Cancel the 30 runs below").click()
         await expect(page.locator("#children")).to_contain_text("30 runs below it, 0 unfinished")
 
 
@@ -238,6 +238,26 @@ async def test_fifty_buried_jobs_are_retried_in_two_clicks(app, page):
     await double_click(page.get_by_role("button", name="Retry 50 jobs"))
     await expect(page.locator("#toast")).to_contain_text("Retried 50 jobs.")
     assert await app.jobs.count(status="pending") == 50
+
+
+async def test_a_double_click_pauses_one_schedule_and_frees_one_key(app, page, work):
+    for name in "abc":
+        await app.schedules.set(name, work.bind(), every=3600)
+    await page.goto("schedules")
+    await double_click(page.locator("#schedule-b").get_by_role("button", name="Pause"))
+    await refreshes(page)
+    assert [each.name for each in await app.schedules.list() if each.is_paused] == ["b"]
+
+    @app.job(ordered_by="{key}")
+    async def fail(key: str):
+        raise Abort("Gone")
+
+    first, second = [await fail.dispatch(key) for key in "ab"]
+    await app.worker().flush()
+    await page.goto("waiting")
+    await double_click(page.locator(f"#key-{first.id}").get_by_role("button", name="Retry"))
+    await refreshes(page)
+    assert [(await job.status()).status for job in (first, second)] == ["pending", "buried"]
 
 
 async def test_a_credit_whose_answer_was_lost_is_added_once(app, page):

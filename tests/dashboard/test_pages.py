@@ -51,7 +51,8 @@ async def test_markup_is_escaped_and_every_link_works_under_the_mount(app, mount
             links.update(re.findall(r'(?:href|src)="([^"#][^"]*)"', response.text))
         for link in links:
             assert link.startswith("/ops/queue/")
-            assert (await client.get(f"http://localhost{html.unescape(link)}")).status_code == 200, link
+            response = await client.get(f"http://localhost{html.unescape(link)}", follow_redirects=True)
+            assert response.status_code == 200, link
 
 
 async def test_jobs_are_found_by_id_name_queue_group_and_status_a_page_at_a_time(app, mount):

@@ -8,6 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from queuety_async import Queuety, RetryLater
 from queuety_async.integrations.prometheus import Metrics
+from tests.dashboard.scene import permits
 from tests.support.waiting import reaches
 
 
@@ -133,3 +134,12 @@ async def test_a_registry_that_is_served_elsewhere_has_the_last_refresh(app):
     await Metrics(app, registry).refresh()
 
     assert registry.get_sample_value("queuety_database_up") == 1
+
+
+async def test_permits_have_gauges_of_their_own_and_are_no_jobs_queues_or_workers(app, metrics):
+    async with permits([app] * 3, held=2, uses={"openai": 6}):
+        series = await scrape(metrics)
+    assert (series["permits_held",], series["permits_waiting", "group_budget"]) == (2, 1)
+    assert series["scope_active_units", "group", "openai"] == 12
+    assert series["workers", "working"] == series["jobs_lost",] == series["keys_blocked",] == 0
+    assert not [key for key in series if "(permit" in str(key) or key[0] == "jobs_waiting"]

@@ -11,6 +11,7 @@ from queuety_async import (
     current,
     testing,
 )
+from queuety_async.monitoring import Monitor
 from tests.support.waiting import eventually, reaches
 
 
@@ -145,7 +146,7 @@ async def test_a_caller_that_is_cancelled_at_any_moment_leaves_nothing_behind(ap
         entered += caller.entered.is_set()
     assert len(await ledger()) == entered
     await ask(uses={"tokens": 100 - entered}).has_entered()
-    assert len(await app.jobs.list()) == 1
+    assert len((await Monitor(app).permits()).oldest) == 1
 
 
 async def test_the_budget_is_freed_however_the_block_ends(app, conn):
@@ -154,7 +155,7 @@ async def test_the_budget_is_freed_however_the_block_ends(app, conn):
         with pytest.raises(KeyError):
             async with app.permit(uses={"model": 1}, timeout=20):
                 raise KeyError
-    assert await app.jobs.list() == []
+    assert (await Monitor(app).permits()).oldest == []
 
 
 async def test_what_could_never_fit_is_refused_at_once(app):

@@ -9,9 +9,10 @@ from queuety_async.app import Queuety
 from queuety_async.cli.commands.spend import Since, Until, read_moment
 from queuety_async.cli.connected import connected
 from queuety_async.cli.display.output import Report, fields, reported, table
-from queuety_async.cli.inputs import Key, Limit, id_option, read_tags
+from queuety_async.cli.inputs import Key, Limit, Search, id_option, read_tags
 from queuety_async.cli.typers import group
 from queuety_async.monitoring import Monitor
+from queuety_async.monitoring.accounts import find_accounts
 from queuety_async.monitoring.ledger import Charges
 from queuety_async.monitoring.ledger_csv import ledger_csv
 from queuety_async.operations import accounts as operations
@@ -42,6 +43,16 @@ async def list_accounts(
     headers = ("Account", "Spent", "Unsettled", "Limit", "Remaining", "Per", "Resets")
     more = [f"For more, add --after {balances[-1].account!r}."] if len(balances) == limit else []
     return Report(balances, table(headers, rows, "No accounts.", spare=("Per", "Unsettled")), *more)
+
+
+@connected(cli)
+async def busiest(app: Queuety, search: Search = None, limit: Limit = 50) -> Report:
+    """List the accounts that have spent most in the last 24 hours."""
+    found = await find_accounts(app.db, search and checked_account(search), "busiest", skip=0, limit=limit)
+    rows = (
+        (each.balance.account, each.last_day, each.balance.spent, each.balance.remaining) for each in found
+    )
+    return Report(found, table(("Account", "Last 24h", "Spent", "Remaining"), rows, "No accounts."))
 
 
 @connected(cli)

@@ -14,7 +14,6 @@ from queuety_async.cli.display.output import Report, cell, duration, status
 from queuety_async.cli.target import AppOption, Dsn, Schema
 from queuety_async.cli.typers import commands
 from queuety_async.errors import QueuetyError
-from queuety_async.jobs.options import PERMIT_HANDLER
 from queuety_async.monitoring import Monitor
 from queuety_async.store.address import DRIVER_ERRORS, close
 from queuety_async.store.database import Session
@@ -24,7 +23,7 @@ from queuety_async.values.units import parse_duration
 
 OLDEST_SERVER = 14
 MOST_FINDINGS = 10
-NOT_DUE = ("scheduled", "backoff", "after", "more")
+NOT_DUE = ("scheduled", "backoff", "after", "debounce", "more")
 
 SERVER = "SELECT current_setting('server_version_num')::integer / 10000, pg_is_in_recovery()"
 # Only a transaction with a snapshot or an id holds back vacuum.
@@ -194,12 +193,21 @@ async def _jobs(monitor: Monitor) -> Check:
         )
         if waiting.reason == "oversized":
             why = f"{waiting.detail}. Raise the limit, or cancel them"
-        elif not is_served and waiting.name != PERMIT_HANDLER:
+        elif not is_served and not waiting.is_permit:
             why = "no live worker has that handler and serves that queue. Start one with `queuety work`"
         else:
             continue
         is_fine = False
+        if waiting.is_permit:
+            yield "problem", f"{waiting.jobs.of('permit')} can't be given: {waiting.detail}. Raise the limit."
+            continue
         jobs = f"Jobs of {waiting.name!r} in the queue {waiting.queue!r}"
         yield "problem", f"{jobs} ({waiting.jobs}, such as job {waiting.job_id}) can't run: {why}."
+    for each in await monitor.blocked_keys():
+        is_fine = False
+        held = (
+            f"The buried job {each.job_id} holds the key {each.key!r}, with {each.behind.of('job')} behind it"
+        )
+        yield "problem", f"{held}. Retry or cancel it."
     if is_fine:
         yield "ok", f"No job that is due lacks a worker. Live workers: {len(workers)}."

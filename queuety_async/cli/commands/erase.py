@@ -32,7 +32,8 @@ async def erase(
     tags, limit = read_tags(tag) or None, parse_duration(timeout, "--timeout", allow_zero=True)
     if (account is None) == (tags is None):
         raise Mistake("Give either --account or --tag.")
-    await confirm("erase", "that is stored of the work", yes, {"account": account, "tags": tags})
+    if not yes:
+        await confirm("erase", "that is stored of the work", {"account": account, "tags": tags})
     try:
         erased = await app.erase(account=account, tags=tags, timeout=limit)
     except TimeoutError as error:

@@ -8,6 +8,7 @@ import typer
 
 from queuety_async.app import Queuety
 from queuety_async.cli import inputs
+from queuety_async.cli.commands.many import act_on_many
 from queuety_async.cli.connected import connected
 from queuety_async.cli.display.output import (
     Report,
@@ -20,12 +21,13 @@ from queuety_async.cli.display.output import (
     status,
     table,
 )
-from queuety_async.cli.display.readings import waiting_table
+from queuety_async.cli.display.readings import blocked_key_table, lost_notice, waiting_table
+from queuety_async.cli.display.streams import follow
 from queuety_async.cli.inputs import Id, id_option
 from queuety_async.cli.mistakes import Mistake
 from queuety_async.cli.typers import group
 from queuety_async.jobs.filters import JobFilters
-from queuety_async.jobs.options import Priority
+from queuety_async.jobs.options import PERMIT_HANDLER, Priority
 from queuety_async.jobs.status import JobState
 from queuety_async.monitoring import Monitor
 from queuety_async.operations import jobs as operations
@@ -47,6 +49,7 @@ def _filters(
     queue: InQueue = None,
     group: Annotated[str | None, typer.Option(metavar="NAME", help="Only those in this group.")] = None,
     workflow: Annotated[int | None, id_option("--workflow", "Only those of this run.")] = None,
+    ordered_by: Annotated[str | None, typer.Option(metavar="KEY", help="Only those with this key.")] = None,
     account: inputs.OfAccount = None,
     tags: inputs.Tags = None,
     before: inputs.Before = None,
@@ -57,6 +60,7 @@ def _filters(
         queue=queue,
         group=group,
         workflow_id=workflow,
+        ordered_by=ordered_by,
         account=account,
         tags=inputs.read_tags(tags),
         before=before,
@@ -73,7 +77,7 @@ async def list_jobs(app: Queuety, filters: JobFilters, limit: inputs.Limit = 50)
             job.name,
             status(job.status),
             job.queue,
-            job.concurrency_group,
+            job.concurrency_group or ", ".join(job.uses) or None,
             job.attempts,
             job.workflow_id,
             job.created_at,
@@ -89,6 +93,8 @@ async def list_jobs(app: Queuety, filters: JobFilters, limit: inputs.Limit = 50)
 async def show(app: Queuety, job_id: Id) -> Report:
     """Show a job, with its payload, result and traceback."""
     job = await app.jobs.get(job_id).status()
+    if job.name == PERMIT_HANDLER:
+        raise Mistake(f"{job_id} is the id of a permit. See `queuety permit list`.")
     shown = {"status": status(job.status), "traceback": job.traceback and lines(job.traceback)}
     return Report(job, fields(msgspec.structs.asdict(job) | shown))
 
@@ -101,16 +107,28 @@ async def explain(app: Queuety, job_id: Id) -> Report:
 
 
 @connected(cli)
-async def waiting(
-    app: Queuety,
-    search: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="A part of a group's, queue's or handler's name.")
-    ] = None,
-) -> Report:
-    """Show what waits and why, the largest backlog first."""
+async def waiting(app: Queuety, search: inputs.Search = None) -> Report:
+    """Show the jobs and permits that wait and why, the largest backlog first."""
     monitor = Monitor(app)
-    backlogs = await monitor.waiting(search)
-    return Report(backlogs, waiting_table(backlogs, await monitor.now()))
+    backlogs, lost = await monitor.waiting(search), await monitor.lost_jobs()
+    return Report(backlogs, *lost_notice(len(lost)), waiting_table(backlogs, await monitor.now()))
+
+
+@connected(cli)
+async def blocked(app: Queuety, search: inputs.Search = None) -> Report:
+    """Show the ordered_by keys that a buried job holds. Retry or cancel that job to free its key."""
+    monitor = Monitor(app)
+    keys = await monitor.blocked_keys(search)
+    return Report(keys, blocked_key_table(keys, await monitor.now()))
+
+
+@connected(cli)
+async def stream(app: Queuety, job_id: Id, as_json: bool = False) -> Report:
+    """Print what a job emits, until it ends."""
+    job = app.jobs.get(job_id)
+    if run_id := (await job.status()).workflow_id:
+        raise Mistake(f"Job {job_id} is a part of run {run_id}, so it emits to the stream of that run.")
+    await follow(job.stream(), as_json=as_json)
 
 
 @connected(cli)
@@ -190,9 +208,7 @@ async def retry(
     inputs.check_one_or_all(job_id, is_all, filters)
     if job_id is not None:
         return reported(await operations.retry(app, job_id))
-    with progress("Retried") as count_to:
-        count = await app.jobs.retry_all(on_progress=count_to, **filters)
-    return Report({"retried": count}, f"Retried {counted(count, 'job')}.")
+    return await act_on_many(app, "jobs", "retry", filters)
 
 
 @connected(cli, filters=_filters)
@@ -207,10 +223,7 @@ async def cancel(
     inputs.check_one_or_all(job_id, is_all, filters)
     if job_id is not None:
         return reported(await operations.cancel(app, job_id))
-    await inputs.confirm("cancel", "unfinished jobs", yes, filters)
-    with progress("Cancelled") as count_to:
-        count = await app.jobs.cancel_all(on_progress=count_to, **filters)
-    return Report({"cancelled": count}, f"Cancelled {counted(count, 'job')}.")
+    return await act_on_many(app, "jobs", "cancel", filters, yes=yes)
 
 
 @connected(cli, filters=_filters)

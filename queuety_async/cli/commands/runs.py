@@ -9,6 +9,7 @@ from rich.console import RenderableType
 
 from queuety_async.app import Queuety
 from queuety_async.cli import inputs
+from queuety_async.cli.commands.many import act_on_many
 from queuety_async.cli.connected import connected
 from queuety_async.cli.display.output import (
     Report,
@@ -21,11 +22,13 @@ from queuety_async.cli.display.output import (
     status,
     table,
 )
+from queuety_async.cli.display.streams import follow
 from queuety_async.cli.inputs import Id, id_option
 from queuety_async.cli.mistakes import Mistake
 from queuety_async.monitoring import Monitor
 from queuety_async.monitoring.run_limits import RUN_LIMITS, run_limits
 from queuety_async.operations import runs as operations
+from queuety_async.operations.many import Section
 from queuety_async.values.text import brief
 from queuety_async.workflows.catalog import RunFilters, Runs
 from queuety_async.workflows.status import Budget
@@ -149,6 +152,16 @@ def add_reading(cli: typer.Typer, noun: str, runs_of: Callable[[Queuety], Runs[A
         return Report((await run.status()).state if at is None else await run.state_at(at))
 
     @connected(cli)
+    async def stream(
+        app: Queuety,
+        run_id: Id,
+        descendants: Annotated[bool, typer.Option("--descendants", help="That of its tree too.")] = False,
+        as_json: bool = False,
+    ) -> Report:
+        """Print what one emits, until it ends."""
+        await follow(runs_of(app).get(run_id).stream(descendants=descendants), as_json=as_json)
+
+    @connected(cli)
     async def artifacts(app: Queuety, run_id: Id) -> Report:
         """Print one's artifacts, as JSON."""
         return Report(await runs_of(app).get(run_id).artifacts())
@@ -175,12 +188,8 @@ def add_changing(cli: typer.Typer, noun: str, runs_of: Callable[[Queuety], Runs[
         inputs.check_one_or_all(run_id, is_all, filters)
         if run_id is not None:
             return reported(await operations.cancel(app, runs_of(app).get(run_id), descendants=descendants))
-        await inputs.confirm(
-            "cancel", f"{noun}s", yes, filters, ", and all below them" if descendants else ""
-        )
-        with progress("Cancelled") as count_to:
-            count = await runs_of(app).cancel_all(descendants=descendants, on_progress=count_to, **filters)
-        return Report({"cancelled": count}, f"Cancelled {counted(count, noun)}.")
+        section: Section = "machines" if noun == "machine" else "workflows"
+        return await act_on_many(app, section, "cancel", filters, yes=yes, descendants=descendants)
 
     @connected(cli)
     async def set_limits(

@@ -7,8 +7,10 @@ import typer
 from queuety_async.app import Queuety
 from queuety_async.cli import inputs
 from queuety_async.cli.connected import connected
-from queuety_async.cli.display.output import Report, period, table
+from queuety_async.cli.display.output import Report, period, reported, table
 from queuety_async.cli.typers import group
+from queuety_async.monitoring.schedules import find_schedules
+from queuety_async.operations import schedules as operations
 from queuety_async.schedules.schedule import Overlap, ScheduleStatus
 from queuety_async.values.units import parse_duration
 
@@ -23,9 +25,10 @@ async def list_schedules(
     prefix: Annotated[
         str | None, typer.Option(metavar="TEXT", help="Only names that start with this.")
     ] = None,
+    search: inputs.Search = None,
 ) -> Report:
     """List the stored schedules."""
-    schedules = await app.schedules.list(prefix=prefix)
+    schedules = [each for each in await find_schedules(app.db, search) if each.name.startswith(prefix or "")]
     rows = (
         (
             each.name,
@@ -79,19 +82,16 @@ async def set_schedule(
 @connected(cli)
 async def pause(app: Queuety, name: Name) -> Report:
     """Fire none of its ticks until it is resumed."""
-    await app.schedules.pause(name)
-    return Report({"paused": name}, f"Paused the schedule {name!r}.")
+    return reported(await operations.pause(app, name))
 
 
 @connected(cli)
 async def resume(app: Queuety, name: Name) -> Report:
     """Fire it again, from its next tick on."""
-    await app.schedules.resume(name)
-    return Report({"resumed": name}, f"Resumed the schedule {name!r}.")
+    return reported(await operations.resume(app, name))
 
 
 @connected(cli)
 async def remove(app: Queuety, name: Name) -> Report:
     """Remove one. An app that declares it brings it back."""
-    await app.schedules.remove(name)
-    return Report({"removed": name}, f"Removed the schedule {name!r}.")
+    return reported(await operations.remove(app, name))

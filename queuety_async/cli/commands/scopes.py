@@ -7,8 +7,7 @@ import typer
 from queuety_async.app import Queuety
 from queuety_async.cli.connected import connected
 from queuety_async.cli.display.output import Report, reported
-from queuety_async.cli.inputs import read_rate
-from queuety_async.operations.scopes import Scope
+from queuety_async.operations.scopes import Scope, read_rate
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="A name, or a pattern such as 'tenant:*'.")]
 
@@ -35,10 +34,10 @@ def add_limits(cli: typer.Typer, kind: Literal["queue", "group"]) -> None:
     async def set_rate(
         app: Queuety,
         name: Name,
-        rate: Annotated[str, typer.Argument(metavar="RATE", help="Such as 1000/h or 90/10s.")],
+        rates: Annotated[list[str], typer.Argument(metavar="RATE...", help="Such as 1000/h or 90/10s.")],
     ) -> Report:
-        """Set the most units started in a window, over the declared rate."""
-        return reported(await Scope(app, kind, name).set_rate(read_rate(rate)))
+        """Set the most units started in each window, over all the declared rates."""
+        return reported(await Scope(app, kind, name).set_rates([read_rate(rate) for rate in rates]))
 
     @connected(cli)
     async def unset_rate(app: Queuety, name: Name) -> Report:

@@ -32,6 +32,7 @@ class Overview(msgspec.Struct):
     waiting: list[Waiting]
     workers: list[WorkerStatus]
     recent: list[HandlerStats]
+    lost_jobs: int
 
 
 @connected(cli)
@@ -76,6 +77,7 @@ async def _look(monitor: Monitor) -> Overview:
         waiting=await monitor.waiting(),
         workers=await monitor.workers(),
         recent=await monitor.stats(RECENT_MINUTES * 60),
+        lost_jobs=len(await monitor.lost_jobs()),
         now=await monitor.now(),
     )
 
@@ -84,7 +86,8 @@ def _parts(app: Queuety, seen: Overview, rows: int) -> list[RenderableType]:
     completed, failed = sum(each.completed for each in seen.recent), sum(each.failed for each in seen.recent)
     recent = f"last {RECENT_MINUTES} minutes: {completed:,} completed, {failed:,} failed"
     parts: list[RenderableType] = [
-        Text.assemble((app.db.settings.schema, "bold cyan"), "  ", cell(seen.now), "  ", recent)
+        Text.assemble((app.db.settings.schema, "bold cyan"), "  ", cell(seen.now), "  ", recent),
+        *readings.lost_notice(seen.lost_jobs),
     ]
     limited = [
         each for each in seen.budgets if each.budget or each.rate or each.concurrency_limit or each.is_paused

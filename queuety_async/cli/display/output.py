@@ -29,10 +29,10 @@ STATUS_STYLES = {
     status: style
     for style, statuses in {
         "green": "completed working ok",
-        "cyan": "processing running",
-        "yellow": "paused waiting_for_signal waiting_for_workflows waiting_event "
+        "cyan": "processing running held",
+        "yellow": "paused waiting waiting_for_signal waiting_for_workflows waiting_event "
         "compensating draining warning",
-        "red": "buried failed problem",
+        "red": "buried failed problem lost",
         "dim": "cancelled stopped",
     }.items()
     for status in statuses.split()

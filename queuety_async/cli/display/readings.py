@@ -6,8 +6,8 @@ from datetime import datetime
 from rich.console import RenderableType
 from rich.text import Text
 
-from queuety_async.cli.display.output import bar, period, status, table
-from queuety_async.monitoring import BudgetUsage, QueueStatus, Waiting, WorkerStatus
+from queuety_async.cli.display.output import bar, counted, period, status, table
+from queuety_async.monitoring import BlockedKey, BudgetUsage, QueueStatus, Waiting, WorkerStatus
 
 MOST_HOLDERS = 3
 BAR_WIDTH = 10
@@ -68,17 +68,40 @@ def _note(usage: BudgetUsage) -> Text | None:
 
 
 def _holders(usage: BudgetUsage) -> str | None:
-    named = [f"{holder.name} ({holder.units})" for holder in usage.holders[:MOST_HOLDERS]]
+    named = [
+        f"{'permits' if each.is_permit else each.name} ({each.units}{', lost' if each.is_lost else ''})"
+        for each in usage.holders[:MOST_HOLDERS]
+    ]
     return ", ".join(named + ["…"] * (len(usage.holders) > MOST_HOLDERS)) or None
 
 
 def waiting_table(waiting: Sequence[Waiting], now: datetime) -> RenderableType:
     rows = (
-        (each.jobs, each.name, each.queue, each.job_id, now - each.since, each.detail) for each in waiting
+        (
+            each.jobs,
+            *(("permits", None, None) if each.is_permit else (each.name, each.queue, each.job_id)),
+            now - each.since,
+            each.detail,
+        )
+        for each in waiting
     )
     return table(
         ("Waiting", "Name", "Queue", "First", "For", "Why"), rows, "Nothing waits.", spare=("First", "Queue")
     )
+
+
+def lost_notice(lost_jobs: int) -> list[Text]:
+    text = (
+        f"{counted(lost_jobs, 'job')} lost a worker. "
+        "Such a job is not running, but keeps its units until a live worker takes it back."
+    )
+    return [Text(text, style="red")] if lost_jobs else []
+
+
+def blocked_key_table(keys: Sequence[BlockedKey], now: datetime) -> RenderableType:
+    rows = ((each.key, each.behind, each.job_id, each.name, now - each.since, each.error) for each in keys)
+    headers = "Blocked key", "Behind", "Buried job", "Name", "For", "Error"
+    return table(headers, rows, "No key is held by a buried job.", spare=("For", "Name"))
 
 
 def worker_table(workers: Sequence[WorkerStatus], now: datetime) -> RenderableType:

@@ -17,6 +17,7 @@ PAGES: dict[str, tuple[str, Page]] = {
     "/account": ("account", money.account),
     "/charges": ("charges", money.charges),
     "/waiting": ("waiting", limits.waiting),
+    "/permits": ("permits", limits.permits),
     "/jobs": ("jobs", jobs.jobs),
     "/jobs/{id}": ("job", jobs.job),
     "/workflows": ("runs", runs.workflows),

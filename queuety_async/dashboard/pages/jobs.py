@@ -2,12 +2,13 @@
 
 from typing import Any
 
+from starlette.exceptions import HTTPException
+
 from queuety_async.dashboard import excerpts
 from queuety_async.dashboard.fields import LARGEST
 from queuety_async.dashboard.filters import STATUSES, filter_fields, read_filters
 from queuety_async.dashboard.pages.run import find_run
 from queuety_async.dashboard.pages.visit import PAGE, Listing, Values, Visit
-from queuety_async.errors import NotFound
 from queuety_async.jobs.status import JobState, JobStatus
 from queuety_async.operations.many import verbs_for
 
@@ -22,6 +23,9 @@ SELECT edge, EXISTS (SELECT FROM queuety.job_status WHERE id <= edge) AS has_old
 ) AS newest WHERE $2 < (
     SELECT sum(reltuples) FROM pg_class
     WHERE oid = 'queuety.jobs'::regclass OR oid = 'queuety.finished_jobs'::regclass AND $3)
+"""
+BATCH = """
+SELECT id FROM queuety.jobs WHERE status = 'processing' AND worker_id = $1 AND batch_id = $2 ORDER BY id
 """
 
 
@@ -63,7 +67,9 @@ async def job(visit: Visit) -> Values:
     job_id = visit.fields.required_number("id", "A job's id")
     why = await visit.app.jobs.get(job_id).explain()
     if (found := await _find_job(visit, job_id)) is None:
-        raise NotFound(f"Job {job_id} has just been purged.")
+        # Either it has just been purged, which this reports, or a reservation has led to a permit.
+        await visit.app.jobs.get(job_id).status()
+        raise HTTPException(303, "That is a permit.", {"Location": "../permits"})
     failed_run = None
     if found.workflow_id is not None and found.status is JobState.BURIED:
         run = await find_run(visit.app.workflows, found.workflow_id)
@@ -73,6 +79,7 @@ async def job(visit: Visit) -> Values:
         "job": found,
         "why": why,
         "failed_run": failed_run,
+        "batch": [id for (id,) in await visit.app.db.fetch(BATCH, found.worker_id, found.batch_id)],
         "lost": await visit.monitor.lost_jobs(),
     }
 

@@ -1,4 +1,4 @@
-"""The pages Budgets and Waiting."""
+"""The pages Budgets, Waiting and Permits."""
 
 from queuety_async.dashboard.pages.visit import PAGE, Listing, Values, Visit
 from queuety_async.limits.scopes import ScopeKind
@@ -42,10 +42,23 @@ async def _scopes_without_a_row(visit: Visit, search: str | None) -> list[tuple[
 
 
 async def waiting(visit: Visit) -> Values:
-    rows = []
+    rows, keys = [], []
     with visit.noting_problems():
-        rows = await visit.monitor.waiting(visit.fields.name("name", "The search"))
-    return {"query": visit.typed("name"), "waiting": rows, "lost": await visit.monitor.lost_jobs()}
+        search = visit.fields.name("name", "The search")
+        rows, keys = await visit.monitor.waiting(search), await visit.monitor.blocked_keys(search)
+    return {
+        "query": visit.typed("name"),
+        "waiting": rows,
+        "blocked_keys": keys,
+        "lost": await visit.monitor.lost_jobs(),
+    }
+
+
+async def permits(visit: Visit) -> Values:
+    found = None
+    with visit.noting_problems():
+        found = await visit.monitor.permits(visit.fields.name("name", "The search"))
+    return {"query": visit.typed("name"), "permits": found}
 
 
 def tightest_first(budgets: list[BudgetUsage]) -> list[BudgetUsage]:

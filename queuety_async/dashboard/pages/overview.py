@@ -2,8 +2,10 @@
 
 from queuety_async.dashboard.charts import COLUMNS, PERIODS, charts
 from queuety_async.dashboard.pages.limits import is_limited, tightest_first
-from queuety_async.dashboard.pages.visit import Values, Visit
+from queuety_async.dashboard.pages.visit import PAGE, Listing, Values, Visit
 from queuety_async.monitoring import Count
+from queuety_async.monitoring.schedules import find_schedules
+from queuety_async.schedules.schedule import ScheduleStatus
 
 SHOWN_BUDGETS = 5
 JOBS_NOT_PURGED = "SELECT id FROM queuety.job_status WHERE id = ANY ($1)"
@@ -21,18 +23,22 @@ async def overview(visit: Visit) -> Values:
         "budgets": [budget for budget in budgets if is_limited(budget)],
         "shown_budgets": SHOWN_BUDGETS,
         "waiting": await monitor.waiting(),
+        "blocked_keys": await monitor.blocked_keys(),
+        "held_permits": await monitor.count_held_permits(),
         "workers": await monitor.workers(),
         "lost": await monitor.lost_jobs(),
     }
 
 
 async def schedules(visit: Visit) -> Values:
-    query = visit.typed("name")
-    search = (query["name"] or "").lower()
-    listing = visit.sliced([each for each in await visit.app.schedules.list() if search in each.name.lower()])
+    listing: Listing[ScheduleStatus] = Listing()
+    with visit.noting_problems():
+        search = visit.fields.name("name", "The name")
+        found = await find_schedules(visit.app.db, search, skip=visit.skip, limit=PAGE + 1)
+        listing = visit.sliced(found, skipped=visit.skip)
     jobs = await visit.app.db.fetch(JOBS_NOT_PURGED, [each.last_job_id for each in listing.rows])
     return {
-        "query": query,
+        "query": visit.typed("name"),
         "listing": listing,
         "kept_jobs": {row["id"] for row in jobs},
         "kept_runs": await visit.monitor.run_names(

@@ -34,6 +34,14 @@ BEGIN
         RETURN;
     END IF;
 
+    IF queuety.is_permit_queue(j.queue) AND NOT EXISTS (
+        SELECT FROM queuety.workers WHERE queues[1] = j.queue AND id NOT IN (SELECT id FROM queuety.dead_workers)
+    ) THEN
+        reason := 'no_worker';
+        detail := 'the process that asked for it has died';
+        RETURN;
+    END IF;
+
     SELECT * INTO reason, detail, scope, used, reserved, allowed, needed, until FROM queuety.explain_refusal(job_id, v_now);
     IF reason IS NOT NULL THEN
         RETURN;
@@ -104,7 +112,7 @@ BEGIN
 
     s := v_scopes[v_refusal.scope_number];
     scope := s.key;
-    v_name := regexp_replace(scope, ':', ' ');
+    v_name := CASE WHEN queuety.is_permit_queue(substr(scope, 7)) THEN 'every queue' ELSE regexp_replace(scope, ':', ' ') END;
     reason := split_part(scope, ':', 1) || '_' || v_refusal.reason;
     used := 0;
     reserved := v_refusal.reserved;
@@ -141,7 +149,7 @@ BEGIN
         detail := format('%s has %s of %s units in use', v_name, used, allowed);
     END CASE;
     detail := detail || CASE WHEN reserved > 0 THEN format(', and %s reserved for jobs ahead of it', reserved) ELSE '' END
-        || format('; this job needs %s', needed);
+        || format('; this %s needs %s', CASE WHEN queuety.is_permit_queue((v_lanes[1]).queue) THEN 'permit' ELSE 'job' END, needed);
 END $$;
 
 CREATE FUNCTION queuety.in_words(span interval)

@@ -1,9 +1,15 @@
+-- The key that a user gave as ordered_by. It is NULL for the order key of a debounced job.
+CREATE FUNCTION queuety.ordered_by(order_key text)
+RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN starts_with(order_key, 'key:') THEN substr(order_key, 5) END
+$$;
+
 -- Why a job is in line for its order key. All is NULL if the key is free, and about to pass to it.
 CREATE FUNCTION queuety.explain_order(job_id bigint, key text, is_debounced boolean, OUT reason text, OUT detail text)
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     v_ahead bigint := (SELECT k.job_id FROM queuety.order_keys AS k WHERE k.key = explain_order.key);
-    v_name text := CASE WHEN is_debounced THEN 'its debounce key' ELSE 'the key ' || substr(key, length('key:') + 1) END;
+    v_name text := CASE WHEN is_debounced THEN 'its debounce key' ELSE 'the key ' || queuety.ordered_by(key) END;
 BEGIN
     IF EXISTS (SELECT FROM queuety.finished_jobs WHERE id = v_ahead AND status = 'buried' AND order_key IS NOT NULL) THEN
         reason := 'behind_buried';

@@ -44,6 +44,7 @@ BEGIN
                 SELECT expires_at FROM queuety.rate_spans WHERE scope = rated.scope ORDER BY ends_at DESC LIMIT 1)
         ), matching AS (
             SELECT * FROM found WHERE scope IS NOT NULL AND queuety.has_text(search, substr(scope, strpos(scope, ':') + 1))
+                AND NOT (starts_with(scope, 'queue:') AND queuety.is_permit_queue(substr(scope, 7)))
         )
         SELECT scope FROM matching WHERE NOT is_idle
         UNION (SELECT scope FROM matching WHERE is_idle ORDER BY split_part(scope, ':', 1) DESC, scope LIMIT most_idle));
@@ -60,6 +61,7 @@ BEGIN
     LOOP
         v_queue := (queuety.list_lanes(ARRAY[queuety.range_from(v_queue || E'\x02')], 1))[1].queue;
         EXIT WHEN v_queue IS NULL;
+        CONTINUE WHEN queuety.is_permit_queue(v_queue);
         v_queues := v_queues || v_queue;
     END LOOP;
     RETURN v_queues;
@@ -111,11 +113,12 @@ BEGIN
 END $$;
 
 -- The jobs that are in no lane and not running, from the first 10,000 of each kind that match the search. `kind` is a
--- status of the jobs table, or 'backoff', 'due' or 'buried'. If a kind is capped, any queue may have more of it.
--- Oversized jobs are counted by group, because each group has a limit of its own to raise.
+-- status of the jobs table, or 'backoff', 'debounce', 'due' or 'buried'. If a kind is capped, any queue may have more of it.
+-- Oversized jobs are counted by group, because each group has a limit of its own to raise. Jobs in line are
+-- counted by their key, because each key has a job of its own in the way.
 CREATE FUNCTION queuety.survey_parked(search text DEFAULT NULL) RETURNS TABLE (
     kind text, queue text, concurrency_group text, handler text, job_id bigint, jobs bigint, is_capped boolean,
-    since timestamptz
+    since timestamptz, ordered_by text
 ) LANGUAGE plpgsql STABLE SECURITY DEFINER ROWS 20
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 #variable_conflict use_column
@@ -126,33 +129,35 @@ BEGIN
     RETURN QUERY
     WITH matching AS NOT MATERIALIZED (
         SELECT status, queue, coalesce(concurrency_group, uses_groups[1]) AS concurrency_group, handler, id, created_at,
-            run_at, after_id, attempts, order_key
-        FROM queuety.jobs WHERE queuety.has_text(search, VARIADIC ARRAY[queue, concurrency_group, handler] || uses_groups)
+            run_at, after_id, attempts, order_key, is_debounced
+        FROM queuety.jobs
+        WHERE queuety.has_text(search, VARIADIC ARRAY[queue, concurrency_group, handler, queuety.ordered_by(order_key)] || uses_groups)
     )
     SELECT kind, queue::text, (CASE WHEN kind = 'oversized' OR search IS NOT NULL THEN concurrency_group END)::text,
-        handler::text, min(id), count(*), sum(count(*)) OVER (PARTITION BY source) >= v_cap, min(since)
+        handler::text, min(id), count(*), sum(count(*)) OVER (PARTITION BY source) >= v_cap, min(since),
+        (CASE WHEN kind = 'in_line' THEN queuety.ordered_by(order_key) END)::text
     FROM (
-        (SELECT 'scheduled' AS source, queue, concurrency_group, handler, id,
+        (SELECT 'scheduled' AS source, order_key, queue, concurrency_group, handler, id,
             CASE WHEN run_at <= v_now THEN run_at ELSE created_at END AS since,
             CASE WHEN after_id IS NOT NULL THEN 'blocked' WHEN run_at <= v_now THEN 'due'
-                WHEN attempts > 0 THEN 'backoff' ELSE 'scheduled' END AS kind
+                WHEN attempts > 0 THEN 'backoff' WHEN is_debounced THEN 'debounce' ELSE 'scheduled' END AS kind
         FROM matching WHERE status = 'scheduled' ORDER BY run_at LIMIT v_cap)
         UNION ALL
-        (SELECT 'blocked', queue, concurrency_group, handler, id, created_at, 'blocked' FROM matching
+        (SELECT 'blocked', order_key, queue, concurrency_group, handler, id, created_at, 'blocked' FROM matching
         WHERE after_id IS NOT NULL AND status = 'blocked' ORDER BY after_id LIMIT v_cap)
         UNION ALL
-        (SELECT 'unfilled', queue, concurrency_group, handler, id, created_at, 'unfilled' FROM matching
+        (SELECT 'unfilled', order_key, queue, concurrency_group, handler, id, created_at, 'unfilled' FROM matching
         WHERE status = 'unfilled' ORDER BY run_at LIMIT v_cap)
         UNION ALL
-        (SELECT 'in_line', queue, concurrency_group, handler, id, created_at,
-            CASE WHEN run_at > v_now THEN 'scheduled' ELSE 'in_line' END
+        (SELECT 'in_line', order_key, queue, concurrency_group, handler, id, created_at,
+            CASE WHEN run_at IS NULL OR run_at <= v_now THEN 'in_line' WHEN is_debounced THEN 'debounce' ELSE 'scheduled' END
         FROM matching WHERE order_key IS NOT NULL AND status = 'in_line' ORDER BY order_key, id LIMIT v_cap)
         UNION ALL
-        (SELECT 'oversized', queue, concurrency_group, handler, id, created_at, 'oversized' FROM matching
-        WHERE status = 'oversized' ORDER BY run_at LIMIT v_cap)
+        (SELECT 'oversized', order_key, queue, concurrency_group, handler, id, created_at, 'oversized' FROM matching
+        WHERE status = 'oversized' AND NOT queuety.is_permit_queue(queue) ORDER BY run_at LIMIT v_cap)
         UNION ALL
-        (SELECT 'buried', queue, concurrency_group, handler, id, finished_at, 'buried' FROM queuety.finished_jobs
+        (SELECT 'buried', order_key, queue, concurrency_group, handler, id, finished_at, 'buried' FROM queuety.finished_jobs
         WHERE status = 'buried' AND search IS NULL ORDER BY id DESC LIMIT v_cap)
     ) AS found
-    GROUP BY source, kind, queue, 3, handler;
+    GROUP BY source, kind, queue, 3, handler, 9;
 END $$;

@@ -21,7 +21,8 @@ BEGIN
             FROM (
                 SELECT min(id) AS id, count(*) AS seen
                 FROM queuety.jobs TABLESAMPLE SYSTEM (least(100, 100.0 * v_sampled_pages / v_pages)) REPEATABLE (0)
-                WHERE status = 'pending' GROUP BY queue, priority, concurrency_group, uses_groups, handler
+                WHERE status = 'pending' AND NOT queuety.is_permit_queue(queue)
+                GROUP BY queue, priority, concurrency_group, uses_groups, handler
                 HAVING count(*) > 1 ORDER BY seen DESC, id LIMIT 20
             ) AS longest ORDER BY seen DESC);
     ELSE
@@ -36,7 +37,8 @@ BEGIN
                     WHERE lane > heads.lane ORDER BY lane, place LIMIT 1
                 ) AS next
             )
-            SELECT lane FROM heads WHERE queuety.has_text(search, VARIADIC names) LIMIT 100);
+            SELECT lane FROM heads WHERE queuety.has_text(search, VARIADIC names) AND NOT queuety.is_permit_queue(names[1])
+            LIMIT 100);
     END IF;
     FOREACH v_lane IN ARRAY v_lanes LOOP
         v_cap := least(10000, greatest(v_left, 100));
@@ -57,11 +59,11 @@ RETURNS boolean LANGUAGE sql STABLE AS $$
     SELECT search IS NULL OR strpos(lower(array_to_string(names, E'\n') COLLATE "default"), search) > 0
 $$;
 
--- The jobs that wait, counted together where they wait alike, and numbered from the largest backlog. What is not due
--- comes last. A row with no handler stands for all of a queue's jobs that are not listed.
+-- The jobs and permits that wait, counted together where they wait alike, and numbered from the largest backlog. What
+-- is not due comes last. A row with no handler stands for all of a queue's jobs that are not listed.
 CREATE FUNCTION queuety.survey_waiting(search text) RETURNS TABLE (
     queue text, priority smallint, concurrency_group text, handler text, job_id bigint, jobs bigint,
-    is_capped boolean, since timestamptz, rank bigint
+    is_capped boolean, since timestamptz, ordered_by text, rank bigint
 ) LANGUAGE sql STABLE SECURITY DEFINER ROWS 20 SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     WITH first_lanes AS (
         SELECT * FROM queuety.survey_lanes() WHERE search IS NULL
@@ -69,11 +71,17 @@ CREATE FUNCTION queuety.survey_waiting(search text) RETURNS TABLE (
         SELECT * FROM queuety.survey_further_lanes(search)
     ), found AS (
         -- A lane that both have found keeps the higher of its two counts.
-        (SELECT DISTINCT ON (job_id) *, false AS is_later FROM (TABLE first_lanes UNION ALL TABLE further_lanes) AS lanes
+        (SELECT DISTINCT ON (job_id) *, NULL::text AS ordered_by, false AS is_later
+        FROM (TABLE first_lanes UNION ALL TABLE further_lanes) AS lanes
         WHERE job_id IS NOT NULL ORDER BY job_id, jobs DESC)
         UNION ALL
-        SELECT queue, NULL, concurrency_group, handler, job_id, jobs, is_capped, since, kind IN ('scheduled', 'backoff', 'blocked')
+        SELECT queue, NULL, concurrency_group, handler, job_id, jobs, is_capped, since, ordered_by,
+            kind IN ('scheduled', 'backoff', 'debounce', 'blocked')
         FROM queuety.survey_parked(search) WHERE kind <> 'buried'
+        UNION ALL
+        SELECT '(permits)', priority, uses_groups[1]::text COLLATE "default", '(permit)', min(id), count(*), false, min(since), NULL, false
+        FROM queuety.waiting_permits WHERE queuety.has_text(search, VARIADIC uses_groups || 'permits'::text)
+        GROUP BY priority, uses_groups
     ), ranked AS (
         SELECT *, row_number() OVER (PARTITION BY is_later ORDER BY jobs DESC, job_id) <= 150 AS is_listed FROM found
     ), unlisted AS (
@@ -85,12 +93,12 @@ CREATE FUNCTION queuety.survey_waiting(search text) RETURNS TABLE (
             WHERE queue = rest.queue AND NOT EXISTS (SELECT FROM first_lanes WHERE job_id = further.job_id))), is_capped, since
         FROM first_lanes AS rest WHERE job_id IS NULL
     )
-    SELECT queue, priority, concurrency_group, handler, job_id, jobs, is_capped, since,
+    SELECT queue, priority, concurrency_group, handler, job_id, jobs, is_capped, since, ordered_by,
         row_number() OVER (ORDER BY is_later, job_id IS NULL, jobs DESC, job_id, queue)
     FROM (
         SELECT * FROM ranked WHERE is_listed
         UNION ALL
-        SELECT queue, NULL, NULL, NULL, NULL, sum(jobs)::bigint, bool_or(is_capped), min(since), false, false
+        SELECT queue, NULL, NULL, NULL, NULL, sum(jobs)::bigint, bool_or(is_capped), min(since), NULL, false, false
         FROM unlisted GROUP BY queue HAVING sum(jobs) > 0
     ) AS shown
 $$;
