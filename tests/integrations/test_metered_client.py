@@ -20,7 +20,6 @@ from tests.support import model_provider as fake
 from tests.support.waiting import eventually
 
 ACCOUNT = "tenant:acme"
-PRICES = {"my-model": Price(fake.INPUT, fake.OUTPUT, cache_read=fake.CACHED, reasoning=fake.REASONING)}
 HELLO = [{"role": "user", "content": "Say hello in Polish."}]
 CALLS = [(api, streams) for api in ("chat", "responses", "messages") for streams in (False, True)]
 CALLS.append(("embeddings", False))
@@ -73,7 +72,11 @@ async def sdks(app, provider):
     clients = []
 
     def make(retries=0, url=provider.url, **options):
-        defaults = {"uses": {"provider": 1, "{account}": 1}, "tokens": "provider:tokens", "prices": PRICES}
+        defaults = {
+            "uses": {"provider": 1, "{account}": 1},
+            "tokens": "provider:tokens",
+            "prices": fake.PRICES,
+        }
         clients.append(metered_client(app, **defaults | {"max_output_tokens": 100} | options))
         return Sdks(clients[-1], url, retries)
 
@@ -159,7 +162,7 @@ async def test_with_retries_and_every_fault_the_ledger_covers_the_bill_within_th
             unexplained.remove(row["amount"])
     unsettled = sorted(row["amount"] for row in rows if not row["is_settled"])
     assert all(amount >= cost for amount, cost in zip(unsettled, sorted(unexplained), strict=True))
-    assert sum(use.cost for use in provider.uses) <= sum(row["amount"] for row in rows) <= limit
+    assert provider.billed <= sum(row["amount"] for row in rows) <= limit
 
 
 @pytest.mark.parametrize(("api", "streams"), CALLS)
@@ -188,7 +191,7 @@ async def test_in_a_step_the_spend_is_the_runs_and_its_limit_holds(app, provider
 
     status = await run.status()
     assert (status.status, "max_spend" in status.error) == ("failed", True)
-    assert 0 < status.budget.spend == sum(use.cost for use in provider.uses) <= 500
+    assert 0 < status.budget.spend == provider.billed <= 500
     assert {(row["account"], row["job_id"] is None) for row in await ledger()} == {(ACCOUNT, False)}
 
 
@@ -329,6 +332,15 @@ async def test_a_listed_model_has_its_listed_prices_and_context_window(provider,
     whole_window = fake.Use(None, 128_000, 0, 100, 0)
     expected = zip([*provider.uses[:2], whole_window], ["gpt-4o", "claude-haiku-4-5", "gpt-4o"], strict=True)
     assert [row["amount"] for row in await ledger()] == [listed(*each) for each in expected]
+
+
+async def test_the_bound_on_a_chat_is_sent_by_the_name_that_its_server_knows(provider, sdks):
+    client = sdks(prices=fake.PRICES | {"gpt-5": Price(1, 2)})
+    for options in ({}, {"model": "gpt-4o"}, {"model": "gpt-5"}, {"max_completion_tokens": 7}):
+        await client.ask("chat", **options)
+
+    bounds = [(body.get("max_tokens"), body.get("max_completion_tokens")) for body in provider.bodies]
+    assert bounds == [(100, None), (None, 100), (None, 100), (None, 7)]
 
 
 async def test_a_caller_that_asks_for_a_streams_usage_gets_it(sdks):

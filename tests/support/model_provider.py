@@ -17,10 +17,12 @@ from starlette.middleware.gzip import GZipMiddleware
 from starlette.responses import JSONResponse, StreamingResponse
 from starlette.routing import Route
 
+from queuety_async.integrations.llm import Price
 from tests.support.waiting import eventually
 
 INPUT, CACHED, OUTPUT, REASONING = 0.5, 0.1, 1.5, 2.0
 """Dollars for a million tokens."""
+PRICES = {"my-model": Price(INPUT, OUTPUT, cache_read=CACHED, reasoning=REASONING)}
 BILLED_ERRORS = ("408", "500")
 LEAVE_THE_COST_UNKNOWN = (*BILLED_ERRORS, "breaks", "stalls", "no usage", "partial usage")
 
@@ -66,6 +68,10 @@ class Provider:
         self.uses = []
         self.retry_after = {"retry-after-ms": "10"}
         self.url = None
+
+    @property
+    def billed(self):
+        return sum(use.cost for use in self.uses)
 
     async def serve(self, request):
         api = request.path_params["path"].rpartition("/")[2]

@@ -96,8 +96,9 @@ class _Meter:
     max_input_tokens: int | None
 
     def worst_case(self, request: ModelRequest, model: PricedModel) -> Bill:
-        # OpenAI's reasoning models refuse max_tokens, and other providers may ignore its successor.
-        is_openai = model.provider is None or model.provider.id in ("openai", "azure")
+        # OpenAI's reasoning models refuse max_tokens, and other servers may ignore its successor. Where we
+        # can't tell, a refusal is better than a reply with no bound.
+        is_openai = model.provider is not None and model.provider.id in ("openai", "azure")
         output = request.bound_output(
             self.max_output_tokens, "max_completion_tokens" if is_openai else "max_tokens"
         )

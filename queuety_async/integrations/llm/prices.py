@@ -40,7 +40,7 @@ class Price:
 class PricedModel:
     info: ModelInfo
     provider: Provider | None
-    """`None` for a price of the user's own."""
+    """`None` if neither the URL nor the model's name tells."""
 
     def worst_cost(
         self, input_tokens: int, output_tokens: int, searches: int, request: Mapping[str, Any]
@@ -71,16 +71,18 @@ def _dearest_tier(price: Decimal | TieredPrices, input_tokens: int) -> Decimal:
 
 class PriceList:
     def __init__(self, own: Mapping[str, Price]) -> None:
-        self._own = {model: _priced_by_user(model, price) for model, price in own.items()}
+        self._own = {model: _own_prices(model, price) for model, price in own.items()}
         self._listed = get_snapshot()
 
     def find(self, model: str, url: str) -> PricedModel:
-        if model in self._own:
-            return self._own[model]
-        try:
-            provider, info = self._listed.find_provider_model(model, self._provider_at(url), None, None)
-        except LookupError:
-            info = None
+        provider, info = self._provider_at(url), None
+        with suppress(LookupError):
+            provider, info = self._listed.find_provider_model(model, provider, None, None)
+        if (own := self._own.get(model)) is not None:
+            window = None if info is None else info.context_window
+            return PricedModel(
+                ModelInfo(model, ClauseEquals(model), context_window=window, prices=own), provider
+            )
         # A model that is listed with no price for its input is billed in a way that we can't count.
         if info is None or info.get_prices(datetime.now(UTC)).input_mtok is None:
             raise InvalidDefinition(
@@ -96,7 +98,7 @@ class PriceList:
         return None
 
 
-def _priced_by_user(model: str, price: Price) -> PricedModel:
+def _own_prices(model: str, price: Price) -> ModelPrice:
     if not isinstance(price, Price):
         raise InvalidDefinition(f"The price of {model!r} must be a Price, not a {type(price).__name__}.")
     given = {
@@ -106,8 +108,4 @@ def _priced_by_user(model: str, price: Price) -> PricedModel:
         "cache_write_mtok": price.cache_write,
         "output_reasoning_mtok": price.reasoning,
     }
-    prices = ModelPrice(**{name: Decimal(str(value)) for name, value in given.items() if value is not None})
-    window = None
-    with suppress(LookupError):
-        window = get_snapshot().find_provider_model(model, None, None, None)[1].context_window
-    return PricedModel(ModelInfo(model, ClauseEquals(model), context_window=window, prices=prices), None)
+    return ModelPrice(**{name: Decimal(str(value)) for name, value in given.items() if value is not None})
