@@ -76,9 +76,11 @@ for requirement in project["dependencies"] + extras:
     echo 'click<8.2'
 }
 
-# need_environment base|dev [floors]: .venv has the package as pyproject.toml now describes it, and leads PATH.
+# need_environment base|dev|frameworks [floors]: .venv has the package as pyproject.toml now describes it, and leads PATH.
 # With `floors` it is .venv-floors instead, where each dependency has the oldest version that we allow.
+# The frameworks bring fifty more packages, so they go into .venv-frameworks.
 need_environment() {
+    [ "$1" != frameworks ] || venv=$root/.venv-frameworks
     [ -z "${2:-}" ] || venv=$root/.venv-floors
     local extra=${1#base} stamp=$venv/installed-$1.toml
     venv_works || make_venv

@@ -16,13 +16,15 @@ from queuety_async.jobs.options import DEFAULTS
 
 with extra("pydantic-ai"):
     from pydantic_ai import Agent, RunContext, durable_exec, messages
-    from pydantic_ai.exceptions import AgentRunError, UserError
+    from pydantic_ai.exceptions import AgentRunError, ModelHTTPError, UserError
     from pydantic_ai.models import Model
     from pydantic_core import to_jsonable_python
 
 Deps = TypeVar("Deps")
 
 TOOL_KEY = "queuety"
+WORTH_A_RETRY = (408, 409, 429)
+"""The provider gives any other status of the 400s to every attempt."""
 _THREADS = InlineInBodies(max_workers=40)
 """pydantic-ai runs plain functions in threads. In a step it still does, and in the body they are called."""
 
@@ -46,7 +48,8 @@ class QueuetyDurability(durable_exec.BaseDurabilityCapability[Deps]):
         serialization_failure=lambda error: UserError(f"A step's result can't be stored: {error}"),
         toolset_lifecycles={
             "function": "enter-always",
-            "mcp": "enter-in-durable-unit",
+            # A connection can't outlive its step, since the body would close it on another event loop.
+            "mcp": "enter-outside-durable",
             "dynamic": "enter-never",
         },
         unsupported_runtime_toolset_kinds=frozenset({"function", "mcp", "dynamic"}),
@@ -99,7 +102,24 @@ class QueuetyDurability(durable_exec.BaseDurabilityCapability[Deps]):
         return False if own is False else {**self._tool_steps, **own}
 
 
+class _Unchanged(durable_exec.ParameterTransport[Any, Any]):
+    def dump(self, params: Any) -> Any:
+        return params
+
+    def load(self, payload: Any, *, runtime: object) -> Any:
+        return payload
+
+
+class _ToolsetForEachStep(durable_exec.ParameterTransports):
+    """With any transport but pydantic-ai's own, each step opens and closes a dynamic toolset for itself."""
+
+    def dynamic_call(self, toolset: Any) -> _Unchanged:
+        return _Unchanged()
+
+
 class _Steps(durable_exec.JournalCallableOperationBackend[StepOptions]):
+    parameter_transports = _ToolsetForEachStep()
+
     def execution_attempt(self) -> int:
         return current().attempt
 
@@ -123,7 +143,7 @@ class _Steps(durable_exec.JournalCallableOperationBackend[StepOptions]):
                 return await body()
             except Exception as error:
                 is_last = current().attempt >= config.get("max_attempts", DEFAULTS.max_attempts or 1)
-                if durable_exec.is_non_retryable(error) or (is_last and isinstance(error, AgentRunError)):
+                if _is_final(error) or (is_last and isinstance(error, AgentRunError)):
                     raise FailedWithDetails(error, _details(error)) from error
                 raise
 
@@ -173,6 +193,12 @@ async def _emit_text(_: RunContext[Any], events: AsyncIterable[messages.AgentStr
                 | messages.PartDeltaEvent(delta=messages.TextPartDelta(content_delta=text))
             ) if text and running.get() is not None:
                 await current().emit(text)
+
+
+def _is_final(error: Exception) -> bool:
+    if isinstance(error, ModelHTTPError):
+        return 400 <= error.status_code < 500 and error.status_code not in WORTH_A_RETRY
+    return durable_exec.is_non_retryable(error)
 
 
 def _lineage(kind: type) -> list[str]:

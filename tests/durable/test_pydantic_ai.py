@@ -7,6 +7,7 @@ import pytest
 from pydantic_ai import (
     Agent,
     DeferredToolResults,
+    FunctionToolset,
     ModelHTTPError,
     ModelResponse,
     TextPart,
@@ -15,6 +16,7 @@ from pydantic_ai import (
 )
 from pydantic_ai.capabilities import HandleDeferredToolCalls
 from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.toolsets import DynamicToolset
 
 from queuety_async import WorkflowFailed, current
 from queuety_async.integrations.pydantic_ai import QueuetyDurability, resolve_external_event
@@ -122,6 +124,33 @@ async def test_a_tool_in_the_body_starts_a_child_whose_spend_counts_against_the_
     await flush()
     with pytest.raises(WorkflowFailed, match="max_tree_spend is 100"):
         await run.result(timeout=0)
+
+
+@pytest.mark.parametrize("per_run_step", [False, True])
+async def test_a_toolset_closes_its_connection_on_the_loop_that_opened_it(
+    flush, made, calling, dispatch, per_run_step
+):
+    class Connected(FunctionToolset):
+        async def __aenter__(self):
+            made.append("opened")
+            self.reader = asyncio.create_task(asyncio.Event().wait())
+            return self
+
+        async def __aexit__(self, *_):
+            self.reader.cancel()
+            await asyncio.wait([self.reader])
+            assert self.reader.get_loop() is asyncio.get_running_loop()
+            made.append("closed")
+
+    async def fetch() -> str:
+        return "fetched"
+
+    toolset = DynamicToolset(lambda _: Connected([fetch]), per_run_step=per_run_step, id="remote")
+    agent = Agent(calling("fetch"), name="helper", toolsets=[toolset], capabilities=[QueuetyDurability()])
+    run = await dispatch(agent)
+    await flush()
+    assert await run.result(timeout=0) == "fetched"
+    assert made.count("opened") == made.count("closed") > 0
 
 
 async def test_text_streams_to_the_run(flush, dispatch):

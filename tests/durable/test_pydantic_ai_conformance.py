@@ -21,7 +21,7 @@ class Engine:
         self.function = run_agent
 
     def durability(self):
-        return QueuetyDurability()
+        return QueuetyDurability(model_steps={"backoff": [0]})
 
     async def run(self, agent, prompt):
         self.agent = agent
@@ -53,6 +53,7 @@ DurableEngineSuite.pytestmark = []
 
 
 @pytest.mark.slow
+@pytest.mark.frameworks
 class TestQueuety(DurableEngineSuite):
     @pytest.fixture
     def engine(self, app):
