@@ -1,85 +1,59 @@
 """Research a question in a folder of documents, and have the answer approved."""
 
 import asyncio
-import os
 import re
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from queuety_async import QueuetyError, WorkflowHandle
+from queuety_async import QueuetyError
 
-from .research import app, research
+from .research import app, http, research
 
 cli = typer.Typer(help=__doc__, add_completion=False, no_args_is_help=True)
+Folder = Annotated[Path, typer.Argument(exists=True, file_okay=False, resolve_path=True)]
 
 
 @cli.command()
-def ask(
-    question: str,
-    folder: Annotated[Path, typer.Argument(exists=True, file_okay=False, resolve_path=True)],
-    max_tokens: Annotated[int, typer.Option(help="The most that the run and its agents may spend.")] = 20_000,
-) -> None:
-    """Start a run, and work until its draft is ready."""
+def ask(tenant: str, question: str, folder: Folder) -> None:
+    """Work until the draft is ready. The same question again goes on with its run."""
 
-    async def start() -> None:
-        state = {"question": question.strip(), "folder": str(folder)}
-        await follow(await research.max_tree_spend(max_tokens).dispatch(state))
+    async def lines() -> AsyncIterator[str]:
+        with app.acting_for(f"tenant:{tenant}"):
+            key = repr((tenant, question, str(folder)))
+            run = await research.options(idempotency_key=key).dispatch(question, str(folder))
+        yield f"Run {run.id}"
+        async for chunk in run.stream():
+            if isinstance(chunk.data, dict):
+                yield f"\n{chunk.data['draft']}\n\nSpent ${(await run.status()).budget.tree_spend / 1e6:.6f}."
+                return
+            yield chunk.data
+        await run.result()  # It ended with no draft, and this raises the cause.
 
-    with_worker(start)
-
-
-@cli.command()
-def resume(run_id: int) -> None:
-    """Go on with a run that was interrupted."""
-    with_worker(lambda: follow(app.workflows.get(run_id)))
+    asyncio.run(show(lines()))
 
 
 @cli.command()
 def review(run_id: int, approved: Annotated[bool, typer.Option("--approve/--reject")]) -> None:
     """Decide on a run's draft. An approved one is printed as the report."""
 
-    async def decide() -> None:
-        run = app.workflows.get(run_id)
-        await run.signal("approval", {"approved": approved})
-        await run.result()
-        show((await run.artifacts())["report"])
+    async def lines() -> AsyncIterator[str]:
+        await app.signal(run_id, "review", {"approved": approved})
+        yield str(await app.workflows.get(run_id).result())
 
-    with_worker(decide)
+    asyncio.run(show(lines()))
 
 
-async def follow(run: WorkflowHandle) -> None:
-    show(f"Run {run.id}")
-    async for chunk in run.stream(descendants=True):
-        show(chunk.data)
-        if chunk.step == "present_draft":
-            break
-    else:
-        await run.result()  # it ended with no draft, and this raises the cause
-    budget = (await run.status()).budget
-    show(f"\nSpent {budget.tree_spend} of {budget.max_tree_spend} tokens.")
-    show(f"Next: review {run.id} --approve, or --reject")
-
-
-def with_worker(command: Callable[[], Awaitable[None]]) -> None:
-    async def main() -> None:
-        async with app, app.worker():
-            await command()
-
-    for name in ("RESEARCH_BASE_URL", "RESEARCH_MODEL"):
-        if not os.environ.get(name):
-            sys.exit(f"Set {name}: this agent has no default endpoint or model.")
+async def show(lines: AsyncIterator[str]) -> None:
     try:
-        asyncio.run(main())
+        async with app, http, app.worker():
+            async for line in lines:
+                print(printable(line), flush=True)
     except QueuetyError as error:
         sys.exit(printable(str(error)))
-
-
-def show(text: str) -> None:
-    print(printable(text), flush=True)
 
 
 def printable(text: str) -> str:
