@@ -22,8 +22,8 @@ nav:
   - budgets.md
   - spend.md
   - permits.md
-  - model-clients.md
   - Writing work: [jobs.md, choosing.md, durable.md, workflows.md, machines.md, schedules.md, handlers.md, testing.md]
+  - Models and agents: [model-clients.md, how-to/tool-loop.md, how-to/pydantic-ai.md, how-to/frameworks.md, how-to/invoice.md]
   - How to: [how-to/refund.md, how-to/review.md, how-to/chat.md, how-to/nightly.md, how-to/order.md, how-to/debounce.md, how-to/batch.md, how-to/sync.md, how-to/cpu.md, how-to/erase.md, migrating.md]
   - Running it: [workers.md, admission.md, deployment.md, upgrades.md, dashboard.md, integrations.md, scaling.md]
   - Reference: [guarantees.md, reference/api.md, reference/commands.md, reference/views.md, performance.md]

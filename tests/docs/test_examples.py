@@ -2,6 +2,7 @@
 
 import ast
 import asyncio
+import importlib.util
 import inspect
 import re
 import secrets
@@ -61,9 +62,18 @@ def run(coroutine):
         runner.run(coroutine)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def as_case(page):
+    marks = []
+    if page.name == "frameworks.md":
+        is_missing = not all(map(importlib.util.find_spec, ("agents", "langchain_openai", "langgraph")))
+        skip = pytest.mark.skipif(is_missing, reason="scripts/test --frameworks installs what it needs")
+        marks = [pytest.mark.slow, pytest.mark.frameworks, skip]
+    return pytest.param(page, id=str(page.relative_to(ROOT)), marks=marks)
+
+
+@pytest.mark.parametrize("page", [as_case(page) for page in PAGES])
 def test_the_examples_do_what_they_say(page, database, monkeypatch, request):
-    if any("openai" in source and "metered_client(" in source for source in examples(page)):
+    if any("metered_client(" in source for source in examples(page)):
         request.getfixturevalue("provider")
     if any("app.blocking(" in source for source in examples(page)):
         # That keeps the app open until its process exits.
