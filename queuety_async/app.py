@@ -73,6 +73,7 @@ class Queuety:
 
     Args:
         dsn: By default `QUEUETY_DSN`, read when the app opens.
+        schema: The PostgreSQL schema that holds all that Queuety stores.
         pool: An asyncpg pool to use for calls and `transaction()`, in place of one of `pool_size`.
         listen_dsn: A direct connection for wake-ups, when `dsn` is a transaction pooler.
         migrate: `False` only checks the schema.
@@ -82,6 +83,10 @@ class Queuety:
         failure_retention: How long buried jobs and failed runs are kept. By default it is for good.
         key_retention: How long an idempotency key is kept, once its run is gone. By default it is for good.
         ledger_retention: How long the ledger keeps each charge; `None` keeps them.
+        queue_cost_budgets: How many units may be in use at once in each queue, by name or `prefix*` pattern.
+        group_cost_budgets: The same for groups.
+        queue_rate_limits: A `Rate` for each queue, or a list of rates that all hold.
+        group_rate_limits: The same for groups.
         allowances: What accounts may spend, by name or `prefix*` pattern.
         permit_lease: How long after this process's last sign of life its permits are freed. A handler's
             permits have its worker's `lease`.
@@ -127,14 +132,21 @@ class Queuety:
         self._blocking = Blocking(self, self.db)
         declarations = Declarations([HANDLER, SCHEDULE, ALLOWANCE, BUDGET, RATE])
         self.registry = Registry(self.db, declarations)
-        self.jobs = Jobs(self.registry)
+        self.jobs: Jobs = Jobs(self.registry)
+        """Finds jobs, dispatches them by name, and acts on many."""
         self.workflows = Runs(self.registry, WorkflowHandle, WorkflowStatus)
+        """The `Runs` of durable functions and definitions."""
         self.machines = Runs(self.registry, MachineHandle, MachineStatus)
-        self.queues = Scopes(self.db, "queue")
-        self.groups = Scopes(self.db, "group")
-        self.accounts = Accounts(self.db)
+        """The `Runs` of machines."""
+        self.queues: Scopes = Scopes(self.db, "queue")
+        """Changes the budgets, rates and pauses of queues."""
+        self.groups: Scopes = Scopes(self.db, "group")
+        """The same for groups."""
+        self.accounts: Accounts = Accounts(self.db)
+        """Reads balances, and changes allowances and credit."""
         self._permit_lease = checked_lease(permit_lease, "permit_lease")
-        self.schedules = Schedules(self.registry)
+        self.schedules: Schedules = Schedules(self.registry)
+        """Sets, pauses and lists schedules."""
         self.open_resources = resources
         """The `resources` factory. A process that runs no handler may set it to `None` before opening."""
         self._retention = Retention(
@@ -184,13 +196,19 @@ class Queuety:
     @overload
     def job(self, /, **options: Unpack[JobOptions]) -> JobDecorator: ...
     def job(self, function: Any = None, /, **options: Unpack[JobOptions]) -> Any:
-        """Make a function a job handler. It runs at least once a dispatch; a plain `def` runs in a thread."""
+        """Make a function the handler of a job. Use it as `@app.job` or `@app.job(...)`.
+
+        The handler runs at least once for each dispatch. A plain `def` runs in a thread.
+        """
         if function is None:
             return lambda function: Job(self.registry, function, options)
         return Job(self.registry, function, options)
 
     def batch(self, function: None = None, /, **options: Unpack[BatchOptions]) -> BatchDecorator:
-        """Make a function of a list a handler of up to `size` jobs at once, waiting `wait` for more."""
+        """Make a function that takes a list the handler of up to `size` jobs at once.
+
+        A batch that is not full starts when its oldest item has waited `wait` seconds.
+        """
         if function is not None:
             raise InvalidDefinition("A batch handler needs a size. Write @app.batch(size=100).")
         return cast(BatchDecorator, lambda function: BatchJob(self.registry, function, options))
@@ -220,9 +238,9 @@ class Queuety:
         return Durable(self.registry, function, options)
 
     async def check_replay(self) -> list[ReplayDifference]:
-        """The unfinished runs of durable functions that this code could not take further.
+        """List the unfinished runs of durable functions that this code could not take further.
 
-        It replays each of them, makes no call, and stores nothing.
+        It replays each run, makes no call, and stores nothing.
         """
         return await check_replay(self.db, self.registry)
 
@@ -280,11 +298,12 @@ class Queuety:
         timeout: Duration | None = None,
         priority: Priority = "normal",
     ) -> AbstractAsyncContextManager[Permit]:
-        """An `async with` block for one call, entered once its groups admit it and `spend` is charged.
+        """Make an `async with` block for one call, which is entered once its groups admit it.
 
-        It waits in the same line as jobs, or raises `TimeoutError` after `timeout`. What could never fit
-        raises `BudgetExceeded`. Either way it has taken and charged nothing. If this process dies, the end
-        of its lease frees the units, and the charge stands as unsettled.
+        The permit waits in the same line as jobs, and `spend` is charged before the block is entered. After
+        `timeout` it raises `TimeoutError`. If it could never fit, or the charge is refused, it raises
+        `BudgetExceeded`. In both cases it has taken and charged nothing. If this process dies, the end of its
+        lease frees the units, and the charge stays unsettled.
         """
         terms, context = checked_terms(uses, spend, labels, timeout, priority), running.get()
         if context is not None and not self.db.is_open:
@@ -294,9 +313,9 @@ class Queuety:
     def acting_for(
         self, account: str | None = None, *, tags: Mapping[str, str] | None = None
     ) -> AbstractContextManager[None]:
-        """A `with` block in which all that is dispatched or charged gets this account and these tags.
+        """Make a `with` block that gives this account and these tags to all that is dispatched or charged.
 
-        So does all that follows from it. Work that names an account of its own keeps that.
+        Whatever that work starts inherits them. Work that names an account of its own keeps that.
         """
         return acting_for(account, tags)
 

@@ -37,12 +37,14 @@ BATCH = 2000
 
 @recorded_in_bodies
 class Jobs:
+    """`app.jobs`: find jobs, dispatch them by name, and act on many at once."""
+
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self._db = registry.db
 
     def get(self, job_id: int) -> JobHandle[Any]:
-        """A handle, with no I/O. Its result comes back as plain JSON values."""
+        """Make a job's handle, with no I/O. Its result comes back as plain JSON values."""
         return JobHandle(self._db, checked_id(job_id, "job"))
 
     async def dispatch(

@@ -35,7 +35,7 @@ class JobHandle(Generic[R_co]):
     def __init__(self, db: Database, id: int, decode: Callable[[str], Any] = codec.decode) -> None:
         self._db = db
         self._decode = decode
-        self.id = id
+        self.id: int = id
 
     def __repr__(self) -> str:
         return f"JobHandle({self.id})"
@@ -57,10 +57,11 @@ class JobHandle(Generic[R_co]):
         return value
 
     async def status(self) -> JobStatus:
+        """Read its status, attempts, error and options."""
         return job_status(await self._read(READ_STATUS))
 
     async def explain(self) -> Explanation:
-        """Why it waits, with the numbers."""
+        """Say why it waits, with the numbers."""
         status, reason, detail, scope, *numbers, until = await self._read(EXPLAIN)
         if reason is None:
             return Explanation(status, f"it is {status}")
@@ -87,10 +88,11 @@ class JobHandle(Generic[R_co]):
             raise _refusal(job, "retry", why)
 
     def stream(self, *, after: int | None = None) -> AsyncIterator[Chunk]:
-        """What it emits, in order, until it ends."""
+        """Yield the chunks that it emits, in order, until it ends. `after=` resumes after a chunk's id."""
         return read_stream(self._db, "job", self.id, self.id, after)
 
     async def artifacts(self) -> dict[str, Any]:
+        """Read what its handler stored with `put_artifact`, by name."""
         await self._read("SELECT id FROM queuety.job_status WHERE id = $1")
         return await read_artifacts(self._db, "job_artifact", self.id)
 

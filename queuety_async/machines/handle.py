@@ -25,6 +25,8 @@ class MachineStatus(RunStatus, frozen=True):
 
 @recorded_in_bodies
 class MachineHandle(RunHandle[MachineStatus]):
+    """The handle of a machine."""
+
     __slots__ = ()
 
     status_type = MachineStatus

@@ -27,7 +27,7 @@ def checked_amounts(uses: object, what: str) -> dict[str, int]:
 
 
 class Permit:
-    """Leave to make one call. It holds its units until its block ends."""
+    """What the block of `app.permit` is given. The permit holds its units until the block ends."""
 
     def __init__(self, uses: dict[str, int], charge: OpenCharge | None = None) -> None:
         self._admitted = uses

@@ -80,6 +80,8 @@ class Schedule(msgspec.Struct, frozen=True):
 
 
 class ScheduleStatus(msgspec.Struct, frozen=True):
+    """A stored schedule. `target` is the name of what it dispatches."""
+
     name: str
     target: str
     every: float | None
@@ -120,7 +122,7 @@ SCHEDULE = Kind("schedule", _write_declared)
 
 @recorded_in_bodies
 class Schedules:
-    """`app.schedules`."""
+    """`app.schedules`: set, pause and list schedules at run time."""
 
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
@@ -151,6 +153,7 @@ class Schedules:
             await borrowed.fetch(STORE, codec.dump([schedule.row(name, now) | stored]), call.payload)
 
     async def status(self, name: str) -> ScheduleStatus:
+        """Read its timing, and its last and next tick."""
         return ScheduleStatus(**await self._fetch_one(STATUS, name))
 
     async def list(

@@ -80,6 +80,7 @@ class Accounts:
         return bool(is_added)
 
     async def balance(self, account: str) -> Balance:
+        """Read what the account has spent and has left, in its present period."""
         [row] = await self._db.fetch(READ_BALANCE, checked_account(account))
         return Balance(**row)
 

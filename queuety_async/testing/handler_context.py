@@ -81,7 +81,6 @@ def _as_current(make: Callable[P, FakeContext]) -> Callable[P, AbstractContextMa
 
     @contextmanager
     def context(*args: P.args, **fields: P.kwargs) -> Iterator[FakeContext]:
-        """Make `current()` give a `FakeContext` with these fields, such as `attempt=2`."""
         fake = make(*args, **fields)
         token = running.set(fake)
         try:
@@ -93,3 +92,4 @@ def _as_current(make: Callable[P, FakeContext]) -> Callable[P, AbstractContextMa
 
 
 context = _as_current(FakeContext)
+"""In `with context(attempt=2) as fake:`, `current()` gives a `FakeContext` that has those fields."""

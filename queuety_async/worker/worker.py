@@ -88,7 +88,10 @@ class Worker:
         return await self._wait()
 
     async def once(self, time_budget: Duration | None = None) -> int:
-        """`flush`, starting only jobs that are expected to end in time. Any that don't are released."""
+        """Work as `flush` does, but start only jobs that should end within `time_budget`.
+
+        Jobs that are still running then are released.
+        """
         budget = None if time_budget is None else seconds(time_budget, "time_budget")
         began = time.monotonic()
         parts = await self._start(until_idle=True)

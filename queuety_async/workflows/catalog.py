@@ -48,13 +48,15 @@ class RunFilters(TypedDict, total=False):
 
 @recorded_in_bodies
 class Runs(Generic[H, S]):
+    """`app.workflows` or `app.machines`: find runs, and act on many at once."""
+
     def __init__(self, registry: Registry, handle: type[H], status: type[S]) -> None:
         self._registry = registry
         self._handle = handle
         self._status = status
 
     def get(self, run_id: int) -> H:
-        """A handle, with no I/O."""
+        """Make a run's handle, with no I/O."""
         return self._handle(self._registry, checked_id(run_id, "run"))
 
     async def dispatch_many(

@@ -89,7 +89,7 @@ class RunHandle(Generic[S]):
     ) -> None:
         self._decode = decode
         self._registry = registry
-        self.id = id
+        self.id: int = id
         self.created = created
         """Whether the dispatch that returned this handle made the run."""
 
@@ -103,6 +103,7 @@ class RunHandle(Generic[S]):
         return hash(self.id)
 
     async def status(self) -> S:
+        """Read its status, state and error, and its use of each limit."""
         return await self._status(self._registry.db)
 
     async def result(self, timeout: Duration | None = None) -> State:
@@ -153,6 +154,7 @@ class RunHandle(Generic[S]):
             return await history.export(connection, await self._status(connection))
 
     async def artifacts(self) -> dict[str, Any]:
+        """Read what its handlers stored with `put_artifact`, by name."""
         await self._root_id()
         return await streams.read_artifacts(self._registry.db, "run_artifact", self.id)
 
@@ -213,6 +215,8 @@ class RunHandle(Generic[S]):
 
 @recorded_in_bodies
 class WorkflowHandle(RunHandle[WorkflowStatus]):
+    """The handle of a run of a definition or a durable function."""
+
     __slots__ = ()
 
     status_type = WorkflowStatus
@@ -238,10 +242,11 @@ class WorkflowHandle(RunHandle[WorkflowStatus]):
         await self._move(events.Pause())
 
     async def resume(self) -> None:
+        """End a pause."""
         await self._move(events.Resume())
 
     async def retry(self) -> None:
-        """Restart a failed run at its failed step. Branches that succeeded are not run again."""
+        """Restart a failed run at the step or call that failed. What succeeded is not run again."""
         await self._move(events.Retry())
 
     async def fork(self, at: int | None = None, *, detached: bool = False) -> Self:
