@@ -14,10 +14,12 @@ INTRODUCTION = """\
 # API
 
 <!-- Made from the docstrings. To bring it up to date, run: python scripts/api_reference.py -->
+<!-- fmt:off -->
 
-Import names from `queuety_async`, unless their entry names another module. A `Duration` is a number of seconds or a
-`timedelta`. A `connection` is one of your own, whose transaction the call joins. The manual explains the keywords of
-[jobs](../jobs.md#options), [runs](../budgets.md) and [workers](../workers.md#options)."""
+Import names from `queuety_async`, unless their entry names another module. A `Duration` is a number of
+seconds or a `timedelta`. A `connection` is one of your own, whose transaction the call joins. The manual
+explains the keywords of [jobs](../jobs.md#options), [runs](../budgets.md) and
+[workers](../workers.md#options)."""
 # A name is an exported one, or a path below `queuety_async`. A module stands for all of its classes.
 SECTIONS = {
     "The app": "Queuety Worker spend.erasure.Erased",
@@ -145,8 +147,9 @@ def signature(function: griffe.Function, name: str) -> str:
         elif parameter.name != "self":
             if kind is griffe.ParameterKind.keyword_only and not any(part[0] == "*" for part in parts):
                 parts.append("*")
-            default = "" if parameter.default is None else f" = {parameter.default}"
-            parts.append(parameter.name + annotated(": ", parameter.annotation) + default)
+            part = parameter.name + annotated(": ", parameter.annotation)
+            equals = " = " if ":" in part else "="
+            parts.append(part if parameter.default is None else f"{part}{equals}{parameter.default}")
     start, end = name, annotated(" -> ", function.returns)
     if any(str(decorator.value) == "asynccontextmanager" for decorator in function.decorators):
         start, end = f"async with {name}", ""
