@@ -1,5 +1,6 @@
 """A worker's row in the table `workers`: make it, return to it after a lost connection, and give it up."""
 
+import itertools
 import logging
 import os
 import socket
@@ -25,7 +26,7 @@ INSERT INTO queuety.workers (
 VALUES ($1, $2, $3, $4, $5, $6, queuety.now() + $6, pg_backend_pid(), queuety.next_id('queuety.claims'), $7)
 RETURNING id, connection
 """
-RESUME = "SELECT queuety.resume_worker($1, $2)"
+RESUME = "SELECT queuety.resume_worker($1, $2, $3)"
 # Handlers that would not stop keep their units until the lease ends, or until the process does.
 LEAVE = """
 UPDATE queuety.workers SET status = 'stopped',
@@ -49,6 +50,7 @@ class Registration:
         self.connection_number: int | None = None
         """An exchange that gives an earlier connection's number is refused. `None` while it is cut off."""
         self.reconnected_at: float | None = None
+        self._later_numbers = itertools.count(1)
         self._connection = connection
         self._lease = lease
         self._settings = settings
@@ -63,11 +65,11 @@ class Registration:
     async def connect(self, handler_names: list[str]) -> None:
         """Go on as the same worker if its row is still there, or else register as a new one."""
         if self.worker_id is not None:
-            [(self.connection_number,)] = await self._connection.fetch(
-                RESUME, self.worker_id, self._held_jobs()
-            )
+            number = next(self._later_numbers)
+            [(has_row,)] = await self._connection.fetch(RESUME, self.worker_id, number, self._held_jobs())
             self.reconnected_at = time.monotonic()
-            if self.connection_number is not None:
+            if has_row:
+                self.connection_number = number
                 return
             log.warning(
                 "Worker %d lost its lease, so its jobs were taken back. It starts afresh.", self.worker_id

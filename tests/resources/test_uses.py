@@ -209,3 +209,17 @@ async def test_a_retried_job_still_uses_its_groups(app, gates):
 def test_a_bad_uses_is_refused_by_name(app, uses, problem):
     with pytest.raises(InvalidDefinition, match=problem):
         app.job(lambda: None, name="bad", uses=uses)
+
+
+async def test_a_claim_that_gives_up_a_reservation_goes_on_to_the_next_job(app, gates, start_worker, caplog):
+    await app.groups.set_budget("provider", 2)
+    await app.groups.set_budget("tenant:*", 1)
+    await start_worker()
+    await gates.start("holder", uses={"provider": 1})
+    heavy = await gates.dispatch("heavy", uses={"tenant:a": 1, "provider": 2})
+    await eventually(lambda: app.db.fetch("SELECT FROM queuety.live_reservations"))
+    await gates.dispatch("light", uses={"tenant:b": 1, "provider": 1})
+    await app.groups.pause("tenant:a")
+    await gates.running("light")
+    assert (await heavy.explain()).reason == "group_paused"
+    assert "failed" not in caplog.text

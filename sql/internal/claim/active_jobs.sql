@@ -1,4 +1,5 @@
 -- The processing jobs. Starting at each worker's oldest claim skips the dead index entries of its earlier ones.
+-- Budgets are summed from this view, so `oldest_claim` must never pass the token of a job that the worker holds.
 -- OFFSET 0 keeps the subquery apart, so that it is one index scan for each worker.
 CREATE VIEW queuety.active_jobs AS
 SELECT w.id AS worker_id, j.*

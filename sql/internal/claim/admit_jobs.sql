@@ -51,7 +51,7 @@ DECLARE
     v_job queuety.candidate;
     v_lane_number integer := 0;
     v_lane queuety.lane_rules;
-    v_is_metered boolean;
+    v_worker_limits_apply boolean;
     v_memory bigint;
     v_demand queuety.demand;
     v_scope queuety.scope;
@@ -73,12 +73,12 @@ BEGIN
         IF v_job.lane_number <> v_lane_number THEN
             v_lane_number := v_job.lane_number;
             v_lane := rules[v_lane_number];
-            v_is_metered := v_lane.is_suspect
+            v_worker_limits_apply := v_lane.is_suspect
                 OR coalesce(room.caps[v_lane.handler_number], room.needs[v_lane.handler_number]) IS NOT NULL;
         END IF;
 
         -- The worker's own limits come first, since it must reserve nothing for a job that it couldn't start.
-        IF v_is_metered OR v_job.bytes > queuety.largest_sent_value() THEN
+        IF v_worker_limits_apply OR v_job.bytes > queuety.largest_sent_value() THEN
             v_memory := coalesce(room.needs[v_lane.handler_number], 0) + coalesce(queuety.memory_for(v_job.bytes), 0);
             IF room.caps[v_lane.handler_number] <= 0 OR v_lane.is_suspect AND NOT room.takes_suspect
                 OR v_memory > greatest(0, room.memory) AND room.memory IS NOT NULL AND NOT (room.takes_any_size AND v_count = 0)
@@ -92,6 +92,7 @@ BEGIN
         IF v_lane.demands IS NOT NULL THEN
             v_refusal := NULL;
             IF v_lane.is_paused OR v_active_jobs[v_lane.group_number] >= v_lane.concurrency_limit THEN
+                -- If the cause is a pause, find_lasting_refusal says so below.
                 v_refusal := ROW(v_lane_number, v_job.id, 'limit', v_lane.group_number, 0, 1);
             ELSE
                 FOREACH v_demand IN ARRAY v_lane.demands LOOP
@@ -146,7 +147,7 @@ BEGIN
             END LOOP;
         END IF;
 
-        IF v_is_metered OR v_job.bytes > queuety.largest_sent_value() THEN
+        IF v_worker_limits_apply OR v_job.bytes > queuety.largest_sent_value() THEN
             IF room.caps IS NOT NULL THEN
                 room.caps[v_lane.handler_number] := room.caps[v_lane.handler_number] - 1;
             END IF;

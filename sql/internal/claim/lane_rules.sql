@@ -101,6 +101,7 @@ BEGIN
             v_lane.concurrency_limit, NULL, NULL);
         IF scopes IS NOT NULL THEN
             v_wider := NULL;
+            -- The first entry is always the concurrency group, and is NULL if the lane has none.
             v_groups := v_lane.concurrency_group || array_remove(v_lane.uses_groups, v_lane.concurrency_group);
             FOR k IN 1 .. cardinality(v_groups) + 2 LOOP
                 v_number := v_numbers ->> CASE WHEN k <= cardinality(v_groups) THEN 'group:' || v_groups[k]

@@ -43,9 +43,9 @@ END $$;
 -- A scope after it has refused a job. The job gets its worker's reservation, unless it has one already, or a job of
 -- its priority or a higher one has that.
 --
--- A new reservation holds for the rest of the claim. It is stored only if it `is_lasting`: a claim that has itself
+-- A new reservation holds for the rest of the claim. It is stored only if `outlives_claim` is true. A claim that has itself
 -- just taken as many units as the job needs is not being starved, and most claims under a busy budget are like that.
-CREATE FUNCTION queuety.reserve(scope queuety.scope, wanted queuety.reservation, is_lasting boolean)
+CREATE FUNCTION queuety.reserve(scope queuety.scope, wanted queuety.reservation, outlives_claim boolean)
 RETURNS queuety.scope LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     v_other queuety.reservation;
@@ -53,7 +53,7 @@ DECLARE
 BEGIN
     FOREACH v_other IN ARRAY coalesce(scope.reservations, '{}') LOOP
         IF v_other.job_id = wanted.job_id AND v_other.worker_id = wanted.worker_id THEN
-            is_lasting := true;
+            outlives_claim := true;
             wanted.expires_at := CASE WHEN v_other.cost_units = wanted.cost_units THEN v_other.expires_at END;
         ELSIF v_other.job_id = wanted.job_id OR v_other.worker_id = wanted.worker_id AND v_other.priority <= wanted.priority THEN
             RETURN scope;
@@ -62,7 +62,7 @@ BEGIN
         END IF;
     END LOOP;
     scope.reservations := v_kept || wanted;
-    IF is_lasting THEN
+    IF outlives_claim THEN
         scope.to_reserve := wanted;
     END IF;
     RETURN scope;
@@ -74,7 +74,7 @@ RETURNS queuety.scope LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     v_own queuety.reservation;
 BEGIN
-    FOREACH v_own IN ARRAY scope.reservations LOOP
+    FOREACH v_own IN ARRAY coalesce(scope.reservations, '{}') LOOP
         CONTINUE WHEN v_own.job_id <> job_id OR v_own.worker_id IS DISTINCT FROM worker;
         IF is_kept THEN
             scope.to_reserve := v_own;
@@ -93,7 +93,7 @@ DECLARE
     v_other queuety.reservation;
     v_kept queuety.reservation[];
 BEGIN
-    FOREACH v_other IN ARRAY scope.reservations LOOP
+    FOREACH v_other IN ARRAY coalesce(scope.reservations, '{}') LOOP
         CONTINUE WHEN v_other.job_id = job_id;
         v_kept := v_kept || v_other;
     END LOOP;

@@ -23,6 +23,8 @@ RETURNS text LANGUAGE sql STABLE AS $$
 $$;
 
 -- Locks those of the admitted rows that are still pending, and that no other worker is claiming.
+-- A ctid from an earlier statement can't name another row by now: the calling statement's snapshot is still open,
+-- and keeps vacuum from freeing any row that this claim has seen.
 -- Appending '' hides the status from the planner, which would otherwise read the index of pending jobs.
 CREATE FUNCTION queuety.lock_admitted_jobs(tids tid[])
 RETURNS tid[] LANGUAGE plpgsql AS $$

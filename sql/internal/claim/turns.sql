@@ -63,7 +63,8 @@ BEGIN
         v_turn := v_turns[k];
         v_turn.stride := v_turns_in_queue[v_queue_of_turn[k]];
         v_turn.wanted := least(v_turn.wanted, 1 + (room - 1) / (v_queue_count * v_turn.stride));
-        -- In a group with more lanes than it wants jobs, the oldest heads alone are enough jobs.
+        -- A group's n oldest jobs are no newer than the nth oldest of its lanes' heads. With that bound, lanes whose
+        -- heads are newer read nothing. Working it out pays only if the group has more than about 8 lanes.
         IF is_first_round AND v_turn.last_lane - v_turn.first_lane >= greatest(v_turn.wanted, 8) THEN
             SELECT (lanes[n]).head INTO v_turn.last_place FROM generate_series(v_turn.first_lane, v_turn.last_lane) AS n
             WHERE is_open[n] ORDER BY 1 OFFSET v_turn.wanted - 1 LIMIT 1;

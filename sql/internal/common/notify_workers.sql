@@ -1,5 +1,7 @@
--- Hints for workers; polling alone stays correct. 'j PLACE': jobs are pending, from that place in
--- line on. 'f DIGESTS': units of those scopes were freed. 't SECONDS': something is due then.
+-- Sends workers a hint. They would find the same by polling, only later. The kinds, and their details, are:
+--   'j'  Jobs are pending from this place on. Place 0 covers every lane, so workers look again at those that they skip.
+--   'f'  Units were freed in the scopes with these digests.
+--   't'  Something is due in this many seconds.
 CREATE FUNCTION queuety.notify_workers(kind text, detail text, sender bigint DEFAULT 0)
 RETURNS void LANGUAGE sql AS $$
     SELECT pg_notify('queuety.work', kind || ' ' || detail || ' ' || sender::text)

@@ -93,7 +93,8 @@ CREATE VIEW queuety.active_units AS
 SELECT CASE WHEN is_queue THEN 'queue:' ELSE 'group:' END || name AS scope,
     count(*) FILTER (WHERE NOT coalesce(is_own IS NULL AND name = concurrency_group, false)) AS jobs, sum(units) AS units
 FROM (
-    -- In a select list, the arrays are read side by side, and the shorter ones end in NULLs.
+    -- In a select list, the arrays are read side by side, and the shorter ones end in NULLs. Entry 1 is the queue,
+    -- entry 2 is the concurrency group, and the rest are the groups in `uses`.
     SELECT unnest(ARRAY[queue, concurrency_group] || uses_groups) AS name,
         unnest(ARRAY[cost_units, cost_units] || uses_units) AS units,
         unnest('{true}'::boolean[]) AS is_queue, unnest('{true, true}'::boolean[]) AS is_own, concurrency_group

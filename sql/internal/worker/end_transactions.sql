@@ -62,6 +62,8 @@ BEGIN
     RETURN ARRAY(
         SELECT pid FROM pg_stat_activity
         WHERE datname = current_database() AND wait_event = 'ClientWrite'
+            -- An installed function's name goes on with "_" and its checksum. The text is in two parts, so that
+            -- installing puts in the schema's name and leaves the rest, which then matches every release.
             AND strpos(query, 'queuety.' || 'exchange_') > 0
             AND xact_start < clock_timestamp() - seconds * interval '1 second');
 END $$;

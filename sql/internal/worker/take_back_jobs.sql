@@ -3,8 +3,10 @@ CREATE TYPE queuety.held_jobs AS (ids bigint[], claims bigint[]);
 
 -- Takes back the jobs of the workers whose lease has ended.
 --
--- An outage keeps live workers from renewing too. So a worker counts as dead only once the database, and the
--- caller's connection to it, have been up for a whole lease.
+-- An outage keeps live workers from renewing too. So a worker counts as dead only once the database has been up for
+-- a whole lease. A caller that has lost its own connection also waits for a lease after it has reconnected.
+--
+-- The table `recovery` is unlogged, so a crash empties it. The first caller to find it empty notes the time.
 CREATE FUNCTION queuety.reap_dead_workers(caller bigint, at timestamptz, seconds_since_reconnection double precision)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
@@ -67,19 +69,25 @@ BEGIN
     PERFORM queuety.notify_workers('j', '0'), queuety.notify_due(0);
 END $$;
 
--- For a worker that lost its connection, and perhaps a reply with it. It shuts out the exchange that may still be
--- on its way, and returns the number that the next ones must give. NULL if the worker's row is gone.
-CREATE FUNCTION queuety.resume_worker(worker bigint, held queuety.held_jobs)
-RETURNS integer LANGUAGE plpgsql SET enable_seqscan = off AS $$
-DECLARE
-    v_connection_number integer;
+-- For a worker that lost its connection, and perhaps a reply with it. From now on its exchanges must give the new
+-- `connection_number`, which shuts out any that is still on its way. Returns false if the worker's row is gone.
+--
+-- The worker counts up the number with each try. So a try that arrives after a later one, with an outdated list of
+-- held jobs, changes nothing.
+CREATE FUNCTION queuety.resume_worker(worker bigint, connection_number integer, held queuety.held_jobs)
+RETURNS boolean LANGUAGE plpgsql SET enable_seqscan = off AS $$
 BEGIN
     -- An UPDATE alone would not wait for an exchange, whose lock on this row is weaker.
     PERFORM FROM queuety.workers WHERE id = worker FOR UPDATE;
-    UPDATE queuety.workers SET connection = connection + 1, backend_pid = pg_backend_pid() WHERE id = worker
-    RETURNING connection INTO v_connection_number;
-    PERFORM queuety.release_unheld_jobs(worker, held, false);
-    RETURN v_connection_number;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    UPDATE queuety.workers SET connection = connection_number, backend_pid = pg_backend_pid()
+    WHERE id = worker AND connection < connection_number;
+    IF FOUND THEN
+        PERFORM queuety.release_unheld_jobs(worker, held, false);
+    END IF;
+    RETURN true;
 END $$;
 
 -- Puts back in line the jobs that are down as a worker's, but that it doesn't hold. After a lost reply it never
