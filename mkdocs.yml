@@ -1,30 +1,26 @@
 site_name: Queuety
 theme: readthedocs
 markdown_extensions: [tables]
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          options:
-            show_root_heading: true
-            show_root_full_path: false
-            show_source: false
-            show_signature_annotations: true
-            show_if_no_docstring: true
-            members_order: source
-            heading_level: 3
-            filters: ["!^_"]
-            docstring_options: { warnings: false }
+validation:
+  anchors: warn
+  omitted_files: warn
 nav:
   - index.md
   - tutorial.md
-  - budgets.md
-  - spend.md
-  - permits.md
-  - Writing work: [jobs.md, choosing.md, durable.md, workflows.md, machines.md, schedules.md, handlers.md, testing.md]
-  - Models and agents: [model-clients.md, how-to/tool-loop.md, how-to/pydantic-ai.md, how-to/frameworks.md, how-to/invoice.md]
-  - How to: [how-to/refund.md, how-to/review.md, how-to/chat.md, how-to/nightly.md, how-to/order.md, how-to/debounce.md, how-to/batch.md, how-to/sync.md, how-to/cpu.md, how-to/erase.md, migrating.md]
-  - Running it: [workers.md, admission.md, deployment.md, upgrades.md, dashboard.md, integrations.md, scaling.md]
-  - Reference: [guarantees.md, reference/api.md, reference/commands.md, reference/views.md, performance.md]
+  - migrating.md
+  - Jobs: [jobs.md, handlers.md, schedules.md, how-to/order.md, how-to/debounce.md, how-to/batch.md, how-to/nightly.md, how-to/cpu.md, how-to/sync.md]
+  - Workflows: [durable.md, runs.md, choosing.md, workflows.md, machines.md, how-to/refund.md, how-to/review.md, how-to/chat.md]
+  - Agents: [how-to/tool-loop.md, model-clients.md, how-to/pydantic-ai.md, how-to/frameworks.md]
+  - Limits and billing: [budgets.md, admission.md, permits.md, spend.md, how-to/invoice.md, how-to/erase.md]
+  - Running it: [testing.md, deployment.md, workers.md, dashboard.md, integrations.md, scaling.md, upgrades.md]
+  - Reference:
+      - guarantees.md
+      - reference/api.md
+      - reference/commands.md
+      - reference/views.md
+      - reference/limits.md
+      - reference/workflows.md
+      - reference/retention.md
+      - reference/postgresql.md
+      - performance.md
   - architecture.md

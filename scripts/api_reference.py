@@ -25,7 +25,7 @@ SECTIONS = {
     "The app": "Queuety Worker spend.erasure.Erased",
     "Jobs": """
         Job jobs.job.JobWithOptions jobs.batch.BatchJob Debounce JobCall JobHandle jobs.catalog.Jobs
-        JobStatus Explanation
+        JobStatus JobState Explanation
     """,
     "Inside a handler": "current Context Charge Chunk",
     "Durable functions": "Durable durable.function.DurableWithOptions DurableHandle ReplayDifference",
@@ -33,10 +33,10 @@ SECTIONS = {
     "Accounts": "Allowance spend.accounts.Accounts Balance",
     "Runs of every kind": """
         workflows.catalog.Runs RunCall workflows.handle.RunHandle WorkflowHandle workflows.status.RunStatus
-        WorkflowStatus Budget TimelineEntry
+        WorkflowStatus WorkflowState Budget TimelineEntry
     """,
     "Workflow definitions": "workflows.building.blueprint.Blueprint Workflow StepHandler",
-    "State machines": "Machine MachineHandle MachineStatus Event Guard",
+    "State machines": "Machine MachineHandle MachineStatus MachinePhase Event Guard",
     "Schedules": "schedules.schedule.Schedules ScheduleStatus",
     "Integrations": """
         integrations.llm.metered_client integrations.llm.Price integrations.pydantic_ai.QueuetyDurability
@@ -97,6 +97,9 @@ def describe_class(cls: griffe.Class, listed: set[str]) -> Iterator[str]:
     for base in cls.resolved_bases:
         if base.name in listed - {"QueuetyError"}:
             yield f"It has all that [`{base.name}`](#{anchor(heading(base.name))}) has."
+    if "StrEnum" in map(str, cls.bases):
+        values = ", ".join(f"`{name.lower()}`" for name in cls.members if name.isupper())
+        yield textwrap.fill(f"Its members are equal to these strings: {values}.", WIDTH)
     members = [each for each in cls.members.values() if not each.is_alias and is_public(each)]
     attributes = [each for each in members if each.is_attribute and (each.docstring or not is_built_by_users)]
     if attributes:

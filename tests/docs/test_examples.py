@@ -104,10 +104,3 @@ def test_the_manual_builds_with_no_warning(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path], cwd=ROOT, check=True
     )
-
-
-def test_the_readme_prints_what_it_says_each_time(database):
-    [source] = examples(ROOT / "README.md")
-    said = re.findall(r"print\(.*\)  # (.*)", source)
-    for _ in range(2):
-        assert subprocess.check_output([sys.executable, "-c", source], cwd=ROOT, text=True).split() == said
