@@ -114,6 +114,12 @@ class BodyContext(Context):
             )
         call: JobCall[Any] = _naming_the_line(job.bind, *args, **kwargs)
         spec = call.spec
+        if spec.is_debounced:
+            raise refusal(
+                f"await a call of {handler.name!r}, which has debounce=, "
+                "since later dispatches would change its recorded arguments",
+                "Dispatch it, and await the handle's result().",
+            )
         if call.connection is not None or spec.unique_key or spec.after_id is not None or spec.is_detached:
             raise refusal(
                 f"await a call of {handler.name!r} that has connection=, unique=, after= or detached=",

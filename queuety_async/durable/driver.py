@@ -68,7 +68,7 @@ class Driver:
     ) -> None:
         self.began_at = progress.began_at or now
         self.body = make_body(self.began_at)
-        self.turn = progress.turn
+        self.report_number = progress.report_number
         self.news_heard = self.signals_heard = 0
         self.steps: dict[CallId, Call[Any]] = {}
         """The steps that the body waits for, whether they are running or not."""
@@ -91,9 +91,9 @@ class Driver:
 
     def replay(self, stored: Sequence[AnyFact], progress: BodyProgress, now: float) -> None:
         """Take facts from the database: the whole record, or what others have added since."""
-        if progress.turn != self.turn:
+        if progress.report_number != self.report_number:
             # Whoever added those facts may have taken signals too.
-            self.turn, self.signals_heard, self._signals = progress.turn, 0, {}
+            self.report_number, self.signals_heard, self._signals = progress.report_number, 0, {}
         if progress.reopening is not None:
             self._facts.append(msgspec.convert({"clock": now, **progress.reopening}, Reopened))
         self._run([*stored, *self._facts], is_stored=True)
@@ -181,10 +181,10 @@ class Driver:
         return report
 
     def report_of(self, facts: list[AnyFact]) -> Report:
-        return Report(self.turn, self.began_at, self.news_heard, self.signals_heard, facts, None)
+        return Report(self.report_number, self.began_at, self.news_heard, self.signals_heard, facts, None)
 
     def committed(self, accepted: Accepted) -> None:
-        self.turn = accepted.report.turn + 1
+        self.report_number = accepted.report.report_number + 1
         for started in accepted.started:
             del self._to_start[started.call]
             self._note(started, is_stored=True)

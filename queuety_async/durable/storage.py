@@ -20,9 +20,9 @@ class BodyRequest(msgspec.Struct):
 
     id: int
     after_position: int = 0
-    turn: int | None = None
+    report_number: int | None = None
     after_signal: int = 0
-    """The signals up to this number are left out, if the run is still at `turn`."""
+    """The signals up to this number are left out, if the run is still at `report_number`."""
 
 
 class LoadedBody(msgspec.Struct):

@@ -108,7 +108,7 @@ async def read_calls(db: Database, run_id: int) -> Calls:
         signals=[] if run["finished_at"] else body.signals or [],
         why_body_waits=body_job["why"] if body_job and reason != "ready" else None,
         is_held=reason == "needs_other_code",
-        has_finally_left=bool(body.turn) and not body.has_ended,
+        has_finally_left=bool(body.report_number) and not body.has_ended,
     )
 
 

@@ -4,12 +4,14 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Mapping
 from contextlib import ExitStack, asynccontextmanager
+from contextvars import copy_context
 from functools import partial
 from types import TracebackType
 
 import msgspec
 
 from queuety_async.context import Context, running
+from queuety_async.durable.replay.mistakes import USE_A_STEP, refusal
 from queuety_async.errors import DatabaseUnavailable, InvalidTransition
 from queuety_async.jobs.options import PRIORITIES, one_of
 from queuety_async.limits.ceilings import Ceilings, Need
@@ -81,8 +83,9 @@ class PermitBlock:
     async def __aenter__(self) -> Permit:
         if self._task is not None:
             raise InvalidTransition("This permit has been used. Call app.permit() again for each call.")
-        # In the body of a durable function, asking for the session is refused.
-        session, context, terms = self._db.session, running.get(), self._terms
+        if (context := running.get()) is not None and context._is_body:
+            raise refusal("take a permit in its body, since a replay would take it again", USE_A_STEP)
+        session, terms = self._db.session, self._terms
         self._task = asyncio.current_task()
         self._job = job = context if isinstance(context, JobContext) and context.session is session else None
         self._holder = holder_for(session, self._lease_seconds if job is None else job.lease_seconds)
@@ -153,9 +156,9 @@ class PermitBlock:
             list(terms.uses), list(terms.uses.values()), terms.priority, self._account, self._tags, charge
         )
         self._ticket = ticket = Ticket(request)
-        ticket.on_lease_lost = self._lose
+        ticket.on_lease_lost, variables = self._lose, copy_context()
         with ExitStack() as while_waiting:
-            ticket.on_waiting = partial(self._begin_waiting, while_waiting)
+            ticket.on_waiting = lambda id: variables.run(self._begin_waiting, while_waiting, id)
             if job is not None:
                 ticket.deadline = job.deadline
                 self._compare_groups_once(job, ticket)

@@ -35,7 +35,7 @@ def accept(move: Move, report: Report) -> None:
     """A limit raises `BudgetExceeded` only after the facts are recorded, so a retry repeats none of them."""
     body = body_of(move)
     move.reply = accepted = Accepted(report, [])
-    body.turn += 1
+    body.report_number += 1
     body.began_at, body.news_heard, body.reopening = report.began_at, report.news_heard, None
     move.progress.error = report.held and storable(report.held)
     record_facts(move, report.facts)

@@ -128,4 +128,4 @@ def stop_work(move: Move, reason: str) -> None:
     move.wake_in = None
     progress.jobs = progress.held_units = 0
     body.job = body.due = body.signals = None
-    body.turn = body.stopped_at_turn = body.turn + 1
+    body.report_number = body.stopped_at_report = body.report_number + 1

@@ -24,7 +24,7 @@ def record_facts(move: Move, facts: Iterable[AnyFact]) -> None:
     for fact in facts:
         progress.entries += 1
         body.length += 1
-        if isinstance(fact, Result | GivenUp):
+        if isinstance(fact, (Result, GivenUp)):
             progress.transitions += 1
             entry = HistoryEntry(progress.entries, progress.transitions, "transition", fact.call.name)
             entry.resume = _fork_point(progress.cost_units, progress.started_workflows)

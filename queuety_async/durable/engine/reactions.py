@@ -39,7 +39,7 @@ def failure_of(event: events.JobEnded) -> Failure | None:
 
 
 def _report(move: Move, report: Report) -> None:
-    if report.turn == body_of(move).turn:
+    if report.report_number == body_of(move).report_number:
         _unless_cleaning_up(move, accept, report)
 
 
@@ -56,7 +56,7 @@ def _take_outcome(move: Move, event: events.JobEnded) -> None:
         body.job = None
         if report is None:
             raise StepFailed(f"The function's body could not be run: {event.outcome.error}")
-        if report.turn == body.turn:
+        if report.report_number == body.report_number:
             accept(move, report)
         else:
             wake(move)
@@ -71,7 +71,12 @@ def _take_outcome(move: Move, event: events.JobEnded) -> None:
         progress.cost_units += event.cost_units
     if fails_run(event):
         raise StepFailed(f"Job {event.outcome.id} failed: {event.outcome.error}", event.exceeded)
-    if report is not None and report.turn == body.turn and body.job is None and body.news == body.news_heard:
+    if (
+        report is not None
+        and report.report_number == body.report_number
+        and body.job is None
+        and body.news == body.news_heard
+    ):
         accept(move, report)
     elif (failure := failure_of(event)) is not None:
         _arrive(move, Arrival(event.epoch, failure=codec.dump(failure)))
@@ -132,7 +137,7 @@ def _timer(move: Move, _: events.Timer) -> None:
 def _cancel(move: Move, event: events.Cancel) -> None:
     progress, body = move.progress, move.progress.body
     has_finally_left = progress.outcome in (None, "failed") and body is not None and not body.has_ended
-    if not has_finally_left or (progress.phase in ("new", "ready") and not (body and body.turn)):
+    if not has_finally_left or (progress.phase in ("new", "ready") and not (body and body.report_number)):
         REACTIONS[events.Cancel](move, event)
         return
     assert body is not None
@@ -140,7 +145,7 @@ def _cancel(move: Move, event: events.Cancel) -> None:
         move.effects.append(CancelDescendants())
     if body.cancel_reason is not None:
         return
-    if not body.turn and body.job is not None and not _has_been_claimed(move, body.job):
+    if not body.report_number and body.job is not None and not _has_been_claimed(move, body.job):
         finalizer.finish(move, "cancelled", event.reason)
         return
     stop_work(move, "its run was cancelled")

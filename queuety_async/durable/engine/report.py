@@ -6,7 +6,7 @@ import msgspec
 
 from queuety_async.durable.replay.ending import Returned, StartedOver
 from queuety_async.durable.replay.record import AnyFact, CallId, Failure, Started
-from queuety_async.durable.requests import OutsideRequest
+from queuety_async.durable.requests import ChildRequest, OutsideRequest
 from queuety_async.workflows.engine.events import JobEnded, RunEvent
 from queuety_async.workflows.engine.run import ExceededLimit
 
@@ -43,10 +43,10 @@ class Waiting(msgspec.Struct, gc=False):
 class Report(RunEvent):
     """All that a body has been told and has asked for since its last report.
 
-    It holds only if the run is still at `turn`. Otherwise the body is out of date, and is replayed.
+    It holds only if the run is still at `report_number`. Otherwise the body is out of date, and is replayed.
     """
 
-    turn: int
+    report_number: int
     began_at: float
     news_heard: int
     signals_heard: int
@@ -67,6 +67,10 @@ class Report(RunEvent):
     @property
     def claim(self) -> tuple[int, int] | None:
         return self.job
+
+    @property
+    def has_children(self) -> bool:
+        return ChildRequest in [type(request) for _, request in self.calls]
 
     @property
     def size(self) -> int:

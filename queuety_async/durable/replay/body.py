@@ -84,7 +84,7 @@ class Body:
                     continue
             elif isinstance(fact, Cancelled):
                 heapq.heappush(self._answerable, (record.length, _CANCEL))
-            if isinstance(fact, Result | Started):
+            if isinstance(fact, (Result, Started)):
                 call = fact.call
                 if self._counts.get((call.kind, call.name, call.digest), 0) <= call.count:
                     self._unclaimed.add(call, record.length)
@@ -171,7 +171,7 @@ class Body:
         id = self.identify("timer", f"{round(length, 3):.15g}", "")
         # After a retry or a fork, a timer that had not fired begins again.
         due = record.timers.get(id) or max(clock, record.reopened_at) + length
-        timer = self.timers[id] = Timer(self, id, when, due, callback)
+        timer = self.timers[id] = Timer(self.timers, id, when, due, callback)
         if (recorded := record.results.get(id)) is not None:
             heapq.heappush(self._answerable, (recorded[0], id))
         return timer
@@ -235,7 +235,7 @@ class Body:
             start_over = start_over_in(error)
             outcome = Raised(error, None) if start_over is None else StartedOver(start_over.arguments)
         # As `asyncio.run` does, cancel the tasks that are left, and let them clean up.
-        while tasks := list(self.loop.tasks):
+        while tasks := [task for task in self.loop.tasks if not task.done()]:
             for task in tasks:
                 task.cancel()
             try:

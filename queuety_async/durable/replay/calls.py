@@ -3,16 +3,29 @@
 import asyncio
 from collections.abc import Callable, Coroutine, Generator
 from types import FrameType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
-from queuety_async.durable.replay.loop import Callback
-from queuety_async.durable.replay.record import CallId, CallKind, Result
+from queuety_async.durable.replay.loop import BodyLoop, Callback
+from queuety_async.durable.replay.record import CallId, CallKind, Failure, Result
 from queuety_async.errors import InvalidTransition
 
-if TYPE_CHECKING:
-    from queuety_async.durable.replay.body import Body
-
 T = TypeVar("T")
+
+
+class Caller(Protocol):
+    """What a call asks of the body that makes it."""
+
+    loop: BodyLoop
+    calls_written: int
+    unawaited: dict[int, "Call[Any]"]
+
+    def identify(self, kind: CallKind, name: str, digest: str) -> CallId: ...
+
+    def wait_for(self, call: "Call[Any]") -> None: ...
+
+    def give_up(self, call: "Call[Any]") -> None: ...
+
+    def error_of(self, call: CallId, failure: Failure) -> Exception: ...
 
 
 class Call(Coroutine[Any, Any, T]):
@@ -31,7 +44,7 @@ class Call(Coroutine[Any, Any, T]):
 
     def __init__(
         self,
-        body: "Body",
+        body: Caller,
         kind: CallKind,
         name: str,
         digest: str,
@@ -63,7 +76,7 @@ class Call(Coroutine[Any, Any, T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         body = self.body
-        if asyncio._get_running_loop() is not body.loop:
+        if not body.loop.is_in_callback:
             raise InvalidTransition(
                 f"The call of {self.name!r} ({self.line}) can be awaited only in the body that wrote it, "
                 "not in a step or in another function."
@@ -103,10 +116,13 @@ class Call(Coroutine[Any, Any, T]):
 class Timer:
     """What `call_at` returns. It is known by its length, and its firing is recorded as its result."""
 
-    __slots__ = ("body", "callback", "due", "id", "loop_time")
+    __slots__ = ("callback", "due", "id", "loop_time", "timers")
 
-    def __init__(self, body: "Body", id: CallId, loop_time: float, due: float, callback: Callback) -> None:
-        self.body = body
+    def __init__(
+        self, timers: dict[CallId, "Timer"], id: CallId, loop_time: float, due: float, callback: Callback
+    ) -> None:
+        self.timers = timers
+        """Those of its body that are set."""
         self.id = id
         self.loop_time = loop_time
         """The time that the body asked for."""
@@ -119,7 +135,7 @@ class Timer:
 
     def cancel(self) -> None:
         self.callback.cancel()
-        self.body.timers.pop(self.id, None)
+        self.timers.pop(self.id, None)
 
     def cancelled(self) -> bool:
         return self.callback.cancelled()

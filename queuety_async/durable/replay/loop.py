@@ -23,6 +23,8 @@ Ts = TypeVarTuple("Ts")
 
 MOST_ROUNDS = 200_000
 """How often a body may go round its loop with no call or timer between, as `sleep(0)` does."""
+_HAS_ONE_TASK_A_THREAD = sys.version_info >= (3, 14)
+"""Whether a thread may have only one current task, whatever its loop."""
 _ANYIO_THREAD = "run_sync_in_worker_thread"
 _AS_COMPLETED = asyncio.as_completed.__code__
 
@@ -90,6 +92,7 @@ class BodyLoop(asyncio.AbstractEventLoop):
         self.tasks: dict[asyncio.Task[Any], None] = {}
         """The unfinished tasks that the body has made, oldest first."""
         self.is_quiet = False
+        self.is_in_callback = False
         self.ready: deque[Callback] = deque()
         self.set_timer = set_timer
         self._tasks_made = 0
@@ -99,14 +102,13 @@ class BodyLoop(asyncio.AbstractEventLoop):
     def run_until_idle(self) -> None:
         """Run callbacks until none is left. This can be called from a task of the real loop."""
         real_loop = asyncio._get_running_loop()
-        # Newer Pythons allow one current task in a thread, whatever its loop.
-        real_task = real_loop and asyncio.current_task(real_loop)
+        real_task = asyncio.current_task(real_loop) if _HAS_ONE_TASK_A_THREAD and real_loop else None
         if real_task is not None:
             asyncio._leave_task(real_loop, real_task)  # type: ignore[arg-type]
         hooks = sys.get_asyncgen_hooks()
         sys.set_asyncgen_hooks(None, self._close_generator)
         asyncio._set_running_loop(self)
-        _running[0] = self
+        _running[0], self.is_in_callback = self, True
         try:
             ready = self.ready
             for _ in range(MOST_ROUNDS):
@@ -120,7 +122,7 @@ class BodyLoop(asyncio.AbstractEventLoop):
                         self._restore_order()
             raise Spinning
         finally:
-            _running[0] = None
+            _running[0], self.is_in_callback = None, False
             asyncio._set_running_loop(real_loop)
             sys.set_asyncgen_hooks(*hooks)
             if real_task is not None:

@@ -14,6 +14,7 @@ from queuety_async.errors import DatabaseUnavailable, JobFailed, NotFound
 from queuety_async.jobs.handle import JobHandle
 from queuety_async.jobs.outcome import Outcome
 from queuety_async.worker.durable.body_job import BodyJob
+from queuety_async.worker.durable.collector import Collector
 from queuety_async.worker.durable.host import Host
 from queuety_async.worker.durable.kept import KeptBodies
 from queuety_async.worker.running.attempt import Attempt
@@ -23,11 +24,13 @@ COUNT_NEWS = "SELECT id, news FROM queuety.count_news($1)"
 
 
 class Bodies:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, slots: int) -> None:
         self._host = host
         self._jobs: dict[int, BodyJob] = {}
         """By run."""
-        self._kept = KeptBodies()
+        self._kept = KeptBodies(slots)
+        self._collector = Collector()
+        self._fitted_to = 0
         self._maintained_at = 0.0
         self._may_have_news = asyncio.Event()
 
@@ -42,13 +45,16 @@ class Bodies:
             return
         self._host.saw_time(claim.database_time, claim.started_at)
         body_job = self._jobs[step.run_id] = BodyJob(attempt, context, self._host)
+        if self._count() > self._fitted_to:
+            self._fit_collector()
         try:
             ended.report = await body_job.work(self._kept.take(step.run_id))
         finally:
             if self._jobs.get(step.run_id) is body_job:
                 del self._jobs[step.run_id]
         self._kept.keep(step.run_id, body_job.kept, ended.report)
-        attempt.event = ended
+        # The job's own reports have moved the run since the claim.
+        attempt.run, attempt.event = body_job.run, ended
 
     async def call_ended(self, attempt: Attempt) -> None:
         """If the job's body is in memory and waits for nothing else, tell it now.
@@ -78,7 +84,9 @@ class Bodies:
         driver.tell(Result(record.numbered[step.epoch], now, None if failure else event.output, failure))
         driver.take_early_signals(now)
         report = driver.report(len(driver.due_steps(now)), now)
-        if driver.difference is not None or not await self._can_start_calls(kept.driver, report):
+        if driver.difference is not None or (
+            report.has_children and not await self._can_start_children(driver, report)
+        ):
             driver.unload()
             return
         attempt.event = CallEnded(
@@ -100,6 +108,7 @@ class Bodies:
         """Maintenance comes about once a second, and at once when a body with a job has news."""
         self._host.saw_time(database_time, now)
         self._kept.drop_idle()
+        self._fit_collector()
         for job in self._jobs.values():
             job.keep_time(database_time, self._maintained_at, now)
         self._maintained_at = database_time
@@ -118,11 +127,18 @@ class Bodies:
                             job.hear_of_news(news)
         finally:
             self._kept.drop_idle(longer_than=0)
+            self._collector.fit(0)
 
-    async def _can_start_calls(self, driver: Driver, report: Report) -> bool:
+    def _count(self) -> int:
+        return len(self._jobs) + len(self._kept.by_run)
+
+    def _fit_collector(self) -> None:
+        self._fitted_to = self._count()
+        self._collector.fit(self._fitted_to)
+
+    async def _can_start_children(self, driver: Driver, report: Report) -> bool:
         try:
-            if report.calls:
-                await self._host.prepare_children(driver, report)
+            await self._host.prepare_children(driver, report)
         except Exception:
             return False  # The job's own outcome must be stored. The body's job meets this error again.
         return True

@@ -65,7 +65,7 @@ class BodyJob:
                     if (last_report := await self._go_on()) is not None:
                         return last_report
                 if not self._has_changed:
-                    self._change = asyncio.get_running_loop().create_future()
+                    self._change = self._host.loop.create_future()
                     await self._change
         except BaseException:
             await self._stop_steps()
@@ -91,14 +91,17 @@ class BodyJob:
         """Replay, unless the body is in memory. Only a new run, or one just seen, needs no load."""
         progress, body = self._progress, self._progress.body
         assert body is not None
-        if kept is not None and (kept.driver.turn < body.stopped_at_turn or kept.driver.turn > body.turn):
+        if kept is not None and (
+            kept.driver.report_number < body.stopped_at_report
+            or kept.driver.report_number > body.report_number
+        ):
             kept.driver.unload()
             kept = None
         if kept is None:
             kept = KeptBody(await self._new_driver(body))
             is_behind = bool(body.length or body.reopening is not None)
         else:
-            is_behind = kept.driver.turn != body.turn
+            is_behind = kept.driver.report_number != body.report_number
         self.kept, driver = kept, kept.driver
         try:
             if (
@@ -130,10 +133,15 @@ class BodyJob:
         kept, driver, step = self.kept, self.kept.driver, self.attempt.step
         assert step is not None
         loaded = await self._host.load(
-            BodyRequest(step.run_id, kept.position, driver.turn, driver.signals_heard)
+            BodyRequest(step.run_id, kept.position, driver.report_number, driver.signals_heard)
         )
         body = loaded and loaded.progress.body
-        if not loaded or not body or body.job != step.epoch or (not is_first and body.turn != driver.turn):
+        if (
+            not loaded
+            or not body
+            or body.job != step.epoch
+            or (not is_first and body.report_number != driver.report_number)
+        ):
             raise RetryLater(0)
         self.run, self._progress, kept.position = loaded.run, loaded.progress, loaded.progress.entries
         if is_first:
@@ -164,7 +172,7 @@ class BodyJob:
             [] if driver.has_ended else [call for call in driver.due_steps(now) if call.id not in self.steps]
         )
         report = driver.report(len(self.steps) + len(due), now)
-        if report.calls:
+        if report.calls and report.has_children:
             await host.prepare_children(driver, report)
         is_held = driver.difference is not None and not driver.has_ended
         if not self.steps and not (due and may_start) and not is_held:
@@ -243,7 +251,9 @@ class BodyJob:
         number = 1 + (failed.attempts if failed else 0) + (self._lost.pop(call.id, 0) if self._lost else 0)
         self._steps_begun += 1
         step = self.steps[call.id] = StepAttempt(self.attempt, call, number, self._steps_begun, self._host)
-        step.task = asyncio.get_running_loop().create_task(
+        if failed is not None:
+            step.conflicts = failed.conflicts
+        step.task = self._host.loop.create_task(
             self._make(step),
             name=f"{self._function.run_name}: {call.name}",
             context=step.request.variables.copy(),

@@ -31,6 +31,7 @@ class Host:
         self.services = services
         self.commit = commit
         self.is_draining = is_draining
+        self.loop = asyncio.get_running_loop()
         self._offset = 0.0
         self._stored_until: WeakKeyDictionary[Bundle, float] = WeakKeyDictionary()
 

@@ -8,6 +8,8 @@ from queuety_async.workflows.engine.move import Move
 
 KEEP_FOR = 5.0
 MOST_KEPT = 5000
+MOST_KEPT_FOR_A_SLOT = 20
+"""A worker with very many slots keeps more."""
 
 
 class KeptBody:
@@ -30,7 +32,7 @@ class KeptBody:
             return False
         self.driver.committed(accepted)
         assert body is not None
-        if body.turn != self.driver.turn:
+        if body.report_number != self.driver.report_number:
             return False
         self.unconfirmed, self.position = None, move.progress.entries
         self.revision = move.run.revision + 1 if body.job is None and body.news == body.news_heard else None
@@ -40,8 +42,9 @@ class KeptBody:
 class KeptBodies:
     """Those that have no job just now, the oldest first."""
 
-    def __init__(self) -> None:
+    def __init__(self, slots: int) -> None:
         self.by_run: dict[int, KeptBody] = {}
+        self._most = max(MOST_KEPT, slots * MOST_KEPT_FOR_A_SLOT)
 
     def take(self, run_id: int) -> KeptBody | None:
         kept = self.by_run.pop(run_id, None)
@@ -57,13 +60,13 @@ class KeptBodies:
         is_of_use = isinstance(waiting, Waiting) and (
             waiting.name is not None or (waiting.due_in is not None and waiting.due_in < KEEP_FOR)
         )
-        if not is_of_use:
-            kept.driver.unload()
-            return
         self.drop(run_id)
-        self.by_run[run_id] = kept
-        if len(self.by_run) > MOST_KEPT:
-            self.drop(next(iter(self.by_run)))
+        # Calls run in the order in which they were made. So the oldest bodies are needed first, and
+        # making room by dropping them would have every body replay.
+        if is_of_use and len(self.by_run) < self._most:
+            self.by_run[run_id] = kept
+        else:
+            kept.driver.unload()
 
     def drop(self, run_id: int) -> None:
         if (kept := self.by_run.pop(run_id, None)) is not None:

@@ -43,6 +43,7 @@ EMIT = "SELECT (queuety.emit_chunks($1::text::jsonb))[1]"
 
 TIMED_BY_MAINTENANCE = 60.0
 """A timeout this long needs no timer of its own, since being a second late makes no difference to it."""
+SHORTEST_CHECK = 0.05
 
 StepOutcome = Result | AttemptFailed | Stopped
 
@@ -77,6 +78,9 @@ class StepContext(JobContext):
 class StepAttempt(Attempt):
     """It has the job's id and claim, but a number, a timeout and a transaction of its own."""
 
+    conflicts = 0
+    """How often the step's transaction has lost to another before."""
+
     def __init__(self, of_body: Attempt, call: Call[Any], number: int, place: int, host: Host) -> None:
         self.request: StepRequest = call.request
         job = msgspec.structs.replace(of_body.job, attempt=number, timeout=self.request.attempts.timeout)
@@ -85,9 +89,14 @@ class StepAttempt(Attempt):
         self.step = of_body.step
         self.call = call
         self.number = number
+        self._of_body = of_body
         self._place = place
         self._host = host
         self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def slot_holder(self) -> Attempt:
+        return self._of_body
 
     async def make(self, commit: Callable[["StepAttempt", Result], Awaitable[None]]) -> StepOutcome | None:
         """`None` if nothing is left to record: it was stopped, or `commit` has joined its transaction."""
@@ -135,9 +144,9 @@ class StepAttempt(Attempt):
     def _keep_timeout(self) -> None:
         """The deadline moves while the step waits for a charge or a permit."""
         now = time.monotonic()
-        if (left := self.deadline - now) > 0:
+        if (left := self.deadline - (self._paused_at if self.pauses else now)) > 0 or self.pauses:
             self._timer = asyncio.get_running_loop().call_later(
-                min(left, self.job.timeout), self._keep_timeout
+                max(left, SHORTEST_CHECK) if self.pauses else left, self._keep_timeout
             )
         else:
             self.stop("timeout", now)
@@ -159,8 +168,7 @@ class StepAttempt(Attempt):
         if isinstance(cause, RetryLater):
             wait = seconds(cause.seconds, "RetryLater's seconds", allow_zero=True)
             return AttemptFailed(id, self.number - 1, now + wait, why)
-        earlier = self.call.body.record.failed_attempts.get(id)
-        conflicts = earlier.conflicts if earlier else 0
+        conflicts = self.conflicts
         is_conflict = self.transaction is not None and self.transaction.is_our_conflict(cause)
         if is_conflict and conflicts < failures.FREE_CONFLICTS and attempts.most > 1:
             # As in a job, this is no fault of the step's. The random wait parts steps that overlap.

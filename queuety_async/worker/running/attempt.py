@@ -116,6 +116,11 @@ class Attempt:
         self.profile = profile
 
     @property
+    def slot_holder(self) -> "Attempt":
+        """The attempt in whose slot it runs. The steps of a durable function share their body's."""
+        return self
+
+    @property
     def deadline(self) -> float:
         return self.claim.started_at + self.job.timeout + self._paused_seconds
 

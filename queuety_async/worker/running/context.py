@@ -13,6 +13,7 @@ from queuety_async.values import codec
 from queuety_async.worker.running.attempt import Attempt
 from queuety_async.worker.running.services import Services
 from queuety_async.worker.running.transaction import HandlerTransaction
+from queuety_async.worker.waiting.waits import permits_around
 from queuety_async.writes.attachments import read_attachment, store_attachment
 from queuety_async.writes.batch import Attachment, ChargeRequest
 from queuety_async.writes.emitter import Emitter, StepOfJob
@@ -67,14 +68,16 @@ class JobContext(Context):
         return self._attempt.timeout_paused()
 
     def hold_permit(self, permit_id: int) -> None:
-        if self._attempt.permits is None:
-            self._attempt.permits = set()
-        self._attempt.permits.add(permit_id)
+        holder = self._attempt.slot_holder
+        if holder.permits is None:
+            holder.permits = set()
+        holder.permits.add(permit_id)
+        permits_around.set(permits_around.get() & holder.permits | {permit_id})
 
     def release_permit(self, permit_id: int, stored: asyncio.Future[None]) -> None:
         """The job doesn't complete before the permit's end is `stored`."""
-        if self._attempt.permits is not None:
-            self._attempt.permits.discard(permit_id)
+        if (held := self._attempt.slot_holder.permits) is not None:
+            held.discard(permit_id)
         self._permit_endings = {each for each in self._permit_endings or () if not each.done()} | {stored}
         self.has_writes = True
 
@@ -84,7 +87,7 @@ class JobContext(Context):
     ) -> Iterator[None]:
         with ExitStack() as stack:
             if session is self._services.session:
-                stack.enter_context(self._services.waits.waiting(self._attempt, kind, id, fail))
+                stack.enter_context(self._services.waits.waiting(self._attempt.slot_holder, kind, id, fail))
                 if self._charges is not None and kind != "permit":
                     stack.enter_context(self._charges.awaiting_result(kind, id))
             yield

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +32,9 @@ CURE = (
 
 _read_survey = msgspec.json.Decoder(Survey).decode
 
+permits_around: ContextVar[frozenset[int]] = ContextVar("queuety_permits", default=frozenset())
+"""The permits in whose blocks the running task is, or was started. Only those can't end while it waits."""
+
 
 @dataclass(eq=False)
 class Wait:
@@ -38,6 +42,7 @@ class Wait:
     id: int
     fail: Callable[[Exception], None]
     since: float
+    permits: frozenset[int]
 
 
 class HandlerWait(msgspec.Struct):
@@ -65,7 +70,7 @@ class Waits:
         self, attempt: Attempt, kind: Awaited, id: int, fail: Callable[[Exception], None]
     ) -> Iterator[None]:
         """`fail` is called if the wait turns out to be one that can never end."""
-        wait = Wait(kind, id, fail, time.monotonic())
+        wait = Wait(kind, id, fail, time.monotonic(), permits_around.get())
         self._waits.setdefault(attempt, set()).add(wait)
         self._has_waits.set()
         if kind != "permit":
@@ -134,5 +139,5 @@ def _describe(attempt: Attempt, waits: set[Wait], now: float) -> HandlerWait:
         seconds=now - max(wait.since for wait in waits),
         jobs=[wait.id for wait in waits if wait.kind != "run"],
         runs=[wait.id for wait in waits if wait.kind == "run"],
-        permits_held=list(attempt.permits or ()),
+        permits_held=[id for id in attempt.permits or () if any(id in wait.permits for wait in waits)],
     )

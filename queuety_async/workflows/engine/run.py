@@ -50,10 +50,10 @@ class ExceededLimit(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class BodyProgress(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     """Where the body of a durable function stands. Its record is in the run's history."""
 
-    turn: int = 0
+    report_number: int = 0
     """Counts the reports that the run has taken, and the times that its work was stopped."""
-    stopped_at_turn: int = 0
-    """A body in memory that is from before this turn is of no use."""
+    stopped_at_report: int = 0
+    """A body in memory that is from before this number is of no use."""
     calls: int = 0
     """The last number given to a call, or to a job of the body's. It is the epoch of that job or wait."""
     first_live: int = 0

@@ -29,14 +29,14 @@ BEGIN
                     SELECT number, least(date_part('epoch', at - v_stepped), v_now) AS at, name, payload FROM queuety.signals
                     WHERE run_id = r.id AND NOT is_consumed AND number > CASE
                         WHEN q.after_signal = 0 THEN 0
-                        WHEN q.turn = coalesce((r.progress::json -> 'body' ->> 'turn')::integer, 0) THEN q.after_signal
+                        WHEN q.report_number = coalesce((r.progress::json -> 'body' ->> 'report_number')::integer, 0) THEN q.after_signal
                         ELSE 0 END
                     ORDER BY number
                 ) AS signal)
         )::text
     FROM ROWS FROM (
-            json_to_recordset(requests::json) AS (id bigint, after_position integer, turn integer, after_signal integer)
-        ) WITH ORDINALITY AS q (id, after_position, turn, after_signal, place),
+            json_to_recordset(requests::json) AS (id bigint, after_position integer, report_number integer, after_signal integer)
+        ) WITH ORDINALITY AS q (id, after_position, report_number, after_signal, place),
         LATERAL (SELECT * FROM queuety.runs WHERE runs.id = q.id OFFSET 0) AS r,
         LATERAL (
             SELECT array_agg(fact) AS facts, array_agg(patch) AS fact_values FROM (
