@@ -19,6 +19,7 @@ import uvloop
 
 ROOT = Path(__file__).parents[2]
 LONGEST_LINE = 1 << 30
+OFFLINE = ("unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh")
 
 _background: set[asyncio.Task[None]] = set()
 
@@ -49,10 +50,16 @@ class Child:
 
 
 @asynccontextmanager
-async def child(module: str, python: str | Path = sys.executable) -> AsyncIterator[Child]:
-    """Run `module` for the length of the block. It ends at once, with no chance to clean up."""
+async def child(
+    module: str, python: str | Path = sys.executable, *, is_offline: bool = False
+) -> AsyncIterator[Child]:
+    """Run `module` for the length of the block. It ends at once, with no chance to clean up.
+
+    With `is_offline`, it and its descendants have a network of their own, with nothing but loopback.
+    """
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(
+        *(OFFLINE if is_offline else ()),
         python,
         "-m",
         "benchmarks.harness.child",

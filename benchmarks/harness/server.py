@@ -4,7 +4,6 @@ import argparse
 import os
 import platform
 import shutil
-import socket
 import statistics
 import subprocess
 import tempfile
@@ -16,6 +15,7 @@ from urllib.parse import urlsplit
 import asyncpg
 import psutil
 
+from benchmarks.harness.ports import free_port
 from benchmarks.harness.timing import now
 from queuety_async.localdb import throwaway
 
@@ -48,7 +48,7 @@ def postgres(settings: Mapping[str, str], set_up: str = "local") -> Iterator[str
         with throwaway(settings) as server:
             yield server.dsn
     else:
-        with _slow_disk() as library, throwaway(settings, _free_port(), {"LD_PRELOAD": library}) as server:
+        with _slow_disk() as library, throwaway(settings, free_port(), {"LD_PRELOAD": library}) as server:
             yield server.tcp_dsn
 
 
@@ -64,11 +64,6 @@ def _slow_disk() -> Iterator[str]:
         library.chmod(0o755)
         library.parent.chmod(0o755)
         yield str(library)
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
 
 
 @asynccontextmanager

@@ -34,6 +34,7 @@ from benchmarks.peers.workloads import WORKLOADS, Sample
 
 PEERS_VENV = ROOT / ".venv-peers"
 PEERS_PYTHON = PEERS_VENV / "bin" / "python"
+RESTATE_SERVER = "@restatedev/restate-server@1.8.1"
 REQUIREMENTS = Path(__file__).with_name("requirements.txt")
 
 
@@ -71,8 +72,14 @@ def parse_options() -> argparse.Namespace:
     options = parser.parse_args()
     if options.rounds < 1 or options.delay < 0:
         parser.error("--rounds must be at least 1, and --delay at least 0")
-    if not any(set(options.only) & set(CONTENDERS[system].workloads) for system in options.systems):
-        parser.error("none of these systems runs any of these workloads")
+    options.systems = [
+        system
+        for system in options.systems
+        if options.set_up in CONTENDERS[system].set_ups
+        and set(options.only) & set(CONTENDERS[system].workloads)
+    ]
+    if not options.systems:
+        parser.error("none of these systems runs any of these workloads on this set-up")
     if options.profile and not shutil.which("py-spy"):
         parser.error("--profile needs py-spy: run `.venv/bin/pip install py-spy`")
     options.postgres = (SERVER_SETTINGS if options.profile else {}) | dict(options.postgres)
@@ -89,6 +96,18 @@ def install_peers() -> None:
     installed.write_text(REQUIREMENTS.read_text())
 
 
+def install_restate() -> None:
+    if (PEERS_VENV / "node_modules" / "@restatedev").exists():
+        return
+    if not shutil.which("npm"):
+        raise SystemExit(
+            "Restate's server is an npm package. Install npm, or leave restate out of --systems."
+        )
+    # The only install script among its packages reports the download.
+    flags = ["--ignore-scripts", "--no-audit", "--no-fund", "--silent", f"--prefix={PEERS_VENV}"]
+    subprocess.run(["npm", "install", *flags, RESTATE_SERVER], check=True)
+
+
 async def run_trial(
     server_dsn: str, workload: str, system: str, settings: Settings, options: argparse.Namespace
 ) -> Sample:
@@ -97,7 +116,8 @@ async def run_trial(
     async with (
         clean_database(server_dsn) as dsn,
         delayed(dsn, options.delay) as worker_dsn,
-        child("benchmarks.peers.workloads", python) as client,
+        # Restate's server looks for a newer release when it starts, even with its telemetry off.
+        child("benchmarks.peers.workloads", python, is_offline=system == "restate") as client,
         profiled(client.pid, dsn, profile) if options.profile else nullcontext(),
         asyncio.timeout(options.timeout),
     ):
@@ -116,7 +136,7 @@ async def run_all(dsn: str, options: argparse.Namespace) -> Report:
             "Queuety": ", ".join(
                 f"{name}=={version(name)}" for name in ("queuety-async", "asyncpg", "uvloop")
             ),
-            "Peers": ", ".join(REQUIREMENTS.read_text().split()),
+            "Peers": ", ".join([*REQUIREMENTS.read_text().split(), RESTATE_SERVER]),
         },
     )
     for round_ in range(options.rounds):
@@ -142,6 +162,8 @@ def main() -> int:
     options = parse_options()
     if any(CONTENDERS[system].is_peer for system in options.systems):
         install_peers()
+    if "restate" in options.systems:
+        install_restate()
     with postgres(options.postgres, options.set_up) as dsn:
         report = uvloop.run(run_all(dsn, options))
     report.save(options.out)

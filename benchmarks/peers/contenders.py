@@ -20,6 +20,7 @@ class Contender(NamedTuple):
     workloads: tuple[str, ...]
     usual: Settings
     special: dict[str, Settings]
+    set_ups: tuple[str, ...] = ("local", "cloud")
 
     def settings(self, workload: str) -> Settings:
         alike = self.special.get(FUNCTIONS.get(workload, workload), {})
@@ -72,6 +73,15 @@ CONTENDERS = {
         workloads=(*WORKFLOWS, *FUNCTIONS),
         usual={"threads": 4, "pool": 4, "concurrency": 1000, "poll_ms": 10},
         special={"steps": {"runs": 500}, "run-latency": {"poll_ms": 3}, "children": {"poll_ms": 100}},
+    ),
+    "restate": Contender(
+        "Restate",
+        is_peer=True,
+        workloads=tuple(FUNCTIONS),
+        usual={"partitions": 1, "batch": 256, "callers": 500},
+        special={"steps": {"runs": 2000}},
+        # Its server is linked statically, so no preloaded library can slow its commits.
+        set_ups=("local",),
     ),
     "bare": Contender(
         "Bare SQL",

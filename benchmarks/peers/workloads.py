@@ -3,7 +3,7 @@
 import asyncio
 import random
 from array import array
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from statistics import median
@@ -11,8 +11,9 @@ from typing import NamedTuple, TypedDict
 
 import asyncpg
 
-from benchmarks.harness.child import Child
-from benchmarks.harness.ledger import WrongResult, most_at_once
+from benchmarks.harness.child import Child, child
+from benchmarks.harness.ledger import WrongResult, check_ran_once, most_at_once
+from benchmarks.harness.ports import free_port
 from benchmarks.harness.timing import now, peak_memory_mb, percentile, seen
 from benchmarks.peers.interface import LIMIT, STEPS, Settings, load
 from benchmarks.peers.trial import Trial
@@ -101,6 +102,10 @@ async def _when_idle(measure: Callable[[int], Awaitable[float]]) -> list[float]:
 async def _expect(worker: Child, calls: int) -> None:
     """Has the worker reply once `calls` handlers have started, and lets it fall idle meanwhile."""
     worker.ask("reach", calls)
+    await _fall_idle()
+
+
+async def _fall_idle() -> None:
     await asyncio.sleep(random.uniform(0.005, 0.015))  # Uneven, so as not to keep step with a poll.
 
 
@@ -165,6 +170,40 @@ async def limit(trial: Trial) -> Sample:
     return _sample(use * 100, trial.worker_memory_mb)
 
 
+async def through_ingress(is_one_at_a_time: bool, settings: Settings) -> Sample:
+    """`run_latency` or `steps` for Restate, whose callers are answered when their runs have ended."""
+    from benchmarks.peers.systems import restate  # Only the peers' environment has its packages.
+
+    async with AsyncExitStack() as stack:
+        worker, port = await stack.enter_async_context(child("benchmarks.peers.worker")), free_port()
+        await worker.call("start", "restate", str(port), settings)
+        ingress = await stack.enter_async_context(restate.server(port, settings))
+        count = 1 if is_one_at_a_time else settings["callers"]
+        callers = [await stack.enter_async_context(restate.caller(ingress)) for _ in range(count)]
+
+        async def time_run(index: int) -> float:
+            await _fall_idle()
+            start = now()
+            await callers[0].run(index * STEPS)
+            return now() - start
+
+        async def run_all(caller: restate.Caller, firsts: Iterator[int]) -> None:
+            for first in firsts:
+                await caller.run(first)
+
+        if is_one_at_a_time:
+            seconds = await _when_idle(time_run)
+            runs, value = len(seconds), median(seconds) * 1000
+        else:
+            runs, seconds, start = settings["runs"], [], now()
+            firsts = iter(range(0, runs * STEPS, STEPS))
+            await asyncio.gather(*(run_all(caller, firsts) for caller in callers))
+            value = runs * STEPS / (now() - start)
+        report = await worker.call("report")
+        check_ran_once(report["keys"], runs * STEPS)
+        return _sample(value, report["memory_mb"], seconds)
+
+
 class Workload(NamedTuple):
     title: str
     unit: str
@@ -210,6 +249,8 @@ WORKLOADS = {
 
 
 async def measure(workload: str, name: str, settings: Settings, dsn: str, worker_dsn: str) -> Sample:
+    if name == "restate":
+        return await through_ingress(WORKLOADS[workload].run is run_latency, settings)
     system = load(name)
     async with AsyncExitStack() as stack:
         client = await stack.enter_async_context(system.connect(dsn, settings))
