@@ -22,8 +22,11 @@ from queuety_async.values import codec
 R_co = TypeVar("R_co", covariant=True)
 R = TypeVar("R")
 
-ADD_JOBS = "SELECT queuety.add_jobs($1::text::jsonb, $2::text[], $3::integer[])"
-ADD_KEYED_JOBS = "SELECT queuety.add_keyed_jobs($1::text::jsonb, $2::text[], $3::integer[], $4)"
+ADD_JOBS = "SELECT queuety.add_jobs($1::text::jsonb, $2::text[], $3::integer[], order_keys => $4)"
+ADD_KEYED_JOBS = """
+SELECT queuety.add_keyed_jobs(
+    $1::text::jsonb, $2::text[], $3::integer[], order_keys => $4, unique_keys => $5, may_wait => $6)
+"""
 LOCK_KEYED_BATCHES = "SELECT pg_advisory_xact_lock(hashtext('queuety.keyed_batches'), 0)"
 FIND_MISSING = "SELECT id FROM unnest($1::bigint[]) AS id WHERE NOT queuety.has_job(id)"
 
@@ -195,12 +198,33 @@ def inheriting(spec: Spec, owner: Owner, trace: str | None) -> Spec:
 
 
 async def _insert(connection: Queries, calls: list[JobCall[Any]], may_wait: bool = True) -> Sequence[int]:
-    specs: dict[Spec, int] = {}
-    numbers = [specs.setdefault(call.spec, len(specs) + 1) for call in calls]
-    arguments = codec.dump(list(specs)), [call.payload for call in calls], numbers
-    if any(spec.unique_key for spec in specs):
-        rows = await connection.fetch(ADD_KEYED_JOBS, *arguments, may_wait)
+    numbers: dict[Spec, int] = {}
+    spec_numbers = [numbers.setdefault(call.spec, len(numbers) + 1) for call in calls]
+    payloads = [call.payload for call in calls]
+    if not any(spec.unique_key or spec.order_key for spec in numbers):
+        rows = await connection.fetch(ADD_JOBS, codec.dump(list(numbers)), payloads, spec_numbers, None)
     else:
-        rows = await connection.fetch(ADD_JOBS, *arguments)
+        specs, spec_numbers = _share_specs(calls)
+        arguments = codec.dump(specs), payloads, spec_numbers, [call.spec.order_key for call in calls]
+        if any(unique_keys := [call.spec.unique_key for call in calls]):
+            rows = await connection.fetch(ADD_KEYED_JOBS, *arguments, unique_keys, may_wait)
+        else:
+            rows = await connection.fetch(ADD_JOBS, *arguments)
     ids: list[int] = rows[0][0]
     return ids
+
+
+def _share_specs(calls: list[JobCall[Any]]) -> tuple[list[Spec], list[int]]:
+    """Jobs that differ only in their keys share the first one's spec. Also returns each job's spec number."""
+    specs: list[Spec] = []
+    numbers: dict[Spec, int] = {}
+    spec_numbers = []
+    for call in calls:
+        spec = call.spec
+        likeness = msgspec.structs.replace(
+            spec, unique_key=spec.unique_key and "any", order_key=spec.order_key and "any"
+        )
+        spec_numbers.append(number := numbers.setdefault(likeness, len(numbers) + 1))
+        if number > len(specs):
+            specs.append(spec)
+    return specs, spec_numbers

@@ -14,7 +14,7 @@ from queuety_async.errors import InvalidDefinition
 from queuety_async.jobs.dispatch import JobCall, dispatch_job
 from queuety_async.jobs.handle import JobHandle
 from queuety_async.jobs.handler import Handler, HandlerOptions, Registry
-from queuety_async.jobs.keys import Debounce, debounce_fields, fill_key, order_fields
+from queuety_async.jobs.keys import Debounce, fill_key
 from queuety_async.jobs.options import Options, Spec, WorkOptions, checked_options, refuse_unknown
 from queuety_async.jobs.status import JobStatus
 from queuety_async.spend.owner import checked_detached
@@ -86,10 +86,11 @@ class Recipe:
             self._more["is_item"] = True
         needed = None if unique is True else self._options.defaults_needed
         self.reads = self._options.reads
-        self._defaults: dict[str, Any] = {}
+        self._defaults: dict[str, Any] = {} if needed == set() else codec.decode(defaults(needed))
+        self._keyless_spec = (
+            None if self._options.is_templated else self._options.spec(name, {}, **self._more)
+        )
         self._spec = self._make_spec({}) if needed == set() else None
-        if self._spec is None:
-            self._defaults = codec.decode(defaults(needed))
 
     def call(self, payload: str, decode: Callable[[str], Any]) -> JobCall[Any]:
         return JobCall(
@@ -97,15 +98,17 @@ class Recipe:
         )
 
     def _make_spec(self, arguments: dict[str, Any]) -> Spec:
-        options, values, more = self._options, self._defaults | arguments, self._more
+        """`queuety.key_fields` makes the same keys for a dispatch from SQL."""
+        options, values = self._options, self._defaults | arguments
+        spec = self._keyless_spec or options.spec(self._name, values, **self._more)
         if self._is_unique_by_arguments:
-            more = more | {"unique_key": self._digest(arguments)}
+            spec = msgspec.structs.replace(spec, unique_key=self._digest(arguments))
         if options.ordered_by is not None:
-            more = more | order_fields(fill_key(options.ordered_by, values))
+            spec = _with_order_key(spec, fill_key(options.ordered_by, values))
         if (debounce := options.debounce) is not None:
             key = self._digest(arguments) if debounce.key is None else fill_key(debounce.key, values)
-            more = more | debounce_fields(self._name, debounce, key)
-        return options.spec(self._name, values, **more)
+            spec = _with_debounce(spec, debounce, key)
+        return spec
 
     def _digest(self, arguments: dict[str, Any]) -> str:
         """Defaults are left out rather than filled in, since a dispatch by name may not know them."""
@@ -115,6 +118,23 @@ class Recipe:
             if name not in self._defaults or not codec.is_same(value, self._defaults[name])
         }
         return hashlib.sha256(msgspec.json.encode(chosen, order="sorted")).hexdigest()
+
+
+def _with_order_key(spec: Spec, key: str) -> Spec:
+    """The keys of `ordered_by` are shared by all handlers."""
+    return msgspec.structs.replace(spec, order_key="key:" + key)
+
+
+def _with_debounce(spec: Spec, debounce: Debounce, key: str) -> Spec:
+    """The unique key merges dispatches until the job starts. The order key then holds back the next job."""
+    return msgspec.structs.replace(
+        spec,
+        unique_key=f"debounce:{key}",
+        order_key=f"debounce:{key}:{spec.handler}",
+        is_debounced=True,
+        delay=debounce.seconds,
+        max_wait=debounce.max_wait,
+    )
 
 
 def _refuse_combinations(options: Options, given: Mapping[str, Any], owner: str) -> None:

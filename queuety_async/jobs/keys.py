@@ -1,4 +1,4 @@
-"""The keys by which jobs are kept in order or debounced. `queuety.key_fields` makes the same ones in SQL."""
+"""`Debounce`, and the templates of the keys by which jobs are kept in order or debounced."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -49,23 +49,3 @@ def checked_debounce(value: object, what: str) -> Debounce:
 
 def fill_key(template: str, values: Mapping[str, Any]) -> str:
     return checked_name(templates.fill_text(template, values), f"The key {template!r}", InvalidPayload)
-
-
-def order_fields(key: str) -> dict[str, Any]:
-    """The fields of a `Spec` for `ordered_by`. Its keys are shared by all handlers."""
-    return {"order_key": "key:" + key}
-
-
-def debounce_fields(handler: str, debounce: Debounce, key: str) -> dict[str, Any]:
-    """The fields of a `Spec` for a debounced job.
-
-    The unique key merges dispatches until the job starts. The order key keeps the next job from starting
-    while this one runs.
-    """
-    return {
-        "unique_key": f"debounce:{key}",
-        "order_key": f"debounce:{key}:{handler}",
-        "is_debounced": True,
-        "delay": debounce.seconds,
-        "max_wait": debounce.max_wait,
-    }

@@ -36,7 +36,8 @@ BEGIN
         END IF;
     END IF;
     payload := coalesce(payload, 'null')::json::text;
-    RETURN (CASE WHEN v_spec ? 'unique_key' THEN queuety.add_keyed_jobs(jsonb_build_array(v_spec), ARRAY[payload], '{1}')
+    RETURN (CASE WHEN v_spec ? 'unique_key' THEN queuety.add_keyed_jobs(
+            jsonb_build_array(v_spec), ARRAY[payload], '{1}', ARRAY[v_spec ->> 'unique_key'], ARRAY[v_spec ->> 'order_key'])
         ELSE queuety.add_jobs(jsonb_build_array(v_spec), ARRAY[payload]) END)[1];
 END $$;
 

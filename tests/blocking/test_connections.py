@@ -13,7 +13,7 @@ from sqlalchemy import create_engine, make_url, text
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
-from queuety_async import DatabaseUnavailable, InvalidDefinition, NotFound, current
+from queuety_async import DatabaseUnavailable, Debounce, InvalidDefinition, NotFound, current
 from tests.support.waiting import holds_someone_up
 
 KINDS = ["psycopg", "async psycopg", "session", "scoped session", "connection", "async session"]
@@ -76,6 +76,31 @@ async def test_every_kind_of_write_ends_with_the_transaction(app, given):
     assert await first.result(0) == TEXT
     assert await run.result(0) == {"text": TEXT, "said": {"text": TEXT}}
     assert [job.run_at for job in await app.jobs.list(status="scheduled")] == [later]
+
+
+async def test_keys_and_items_end_with_the_transaction(app, env, given):
+    ran = []
+    note = app.job(lambda text: ran.append(text), name="note")
+    items = app.batch(size=2, name="items")(lambda texts: ran.append(texts))
+    ordered = note.options(ordered_by='{{a,"b"}}', connection=given)
+    debounced = note.options(debounce=Debounce(30, key="k"), connection=given)
+
+    async def write_all(last):
+        await ordered.dispatch("first")
+        await debounced.dispatch("replaced")
+        await debounced.dispatch(last)
+        calls = [ordered.bind("second"), items.bind("a"), items.bind("b")]
+        await app.jobs.dispatch_many(calls, connection=given)
+
+    await write_all("rolled back")
+    await done(given.rollback())
+    await write_all("last")
+    await done(given.commit())
+    await app.worker().flush()
+    await env.advance(30)
+    await app.worker().flush()
+    assert ["a", "b"] in ran
+    assert [text for text in ran if text != ["a", "b"]] == ["first", "second", "last"]
 
 
 async def test_in_autocommit_a_large_dispatch_is_still_all_or_none(app, env):

@@ -169,3 +169,26 @@ def test_what_makes_no_sense_is_refused_by_name(app, reindex):
     ]:
         with pytest.raises(InvalidDefinition, match=problem):
             declare()
+
+
+async def test_past_max_wait_further_dispatches_do_not_send_it_to_the_back_of_a_backlog(
+    app, env, reindex, ran
+):
+    await app.queues.pause("default")
+    await reindex.dispatch(1, 1)
+    await env.advance(100)
+    await app.worker().flush()
+    await reindex.dispatch(2, 1)
+    await env.advance(30)
+    await app.worker().flush()
+    await reindex.dispatch(1, 2)
+    await app.queues.resume("default")
+    await app.worker(concurrency=1).flush()
+    assert ran == [(1, 2), (2, 1)]
+
+
+async def test_a_shorter_quiet_time_replaces_the_longer_one(app, reindex):
+    async with app.worker():
+        job = await reindex.dispatch(1, 1)
+        await reindex.options(debounce=Debounce(0.01, key="doc:{doc}")).dispatch(1, 2)
+        assert await job.result(10) == 2

@@ -169,3 +169,29 @@ def test_what_makes_no_sense_is_refused_by_name(app):
     ]:
         with pytest.raises(InvalidDefinition, match=names):
             declare()
+
+
+async def test_it_works_with_budgets_unique_after_and_schedules(app, env, ran):
+    await app.groups.set_budget("model", 1)
+
+    @app.job(ordered_by="{key}", uses={"model": 1})
+    async def work(key: str, name: str):
+        ran.append(name)
+
+    gate = await work.options(delay=5).dispatch("other", "gate")
+    await app.jobs.dispatch_many(
+        [
+            work.options(after=gate).bind("k", "after"),
+            work.options(unique="u").bind("k", "unique"),
+            work.options(unique="u").bind("k", "twin"),
+            work.options(unique="v").bind("free", "free"),
+            work.bind("k", "plain"),
+        ]
+    )
+    await app.schedules.set("tick", work.bind("k", "tick"), every=4)
+    await env.advance(4)
+    await app.worker().flush()
+    assert ran == ["free"]
+    await env.advance(1)
+    await app.worker().flush()
+    assert ran == ["free", "gate", "after", "unique", "plain", "tick"]

@@ -12,13 +12,14 @@ CREATE TYPE queuety.job_spec AS (
 --
 -- `specs` is a JSON list of job_spec. The other arrays run beside `payloads`, and each may be left out.
 -- `spec_numbers` says which spec a job has, counting from 1; without it, all have the first.
+-- `unique_keys` and `order_keys` replace the keys in the specs, so that jobs which differ only in those can share one.
 -- A caller that passes `notifies => false` must wake the workers itself.
 --
 -- The plan is pinned, because PostgreSQL would otherwise plan the insert again for every call.
 CREATE FUNCTION queuety.add_jobs(
     specs jsonb, payloads text[], spec_numbers integer[] DEFAULT NULL, run_ids bigint[] DEFAULT NULL,
     epochs integer[] DEFAULT NULL, indexes integer[] DEFAULT NULL, ids bigint[] DEFAULT NULL,
-    notifies boolean DEFAULT true
+    notifies boolean DEFAULT true, unique_keys text[] DEFAULT NULL, order_keys text[] DEFAULT NULL
 ) RETURNS bigint[] LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     v_now timestamptz := queuety.now();
@@ -57,9 +58,9 @@ BEGIN
             payloads[k], run_ids[k], epochs[k], indexes[k],
             (s).handler, (s).queue, (s).priority, (s).max_attempts, (s).timeout, (s).cost_units, (s).rate_units,
             (s).backoff, (s).concurrency_group, (s).concurrency_limit, (s).uses_groups, (s).uses_units, (s).run_at,
-            (s).after_id, (s).unique_key, (s).role, (s).step_name, (s).trace,
+            (s).after_id, coalesce(unique_keys[k], (s).unique_key), (s).role, (s).step_name, (s).trace,
             (s).account, (s).tags::jsonb, (s).parent_run_id, (s).is_cleanup, CASE WHEN (s).delay IS NULL THEN (s).run_at END,
-            (s).order_key, (s).is_debounced, queuety.batch_key(s, run_ids[k])
+            coalesce(order_keys[k], (s).order_key), (s).is_debounced, queuety.batch_key(s, run_ids[k])
         -- OFFSET 0 keeps the subquery apart, so that a job's spec is looked up once, and not once for each column.
         FROM (SELECT k, v_specs[coalesce(spec_numbers[k], 1)] AS s FROM generate_subscripts(payloads, 1) AS k OFFSET 0) AS given
         RETURNING id
@@ -67,7 +68,7 @@ BEGIN
     SELECT array_agg(id), CASE WHEN notifies AND v_has_pending AND count(*) > 0 THEN queuety.notify_workers('j', min(id)::text) END
     INTO v_ids FROM added;
     IF v_order_keys IS NOT NULL THEN
-        PERFORM queuety.note_keys(v_order_keys);
+        PERFORM queuety.note_keys(coalesce(order_keys, v_order_keys));
     END IF;
     IF v_soonest IS NOT NULL THEN
         PERFORM queuety.notify_due(extract(epoch FROM v_soonest - v_now));

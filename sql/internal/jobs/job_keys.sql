@@ -1,5 +1,5 @@
 -- The keys of a job that is dispatched from SQL. Other templates can wait for a worker, but a key can't: a later
--- dispatch would overtake the job meanwhile. These give the same texts as jobs/keys.py.
+-- dispatch would overtake the job meanwhile. These give the same texts as `Recipe` in jobs/job.py.
 
 -- Fills a template such as 'customer:{order.customer}' from the payload, or else from the handler's defaults.
 CREATE FUNCTION queuety.fill_key(template text, payload json, defaults json)
