@@ -20,6 +20,7 @@ from queuety_async.values.units import Duration, seconds
 BATCH = 500
 POLL = 0.05
 USUAL_PASSES = 3
+TRIES_FOR_BUSY_KEYS = 20
 
 # Each of these has one parameter, which `{owned}` compares with a row's own account or tags.
 FIND_RUNS = "SELECT id FROM queuety.runs WHERE {owned} ORDER BY id"
@@ -38,6 +39,9 @@ ERASE_CHARGES = """
 UPDATE queuety.charges SET labels = NULL, tags = NULL, is_erased = true, account = nullif(account, $2)
 WHERE id = ANY ($1)
 """
+LAST_NOTED_KEY = "SELECT coalesce(max(id), 0) FROM queuety.keys_to_pass"
+PASS_KEYS = "SELECT queuety.pass_noted_keys()"
+HAS_NOTED_KEYS = "SELECT EXISTS (SELECT FROM queuety.keys_to_pass WHERE id <= $1)"
 FIND_RUNNING = """
 SELECT j.id FROM queuety.jobs AS j JOIN queuety.workers AS w ON w.id = j.worker_id
 WHERE j.id = ANY ($1) AND w.lease_until > queuety.now() LIMIT 1
@@ -79,6 +83,7 @@ class Erasure:
                 await self._wait_for(running_jobs, deadline)
             if passes > USUAL_PASSES and time.monotonic() > deadline:
                 raise TimeoutError("New work keeps being dispatched. Stop that, and erase again.")
+        await self._pass_order_keys()
         if foreign_runs:
             raise InvalidTransition(
                 f"All is erased but the steps that run {min(foreign_runs)} has for {self._account!r}. "
@@ -124,6 +129,22 @@ class Erasure:
                     "Erase again once it has."
                 )
             await asyncio.sleep(POLL)
+
+    async def _pass_order_keys(self) -> None:
+        """An order or debounce key is stored until it is passed on, and there may be no worker to do that.
+
+        A key that stays busy belongs to a job that some other owner still has.
+        """
+        [(last_noted,)] = await self._db.fetch(LAST_NOTED_KEY)
+        tries = 0
+        while tries < TRIES_FOR_BUSY_KEYS:
+            [(due_in,)] = await self._db.fetch(PASS_KEYS)
+            [(has_older_notes,)] = await self._db.fetch(HAS_NOTED_KEYS, last_noted)
+            if due_in is None and not has_older_notes:
+                return
+            if due_in != 0 or not has_older_notes:
+                tries += 1
+                await asyncio.sleep(POLL)
 
     async def _erase_ledger(self) -> None:
         for ids in _batches(await self._fetch(FIND_CHARGES)):

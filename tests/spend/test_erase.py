@@ -6,7 +6,16 @@ from datetime import timedelta
 
 import pytest
 
-from queuety_async import Allowance, InvalidDefinition, InvalidTransition, NotFound, Queuety, Rate, current
+from queuety_async import (
+    Allowance,
+    Debounce,
+    InvalidDefinition,
+    InvalidTransition,
+    NotFound,
+    Queuety,
+    Rate,
+    current,
+)
 from queuety_async.localdb.binaries import find_binaries
 from tests.support.waiting import eventually, reaches
 
@@ -152,6 +161,34 @@ async def test_a_dump_has_nothing_of_what_was_erased_and_all_of_the_rest(app, co
             await waiting[0].result(timeout=20)
         await waiting[1].signal("go")
         await waiting[1].result(timeout=20)
+
+
+async def test_keys_and_schedules_go_too_with_no_worker_and_a_shared_key_passes_on(app, env, dump):
+    @app.job(max_attempts=1)
+    async def job(ending: str) -> None:
+        if ending == "raise":
+            raise ValueError
+
+    for tenant in ("acme", "globex"):
+        with app.acting_for(f"tenant:{tenant}"):
+            for ending in ("raise", "return"):
+                await job.options(ordered_by=f"own-of-{tenant}").dispatch(ending)
+            await job.options(debounce=Debounce(60, key=f"edits-of-{tenant}")).dispatch("return")
+            await app.schedules.set(f"digest-of-{tenant}", job.bind("return"), every=3600)
+            behind = await job.options(ordered_by="shared").dispatch(
+                "raise" if tenant == "acme" else "return"
+            )
+    await app.worker().flush()
+    await job.options(ordered_by="new-of-acme", account="tenant:acme").dispatch("return")
+    before = await dump()
+
+    await app.erase(account="tenant:acme")
+
+    after = await dump()
+    assert "acme" not in after
+    assert after.count("globex") == before.count("globex")
+    await app.worker().flush()
+    assert (await behind.status()).status == "completed"
 
 
 async def test_a_run_that_waits_for_an_erased_one_is_told_and_its_tree_gets_the_units_back(app):
