@@ -34,6 +34,11 @@ def turn(page: Page) -> Page:
     return Page(page.number + 1, os.getpid())
 
 
+@own_app.batch(size=2, in_process=True)
+def turn_all(pages: list[Page]) -> list[Page | Exception]:
+    return [turn(page) if page.number else Abort("no page 0") for page in pages]
+
+
 def spin(path: str):
     helper = subprocess.Popen(["sleep", "600"])
     Path(path + ".new").write_text(f"{os.getpid()} {helper.pid}")
@@ -189,3 +194,11 @@ async def test_a_durable_function_can_call_a_job_in_a_child(app):
 
     async with app.worker():
         assert await (await read.dispatch()).result(20) == 2
+
+
+async def test_a_batch_runs_in_a_child_too(app):
+    job = app.batch(size=2, in_process=True)(turn_all.function)
+    bad, good = await app.jobs.dispatch_many([job.bind(Page(0)), job.bind(Page(1))])
+    await app.worker().flush()
+    assert (await good.result(0)).pid not in (0, os.getpid())
+    assert "no page 0" in (await bad.status()).error

@@ -261,3 +261,30 @@ async def test_the_calls_of_a_durable_function_share_batches(app, ran):
     await app.worker().flush()
     assert await run.result(1) == [0, 2, "JobFailed", 6, 8, 10, 12]
     assert ran == [[0, 1, 2], [3, 4, 5], [6]]
+
+
+async def test_a_timeout_fails_every_item_and_each_gets_its_hook(app, ran):
+    @app.batch(size=2, timeout=0.05, max_attempts=1)
+    async def hang(numbers: list[int]) -> None:
+        await asyncio.Event().wait()
+
+    @hang.on_buried
+    async def hook(status):
+        ran.append(status.payload["numbers"])
+
+    await app.jobs.dispatch_many(map(hang.bind, range(2)))
+    await app.worker().flush()
+    assert sorted(ran) == [0, 1]
+
+
+async def test_a_permit_in_a_batch_is_charged_to_its_account(app):
+    await app.groups.set_budget("tokens", 100)
+
+    @app.batch(size=3, account="tenant:{rows.tenant}")
+    async def count(rows: list[dict]) -> None:
+        async with app.permit(uses={"tokens": len(rows)}, spend=100) as permit:
+            permit.settle(spend=len(rows))
+
+    await app.jobs.dispatch_many(count.bind({"tenant": tenant}) for tenant in "abaab")
+    await app.worker().flush()
+    assert [(await app.accounts.balance(f"tenant:{name}")).spent for name in "ab"] == [3, 2]

@@ -1,10 +1,16 @@
 """Find the handlers that wait for work which can't start until they end. Nothing here does I/O."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import msgspec
+
+LIMIT_CURE = (
+    "Give the awaited work a group or a queue of its own, raise the limit, or wait in a workflow, "
+    "which holds nothing meanwhile."
+)
+KEY_CURE = "Give the awaited job another key, or dispatch it without awaiting its result."
 
 
 class Share(msgspec.Struct, frozen=True):
@@ -23,8 +29,12 @@ class Work(msgspec.Struct, frozen=True):
     name: str
     is_running: bool
     shares: list[Share]
-    behind: int | None = None
-    """The job that must end before this one may start."""
+    behind: list[int] = []
+    """The jobs that must end before this one may start."""
+    is_in_line: bool = False
+    """It waits for its `ordered_by` or debounce key."""
+    batch: int | None = None
+    """The same for the items of a running batch, which end together."""
     reserved_by: list[int] = []
     """The jobs whose reservations keep units from this one."""
 
@@ -49,6 +59,7 @@ class Survey(msgspec.Struct, frozen=True):
 
 class Obstacle(NamedTuple):
     cause: str
+    """With its cure."""
     holders: set[int]
     """The waiters that are in the way."""
 
@@ -74,12 +85,27 @@ def find_held_back_by_reservations(survey: Survey) -> list[int]:
     """The awaited work from which units are kept for a job that can't itself start until a waiter ends."""
     work = {each.id: each for each in survey.work}
     holdings = _Holdings(survey.waiters, work)
-    awaited = {id for waiter in survey.waiters for ids in waiter.awaits for id in ids}
+    awaited = _with_jobs_before(
+        (id for waiter in survey.waiters for ids in waiter.awaits for id in ids), work
+    )
     return [
         id
-        for id in sorted(awaited & work.keys())
+        for id in sorted(awaited)
         if any(holdings.obstacle_to(other) for other in work[id].reserved_by if other != id)
     ]
+
+
+def _with_jobs_before(ids: Iterable[int], work: dict[int, Work]) -> dict[int, bool]:
+    """These jobs, and all that must end before them. Each says whether a key is part of that chain."""
+    found: dict[int, bool] = {}
+    chains = deque((id, False) for id in ids)
+    while chains:
+        id, has_key = chains.popleft()
+        if id in work and id not in found:
+            found[id] = has_key
+            if not (job := work[id]).is_running:
+                chains.extend((before, has_key or job.is_in_line) for before in job.behind)
+    return found
 
 
 class _Holdings:
@@ -87,35 +113,40 @@ class _Holdings:
 
     def __init__(self, waiters: Iterable[Waiter], work: dict[int, Work]) -> None:
         self._work = work
-        self._waiters: set[int] = set()
+        self._waiter_of: dict[int, int] = {}
+        """By the id of its job, or of its batch."""
         self._used: dict[str, int] = defaultdict(int)
         self._holders: dict[str, set[int]] = defaultdict(set)
         for waiter in waiters:
-            self._waiters.add(waiter.job_id)
+            if (job := work.get(waiter.job_id)) is not None:
+                self._waiter_of[job.batch or job.id] = job.id
             for id in work.keys() & {waiter.job_id, *waiter.permits}:
                 for share in work[id].shares:
                     self._used[share.limit] += share.amount
                     self._holders[share.limit].add(waiter.job_id)
 
-    def obstacle_to(self, id: int | None) -> Obstacle | None:
+    def obstacle_to(self, awaited: int) -> Obstacle | None:
         """Why this job can't end."""
-        seen = set()
-        while id in self._work and id not in seen:
-            seen.add(id)
+        for id, has_key in _with_jobs_before([awaited], self._work).items():
             job = self._work[id]
             if job.is_running:
-                is_waiting = id in self._waiters
-                return Obstacle(f"job {id} ({job.name}) must end first", {id}) if is_waiting else None
+                if (waiter := self._waiter_of.get(job.batch or id)) is None:
+                    continue
+                why = f"job {id} ({job.name}) must end first"
+                if has_key:
+                    return Obstacle(
+                        f"{why}, since it holds an ordered_by or debounce key. {KEY_CURE}", {waiter}
+                    )
+                return Obstacle(f"{why}. {LIMIT_CURE}", {waiter})
             for share in job.shares:
                 used = self._used.get(share.limit, 0)
                 # A job that needs more than the whole limit is not held back by the waiters.
                 if share.allowed is not None and 0 < share.amount <= share.allowed < used + share.amount:
                     cause = (
                         f"{job.name} needs {share.amount} of {share.limit}, "
-                        f"and handlers that are waiting hold {used} of its {share.allowed}"
+                        f"and handlers that are waiting hold {used} of its {share.allowed}. {LIMIT_CURE}"
                     )
                     return Obstacle(cause, self._holders[share.limit])
-            id = job.behind
         return None
 
 

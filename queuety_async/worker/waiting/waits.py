@@ -25,10 +25,6 @@ SKIP_RESERVATIONS = "SELECT queuety.let_skip_reservations($1)"
 WATCHING = "Watching the handlers that wait"
 FIRST_SURVEY_AFTER = 0.25
 """Most waits are over by then, and cost the database nothing."""
-CURE = (
-    "Give the awaited work a group or a queue of its own, raise the limit, or wait in a workflow, "
-    "which holds nothing meanwhile."
-)
 
 _read_survey = msgspec.json.Decoder(Survey).decode
 
@@ -126,8 +122,8 @@ class Waits:
             # A handler that has stopped waiting for any of them meanwhile is not stuck.
             if attempt.job.id in causes and own == self._waits.get(attempt):
                 for wait in own:
-                    why = f"The wait for {wait.kind} {wait.id} would never end: {causes[attempt.job.id]}."
-                    wait.fail(InvalidTransition(f"{why} {CURE}"))
+                    why = f"The wait for {wait.kind} {wait.id} would never end: {causes[attempt.job.id]}"
+                    wait.fail(InvalidTransition(why))
         if held_back := find_held_back_by_reservations(survey):
             await self._fetch(SKIP_RESERVATIONS, held_back)
 

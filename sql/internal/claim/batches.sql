@@ -42,11 +42,13 @@ BEGIN
                 -- A batch ends early where its payloads pass 64 MiB.
                 SELECT *, sum(bytes) OVER (ORDER BY place) - bytes AS bytes_before FROM (
                     SELECT tid, id, place, bytes, due_at FROM queuety.pending_jobs
-                    WHERE lane = (lanes[v_job.lane_number]).key AND place >= coalesce(v_next_places[v_job.lane_number], v_job.place)
+                    WHERE lane = (lanes[v_job.lane_number]).key AND place >= greatest(v_next_places[v_job.lane_number], v_job.place)
                     ORDER BY place LIMIT v_size
                 ) AS oldest
             ) AS counted WHERE bytes_before < 64 * 1024 * 1024;
+            -- An item that seems to come from the future was dispatched before the clock stepped back, and waits no longer.
             v_wait := CASE WHEN cardinality(v_items.tids) < v_size AND v_items.bytes < 64 * 1024 * 1024
+                AND v_items.due_at < at + interval '1 second'
                 THEN waits[v_handler] - date_part('epoch', at - v_items.due_at) END;
             IF v_items.tids IS NULL OR v_wait > 0 THEN
                 v_is_ended[v_job.lane_number] := true;

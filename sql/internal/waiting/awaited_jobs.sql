@@ -25,6 +25,13 @@ RETURNS TABLE (id bigint, status text) LANGUAGE sql STABLE AS $$
     ) AS j
 $$;
 
+-- The jobs that must end before this one can start: the one that it is `after`, and the one that holds its order key.
+CREATE FUNCTION queuety.jobs_before(id bigint, status text, after_id bigint, order_key text)
+RETURNS bigint[] LANGUAGE sql STABLE AS $$
+    SELECT array_remove(ARRAY[after_id, CASE WHEN status = 'in_line' THEN (
+        SELECT nullif(job_id, id) FROM queuety.order_keys WHERE key = order_key) END], NULL)
+$$;
+
 -- These jobs, with those that must end before they can start.
 CREATE FUNCTION queuety.with_jobs_before(ids bigint[])
 RETURNS bigint[] LANGUAGE plpgsql STABLE AS $$
@@ -33,7 +40,7 @@ BEGIN
         WITH RECURSIVE chain (id) AS (
             SELECT unnest(ids)
             UNION
-            SELECT j.after_id FROM chain JOIN queuety.jobs AS j USING (id) WHERE j.after_id IS NOT NULL
+            SELECT unnest(queuety.jobs_before(id, status, after_id, order_key)) FROM chain JOIN queuety.jobs USING (id)
         )
         SELECT id FROM chain);
 END $$;
@@ -44,10 +51,14 @@ CREATE FUNCTION queuety.find_awaited_jobs(
     job_ids bigint[], run_ids bigint[], most_per_run integer, INOUT ranges queuety.lane_range[], OUT places bigint[]
 ) LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    v_ids bigint[] := queuety.with_jobs_before(job_ids) || ARRAY(
+    v_ids bigint[] := queuety.with_jobs_before(job_ids || ARRAY(
         SELECT j.id FROM unnest(run_ids) AS run, LATERAL (
-            SELECT id FROM queuety.jobs_of_runs(queuety.find_runs_behind(run)) WHERE status || '' = 'pending' LIMIT most_per_run
-        ) AS j);
+            SELECT queuety.find_runs_behind(run) AS runs OFFSET 0   -- Without it, they would be found twice.
+        ) AS behind, LATERAL (
+            (SELECT id FROM queuety.jobs_of_runs(runs) WHERE status || '' = 'pending' LIMIT most_per_run)
+            UNION ALL
+            (SELECT id FROM queuety.jobs_of_runs(runs) WHERE status || '' = 'in_line' LIMIT 1000)
+        ) AS j));
 BEGIN
     WITH awaited AS MATERIALIZED (
         SELECT lane, place FROM queuety.job_lanes WHERE id = ANY (v_ids) AND status || '' = 'pending'

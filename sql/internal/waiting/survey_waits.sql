@@ -57,7 +57,7 @@ BEGIN
     RETURN (
         WITH work AS MATERIALIZED (
             SELECT id, handler, status, after_id, queue, concurrency_group, concurrency_limit, cost_units, uses_groups,
-                uses_units, skips_reservations
+                uses_units, skips_reservations, order_key, batch_id
             FROM queuety.jobs WHERE id = ANY (ids) AND stop_reason IS NULL
         ), amounts AS MATERIALIZED (
             SELECT id, scope COLLATE "C", sum(units) AS units FROM work, unnest(
@@ -75,7 +75,9 @@ BEGIN
             FROM amounts JOIN work USING (id) WHERE starts_with(scope, 'group:')
         )
         SELECT coalesce(json_agg(json_build_object(
-            'id', id, 'name', handler, 'is_running', status = 'processing', 'behind', after_id,
+            'id', id, 'name', handler, 'is_running', status = 'processing',
+            'behind', queuety.jobs_before(id, status, after_id, order_key), 'is_in_line', status = 'in_line',
+            'batch', CASE WHEN status = 'processing' THEN batch_id END,
             'shares', coalesce(own.shares, '[]'),
             'reserved_by', CASE WHEN status = 'pending' AND skips_reservations IS NULL THEN coalesce(reserved.ids, '{}') ELSE '{}' END
         )), '[]')

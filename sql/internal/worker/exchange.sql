@@ -48,7 +48,9 @@ BEGIN
     IF to_claim IS DISTINCT FROM NULL AND v_holds_lease AND is_time_expected THEN
         claimed := queuety.claim(worker, to_claim);
         claimed.database_time := claimed.database_time - date_part('epoch', v_stepped);
-        IF cardinality(claimed.jobs) > 0 AND NOT queuety.is_time_expected(expected, v_stepped) THEN
+        IF coalesce(cardinality(claimed.jobs), 0) + coalesce(cardinality(claimed.items), 0) > 0
+            AND NOT queuety.is_time_expected(expected, v_stepped)
+        THEN
             RAISE 'The clock may have stepped during a claim, which may therefore have passed a rate.' USING ERRCODE = 'QT011';
         END IF;
     END IF;
