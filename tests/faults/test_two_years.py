@@ -1,11 +1,12 @@
 """Mixed work goes on for two years on default settings, and the database stops growing."""
 
+import asyncio
 import itertools
 from datetime import timedelta
 
 import pytest
 
-from queuety_async import Abort, Queuety, Rate, RetryLater, current
+from queuety_async import Abort, Debounce, Queuety, Rate, RetryLater, current
 
 ROUNDS = 73
 ROUND = timedelta(days=10)
@@ -26,10 +27,13 @@ class Business:
         self.app = app
         serial = itertools.count(1)
 
+        async def spend():
+            await current().charge(1)
+            await current().emit("chunk")
+
         async def store_things():
             context = current()
-            await context.charge(1)
-            await context.emit("chunk")
+            await spend()
             await context.progress(0.5)
             await context.checkpoint("key", lambda: 1)
             await context.put_artifact("artifact", 1)
@@ -67,7 +71,31 @@ class Business:
         async def start_over(state):
             await self.relay.dispatch()
 
+        @app.job(ordered_by="tenant:{tenant}")
+        async def in_order(tenant: int) -> None:
+            async with app.permit(uses={f"tenant:{tenant}": 1}, spend=2) as permit:
+                permit.settle(spend=1)
+
+        @app.job(debounce=Debounce(30))
+        async def debounced(tenant: int) -> None: ...
+
+        @app.batch(size=2)
+        async def batched(tenants: list[int]) -> None: ...
+
+        @app.durable
+        async def function(tenant: int) -> None:
+            await current().step("spend", spend)
+            await asyncio.gather(in_order(tenant), in_order(tenant), batched(tenant))
+            await debounced.dispatch(tenant)
+
+        @app.durable
+        async def for_ever() -> None:
+            await function(0)
+            await asyncio.sleep(86_400)
+            for_ever.start_over()
+
         throttled = {0}
+        self.function, self.for_ever = function, for_ever
         self.job, self.broken = job, broken
         self.child = app.workflow("child").then(step)
         self.fails = app.workflow("fails").then(breaks)
@@ -86,6 +114,7 @@ class Business:
 
     async def open(self):
         await self.relay.dispatch()
+        await self.for_ever.dispatch()
         self.looping = await self.loop.dispatch({"items": [1, 2]})
         self.account = await self.machine.dispatch()
 
@@ -96,6 +125,7 @@ class Business:
             await (await self.job.options(delay=60).dispatch(tenant)).cancel()
             await self.broken.dispatch()
             await self.fails.dispatch()
+            await self.function.dispatch(tenant)
             await (
                 self.report.max_spend(100 + tenant).idempotency_key(f"r{tenant}").dispatch({"items": [1, 2]})
             )

@@ -30,6 +30,11 @@ def hold_plainly(megabytes, before, seconds):
     time.sleep(seconds)
     note("ran", megabytes=megabytes, began=began, ended=time.monotonic(), highest=highest())
 
+@app.job
+async def read(text: str):
+    await asyncio.sleep(0.2)
+    note("ran", highest=highest())
+
 for name, function in (("async", hold), ("light", hold), ("plain", hold_plainly)):
     app.job(function, name=name)
     app.job(function, name=f"declared {name}", memory_mb=130)
@@ -155,3 +160,15 @@ async def test_a_brief_peak_is_learned_though_the_process_has_been_larger_before
         await backlog(handler, 16, seconds=0.001)
         await workers.start("--max-memory-mb", 900)
         assert highest(await workers.ledger.wait_for("ran", 16)) <= 900
+
+
+@slow
+async def test_large_payloads_are_counted_before_they_are_claimed(app, workers):
+    @app.job
+    async def read(text: str): ...
+
+    text = "x" * (50 << 20)
+    for _ in range(30):
+        await read.dispatch(text)
+    await workers.start("--max-memory-mb", 1000)
+    assert highest(await workers.ledger.wait_for("ran", 30, timeout=90)) <= 1000
