@@ -8,6 +8,7 @@ from contextvars import copy_context
 from functools import partial
 from types import TracebackType
 
+import anyio
 import msgspec
 
 from queuety_async.context import Context, running
@@ -124,7 +125,8 @@ class PermitBlock:
             self._job.release_permit(self._ticket.id, stored)
         if self._charge is None and spend is not None:
             # Nothing was charged ahead, but what was spent must still reach the ledger.
-            (await self._charges.make(self._charge_request(0))).settle(spend, labels)
+            with anyio.CancelScope(shield=True):
+                (await self._charges.make(self._charge_request(0))).settle(spend, labels)
         self._raise_if_only_lost(error)
 
     async def _take(self, session: Session) -> None:

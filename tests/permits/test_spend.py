@@ -1,6 +1,7 @@
 import asyncio
 import json
 
+import anyio
 import pytest
 
 from queuety_async import Allowance, BudgetExceeded, Queuety, Rate, WorkflowFailed
@@ -27,9 +28,13 @@ async def test_without_a_settle_the_whole_spend_stands_unsettled(app, ledger):
     assert await ledger() == [(600, False)]
 
 
-async def test_a_settle_reaches_the_ledger_although_nothing_was_charged_ahead(app, ledger):
-    async with app.permit() as permit:
-        permit.settle(spend=12)
+@pytest.mark.parametrize("is_cancelled", [False, True])
+async def test_a_settle_reaches_the_ledger_although_nothing_was_charged_ahead(app, ledger, is_cancelled):
+    with anyio.CancelScope() as scope:
+        async with app.permit() as permit:
+            permit.settle(spend=12)
+            if is_cancelled:
+                scope.cancel()
     await eventually(lambda: app.db.fetch("SELECT FROM queuety.spend_ledger WHERE is_settled"))
     assert await ledger() == [(12, True)]
 
