@@ -153,6 +153,35 @@ async def test_a_toolset_closes_its_connection_on_the_loop_that_opened_it(
     assert made.count("opened") == made.count("closed") > 0
 
 
+async def test_instructions_take_a_step_and_a_typed_answer_outlasts_a_replay(app, flush, made):
+    async def respond(messages, info):
+        made.append(info.instructions)
+        return ModelResponse([ToolCallPart(info.output_tools[0].name, {"response": [len(made)]})])
+
+    async def instructions() -> str:
+        return await current().step("read", lambda: made.append("read") or "Be brief.")
+
+    agent = Agent(
+        FunctionModel(respond),
+        name="helper",
+        instructions=instructions,
+        output_type=list[int],
+        capabilities=[QueuetyDurability()],
+    )
+
+    @app.durable
+    async def chat() -> list[int]:
+        first = await agent.run("one")
+        await current().wait_for_signal("more")
+        return first.output + (await agent.run("two", message_history=first.all_messages())).output
+
+    run = await chat.dispatch()
+    await flush()
+    await run.signal("more", {})
+    await flush()
+    assert (await run.result(timeout=0), made) == ([2, 4], ["read", "Be brief."] * 2)
+
+
 async def test_text_streams_to_the_run(flush, dispatch):
     async def tokens(messages, _):
         for token in ("Hel", "lo"):

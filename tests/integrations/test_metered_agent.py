@@ -12,7 +12,7 @@ from queuety_async import Allowance, BudgetExceeded
 from queuety_async.integrations.llm import metered_client
 from queuety_async.integrations.pydantic_ai import QueuetyDurability
 from tests.support import model_provider as fake
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, reaches
 from tests.support.workers import worker_processes
 
 ACCOUNT = "tenant:acme"
@@ -118,6 +118,19 @@ async def test_a_sub_agent_that_a_tool_runs_directly_is_paid_by_the_run(app, pro
 
     assert (await run.result(timeout=0), len(provider.uses)) == ("Cześć", 3)
     assert (await run.status()).budget.spend == provider.billed
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_cancel_stops_the_request_and_frees_its_units(app, provider, models, chat, stream):
+    await app.groups.set_budget("provider", 1)
+    provider.faults = ["stalls"]
+    chat = chat(models["openai"], stream=stream)
+    async with app.worker():
+        run = await chat.dispatch()
+        await eventually(lambda: provider.bodies)
+        await run.cancel()
+        assert await (await chat.dispatch()).result(timeout=20) == "Cześć"
+        assert (await reaches(run, "cancelled")).budget.spend > provider.uses[0].cost
 
 
 WORKER = """

@@ -16,6 +16,7 @@ from genai_prices import Usage, calc_price
 
 from queuety_async import Allowance, BudgetExceeded, InvalidDefinition, Queuety, Rate
 from queuety_async.integrations.llm import Price, metered_client
+from queuety_async.integrations.llm import streams as streams_module
 from tests.support import model_provider as fake
 from tests.support.waiting import eventually
 
@@ -193,6 +194,53 @@ async def test_in_a_step_the_spend_is_the_runs_and_its_limit_holds(app, provider
     assert (status.status, "max_spend" in status.error) == ("failed", True)
     assert 0 < status.budget.spend == provider.billed <= 500
     assert {(row["account"], row["job_id"] is None) for row in await ledger()} == {(ACCOUNT, False)}
+
+
+@pytest.mark.parametrize("streams", [False, True])
+async def test_a_job_gathers_more_calls_than_its_budget_admits_at_once(app, provider, sdks, streams):
+    await app.groups.set_budget("provider", 2)
+    client, provider.faults = sdks(), ["slow"] * 2
+
+    @app.job(max_attempts=1)
+    async def many() -> list[str]:
+        return await asyncio.gather(*(client.ask("chat", streams) for _ in range(6)))
+
+    job = await many.dispatch()
+    async with app.worker():
+        assert await job.result(timeout=20) == ["Cześć"] * 6
+    assert (await job.status()).spend == provider.billed
+
+
+async def test_a_stream_that_nobody_reads_or_closes_frees_its_units_and_can_still_be_read(
+    app, sdks, ledger, monkeypatch
+):
+    monkeypatch.setattr(streams_module, "WAIT_FOR_READER", 0.05)
+    await app.groups.set_budget("provider", 1)
+    client, kept = sdks(), []
+
+    @app.job
+    async def careless() -> None:
+        kept.append(await client.start("chat", stream=True))
+
+    async with app.worker(), asyncio.timeout(20):
+        await (await careless.dispatch()).result()
+        assert await client.ask("chat") == "Cześć"
+    assert [chunk.choices[0].delta.content async for chunk in kept[0]] == ["Cze", "ś", "ć"]
+    assert [row["is_settled"] for row in await ledger()] == [True, True]
+
+
+async def test_the_sdks_helpers_for_streams_are_metered_too(provider, sdks, ledger):
+    client, options = sdks(), {"model": "my-model", "messages": HELLO}
+    async with client.anthropic.messages.stream(max_tokens=100, **options) as stream:
+        assert await stream.get_final_text() == "Cześć"
+    async with client.openai.chat.completions.stream(**options) as stream:
+        assert (await stream.get_final_completion()).choices[0].message.content == "Cześć"
+    async with client.openai.with_options(timeout=9).chat.completions.with_streaming_response.create(
+        **options
+    ) as raw:
+        assert (await raw.parse()).choices[0].message.content == "Cześć"
+
+    assert [row["amount"] for row in await ledger()] == [use.cost for use in provider.uses]
 
 
 @pytest.mark.parametrize("ending", ["closed", "dropped", "cancelled"])

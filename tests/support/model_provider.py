@@ -89,6 +89,8 @@ class Provider:
             self.uses.append(use)
         if fault is not None and fault.isdecimal():
             return JSONResponse({"error": {"type": "error", "message": fault}}, int(fault), self.retry_after)
+        if fault == "slow":
+            await asyncio.sleep(0.5)
         whole, events = REPLIES[api](body, use, self.model(body))
         if body.get("stream"):
             return StreamingResponse(_stream(events, fault), media_type="text/event-stream")
@@ -148,7 +150,7 @@ def _chat(body, use, said):
         deltas = [{"tool_calls": [call | {"index": index}]} for index, call in enumerate(calls)]
     choices = [{"index": 0, "delta": {"role": "assistant"} | delta} for delta in deltas]
     choices[-1]["finish_reason"] = reason
-    events = [base | {"choices": [choice]} for choice in choices]
+    events = [base | {"object": "chat.completion.chunk", "choices": [choice]} for choice in choices]
     if usage and body.get("stream_options", {}).get("include_usage"):
         events.append(base | {"choices": [], "usage": usage})
     choice = {"index": 0, "finish_reason": reason, "message": {"role": "assistant"} | message}

@@ -13,6 +13,9 @@ from queuety_async.integrations.llm.replies import Reply
 
 # The reader gets the events decompressed, and written anew.
 HEADERS_OF_THE_RAW_BODY = ("content-encoding", "content-length")
+WAIT_FOR_READER = 5.0
+"""Seconds that a permit outlasts the provider's last event. An SDK's stream that is dropped is part of a
+cycle, so an idle process might never collect it, and its units would stay taken."""
 
 
 def is_event_stream(response: httpx2.Response) -> bool:
@@ -66,7 +69,7 @@ class Relay:
                     close_charge()
                     self._is_whole = True
                     self._events.put_nowait(None)
-                    await anyio.sleep_forever()
+                    await anyio.sleep(WAIT_FOR_READER)
         return response
 
     def _on_end(self, task: asyncio.Task[httpx2.Response]) -> None:
