@@ -43,7 +43,14 @@ BEGIN
     END IF;
 
     SELECT * INTO reason, detail, scope, used, reserved, allowed, needed, until FROM queuety.explain_refusal(job_id, v_now);
-    IF reason IS NOT NULL THEN
+    -- The jobs of a dead worker keep their units until another worker takes them back. If no worker is left to do
+    -- that, the cure is a worker and not a larger budget.
+    IF reason IN ('queue_budget', 'group_budget', 'group_limit') AND NOT queuety.is_permit_queue(j.queue)
+        AND NOT EXISTS (SELECT FROM queuety.workers WHERE NOT holds_permits AND id NOT IN (SELECT id FROM queuety.dead_workers))
+        AND EXISTS (SELECT FROM queuety.dead_workers AS dead JOIN queuety.active_jobs ON worker_id = dead.id)
+    THEN
+        SELECT NULL, NULL, NULL, NULL, NULL INTO scope, used, reserved, allowed, needed;
+    ELSIF reason IS NOT NULL THEN
         RETURN;
     END IF;
 
