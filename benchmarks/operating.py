@@ -78,6 +78,7 @@ PAGES = [
         "jobs?key=tenant:9",
         "jobs?tag=tenant=t7",
     ),
+    *("jobs?status=completed&account=tenant:9", "jobs?status=completed&tag=tenant=t7"),
     *("runs/3", "runs/3/children", "charges?run=3", "workflows?account=tenant:9", "accounts?sort=name"),
     *("all/jobs/retry?status=buried&before=9999999", "all/jobs/cancel?before=9999999"),
     *("all/jobs/cancel?group=tenant:9&before=9999999", "all/workflows/cancel?before=9999999"),

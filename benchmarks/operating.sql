@@ -17,10 +17,11 @@ FROM queuety.runs AS r, queuety.history AS h WHERE h.run_id = 1 AND r.id > 1;
 -- One in a thousand is buried, and one in ten is a run's.
 INSERT INTO queuety.finished_jobs (
     id, created_at, started_at, finished_at, cost_units, rate_units, timeout, max_attempts, attempts, priority, status,
-    handler, queue, payload, concurrency_group, error, run_id, epoch)
+    handler, queue, payload, concurrency_group, error, run_id, epoch, account)
 SELECT nextval('queuety.job_ids'), now(), now(), now(), 1, 1, 300, 3, 1, 2,
     CASE WHEN n % 1000 = 1 THEN 'buried' ELSE 'completed' END, 'nothing', 'default', '{"n":' || n || '}',
-    'tenant:' || n % current_setting('fill.accounts')::integer, CASE WHEN n % 1000 = 1 THEN 'ValueError: no' END, CASE WHEN n % 10 = 0 THEN n / 10 END, 1
+    'tenant:' || n % current_setting('fill.accounts')::integer, CASE WHEN n % 1000 = 1 THEN 'ValueError: no' END, CASE WHEN n % 10 = 0 THEN n / 10 END, 1,
+    CASE WHEN n % 10 <> 0 THEN 'tenant:' || n % current_setting('fill.accounts')::integer END
 FROM generate_series(1, current_setting('fill.jobs')::integer) AS n;
 
 -- Most wait in one lane. A fifth belong to the tenants, and one in fifty is not due.

@@ -146,7 +146,9 @@ async def unset_budget(app: Queuety, form: Fields) -> Result[Any]:
 @action("/budgets/set-rate")
 async def set_rate(app: Queuety, form: Fields) -> Result[Any]:
     rates = re.split(r"\s+and\s+", form.required_name("rates", "The rate"), flags=re.IGNORECASE)
-    return await _scope(app, form).set_rates([read_rate(rate) for rate in rates])
+    return await _scope(app, form).set_rates(
+        [read_rate(rate) for rate in rates], seen=form.exact("seen") or UNSET
+    )
 
 
 @action("/budgets/unset-rate")

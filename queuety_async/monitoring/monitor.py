@@ -66,7 +66,7 @@ SELECT l.queue, l.handler AS name, l.concurrency_group, (queuety.priorities())[l
     json_build_object('value', l.jobs, 'is_capped', l.is_capped) AS jobs,
     coalesce(w.reason, 'more') AS reason,
     coalesce(w.detail, 'they are in further groups of this queue, too many to list') AS detail
-FROM queuety.survey_waiting(lower($1)) AS l
+FROM (SELECT * FROM queuety.survey_waiting(lower($1)) ORDER BY rank OFFSET $2 LIMIT $3) AS l
 -- OFFSET 0 keeps the planner from working out the reason of every waiting job before it joins.
 LEFT JOIN LATERAL (SELECT * FROM queuety.waiting_jobs WHERE id = l.job_id OFFSET 0) AS w ON true
 ORDER BY l.rank
@@ -165,12 +165,14 @@ class Monitor:
         """Whether a queue or group is paused, by its name or by a pattern."""
         return bool(await self._db.fetch(PAUSED, _key(kind, name)))
 
-    async def waiting(self, search: str | None = None) -> list[Waiting]:
+    async def waiting(
+        self, search: str | None = None, *, skip: int = 0, limit: int | None = None
+    ) -> list[Waiting]:
         """What waits and why: the largest backlog first, and what is not due last.
 
         `search` is a part of a queue's, a group's or a handler's name, or of an `ordered_by` key.
         """
-        return await self._read(list[Waiting], WAITING, _search(search))
+        return await self._read(list[Waiting], WAITING, _search(search), skip, limit)
 
     async def blocked_keys(self, search: str | None = None) -> list[BlockedKey]:
         """Up to 100 `ordered_by` keys that a buried job holds, the one with the most jobs behind it first."""

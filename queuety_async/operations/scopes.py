@@ -56,21 +56,21 @@ class Scope:
         await self._scopes.remove_budget(self._name)
         return await self._changed("Removed the budget of")
 
-    async def set_rates(self, rates: Sequence[Rate]) -> Result[BudgetUsage]:
+    async def set_rates(self, rates: Sequence[Rate], *, seen: str | UnsetType = UNSET) -> Result[BudgetUsage]:
         """These take the place of all its rates, so it warns if fewer windows are left."""
         before = await self._usage()
+        self._refuse_if_rates_changed(seen, before)
         await self._scopes.set_rate(self._name, list(rates))
         if len(before.rates or ()) > len(rates):
             warning = f"It had {before.rates_in_words}. To keep several windows, give them all."
             return await self._changed("Set the rate of", warning)
-        return await self._changed("Set the rate of", await self._doubt())
+        return await self._changed("Set the rate of", None if before.rates else await self._doubt())
 
     async def unset_rate(self, *, seen: str | UnsetType = UNSET) -> Result[BudgetUsage]:
         """`seen` is the rates that were in force, in words."""
         usage = await self._usage()
         self._require(usage.live_rate, "rate that was set")
-        rates = usage.rates_in_words
-        refuse_if_changed(seen, rates, f"The rate of the {self._title} has changed to {rates}")
+        self._refuse_if_rates_changed(seen, usage)
         await self._scopes.set_rate(self._name, None)
         return await self._changed("Unset the rate of")
 
@@ -114,6 +114,10 @@ class Scope:
     def _refuse_if_budget_changed(self, seen: object, budget: int | None) -> None:
         now = "been removed" if budget is None else f"changed to {budget:,}"
         refuse_if_changed(seen, budget, f"The budget of the {self._title} has {now}")
+
+    def _refuse_if_rates_changed(self, seen: object, usage: BudgetUsage) -> None:
+        now = f"changed to {usage.rates_in_words}" if usage.rates else "been removed"
+        refuse_if_changed(seen, usage.rates_in_words, f"The rate of the {self._title} has {now}")
 
     async def _doubt(self) -> str | None:
         """A warning if nothing suggests that any work has this name."""

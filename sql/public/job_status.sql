@@ -5,8 +5,9 @@ SELECT id, handler AS name, status, queue, (queuety.priorities())[priority] AS p
     (SELECT least(coalesce(sum(amount), 0), 9223372036854775807)::bigint FROM queuety.charges WHERE job_id = j.id) AS spend,
     (SELECT value::json FROM queuety.attachments WHERE owner_id = j.id AND kind = 'progress') AS progress,
     payload::json AS payload, result::json AS result,
-    coalesce(account, (SELECT account FROM queuety.runs WHERE id = j.run_id)) AS account,
-    coalesce(tags, (SELECT tags FROM queuety.runs WHERE id = j.run_id)) AS tags, parent_run_id AS parent_workflow_id,
+    coalesce(account, CASE WHEN run_id IS NOT NULL THEN (SELECT account FROM queuety.runs WHERE id = j.run_id) END) AS account,
+    coalesce(tags, CASE WHEN run_id IS NOT NULL THEN (SELECT tags FROM queuety.runs WHERE id = j.run_id) END) AS tags,
+    parent_run_id AS parent_workflow_id,
     CASE WHEN uses_groups IS NOT NULL THEN (
         SELECT jsonb_object_agg(name, units) FROM unnest(uses_groups, uses_units) AS used (name, units)) END AS uses,
     queuety.ordered_by(order_key) AS ordered_by, batch_id

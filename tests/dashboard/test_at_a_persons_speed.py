@@ -236,6 +236,8 @@ async def test_fifty_buried_jobs_are_retried_in_two_clicks(app, page):
     await page.goto("jobs?status=buried")
     await page.get_by_role("link", name="Retry all").click()
     await double_click(page.get_by_role("button", name="Retry 50 jobs"))
+    await refreshes(page, 1)
+    assert "/all/jobs/retry" in page.url  # The second click fell on no link that moved up.
     await expect(page.locator("#toast")).to_contain_text("Retried 50 jobs.")
     assert await app.jobs.count(status="pending") == 50
 

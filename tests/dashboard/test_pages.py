@@ -82,15 +82,18 @@ async def test_jobs_are_found_by_id_name_queue_group_and_status_a_page_at_a_time
 
 
 async def test_a_search_among_very_many_jobs_goes_on_where_it_stopped(app, mount, conn, work, monkeypatch):
-    monkeypatch.setattr("queuety_async.dashboard.pages.jobs.WINDOW", 20)
-    jobs = await app.jobs.dispatch_many(work.options(queue="b" if n % 45 else "a").bind() for n in range(50))
-    await conn.execute("ANALYZE jobs")
+    monkeypatch.setattr("queuety_async.dashboard.pages.jobs.WINDOW", 80)
+    jobs = await app.jobs.dispatch_many(
+        work.options(queue="b" if n % 180 else "a").bind() for n in range(200)
+    )
+    await conn.execute("SELECT setval('job_ids', nextval('job_ids') + 1000000)")
+    await work.dispatch()  # A gap in the ids must not use up the first page's search.
     client = await mount()
     pages = [await client.get("jobs?queue=a")]
     while 'rel="next"' in pages[-1].text:
         assert "Older looks further back" in words(pages[-1])
         pages.append(await follow(client, pages[-1], "next"))
-    assert list(map(listed, pages)) == [[jobs[45].id], [], [jobs[0].id]]
+    assert list(map(listed, pages)) == [[jobs[180].id], [], [jobs[0].id]]
 
 
 async def test_a_huge_value_is_cut_short_and_says_so(app, mount):

@@ -29,11 +29,11 @@ async def test_permits_are_shown_as_permits_and_never_as_jobs_queues_or_workers(
             )
             assert "0 held, 0 waiting" in words(await client.get("permits?name=other"))
     assert not [path for path, page in pages.items() if "(permit" in page]
-    assert re.search(r"Running 0 0 units in use, and 2 permits .* 4 Permits model", pages[""])
+    assert re.search(r"Running 0 0 units, 2 permits .* 4 Permits model", pages[""])
     assert "2 / 2 permits 2" in pages["budgets"]
     assert re.search("Group model has 2 of 2 units in use.*; this permit needs 1", pages["waiting"])
     assert "2 held, 4 waiting" in pages["permits"]
-    assert re.search(r"model 1 held acme .* size=large 70", pages["permits"])
+    assert re.search(r"model 1 held acme .* 70 size=large", pages["permits"])
     assert "No job has been dispatched" in pages["jobs"]
 
 
@@ -46,6 +46,16 @@ async def test_the_permits_of_a_dead_process_are_called_lost_and_are_no_lost_job
         assert await monitor.lost_jobs() == {}
         assert "permits 1 process lost" in words(await client.get("budgets"))
         assert "The process that asked for it has died" in words(await client.get("waiting"))
+
+
+async def test_the_row_of_a_rate_sets_that_rate_and_no_budget(app, mount, post):
+    await app.groups.set_rate("tokens", Rate(500, per=60))
+    page = (await (await mount(actions=True)).get("budgets")).text
+    row = page[page.index('id="budget-group-tokens"') : page.index('id="set-budget"')]
+    assert re.findall(r'action="[^"]*/budgets/([^"]*)"', row) == ["set-rate", "pause", "unset-rate"]
+    form = {"kind": "group", "name": "tokens", "seen": "500 per 1m"}
+    assert "a rate of 900 per 1m" in await post("budgets/set-rate", **form, rates="900/m")
+    assert "changed to 900 per 1m" in await post("budgets/set-rate", 409, **form, rates="700/m")
 
 
 async def test_rates_are_set_together_and_dropping_a_window_is_no_plain_success(app, post):

@@ -13,16 +13,22 @@ from queuety_async.jobs.status import JobState, JobStatus
 from queuety_async.operations.many import verbs_for
 
 WINDOW = 400_000
-"""Among this many jobs or more, a search that no index serves looks at so many ids for each page."""
+"""A search that no index serves looks at up to this many jobs for each page."""
 INDEXED_STATUSES = (JobState.PROCESSING, JobState.BURIED, JobState.CANCELLED)
+HOPS = 40
 
-# The table sizes are the planner's estimates. A status other than completed is only in the table `jobs`.
-FIND_WINDOW = """
-SELECT edge, EXISTS (SELECT FROM queuety.job_status WHERE id <= edge) AS has_older FROM (
-    SELECT id - $2 AS edge FROM queuety.job_status WHERE id < $1 ORDER BY id DESC LIMIT 1
-) AS newest WHERE $2 < (
-    SELECT sum(reltuples) FROM pg_class
-    WHERE oid = 'queuety.jobs'::regclass OR oid = 'queuety.finished_jobs'::regclass AND $3)
+# This steps back through the ids, and at each hop goes on from the next id that exists. So a gap, such as the
+# one that a restart of the database leaves, costs one hop and not the whole window.
+FIND_EDGE = f"""
+WITH RECURSIVE hops AS (
+    SELECT $1::bigint AS edge, 0 AS number
+    UNION ALL
+    SELECT greatest(
+        (SELECT max(id) FROM queuety.jobs WHERE id <= edge AND $3),
+        (SELECT max(id) FROM queuety.finished_jobs WHERE id <= edge AND $4)) - $2, number + 1
+    FROM hops WHERE number <= {HOPS} AND edge IS NOT NULL
+)
+SELECT edge FROM hops WHERE number = {HOPS} AND (SELECT edge FROM hops WHERE number > {HOPS}) IS NOT NULL
 """
 BATCH = """
 SELECT id FROM queuety.jobs WHERE status = 'processing' AND worker_id = $1 AND batch_id = $2 ORDER BY id
@@ -56,9 +62,9 @@ async def jobs(visit: Visit) -> Values:
 async def _search(visit: Visit, filters: dict[str, Any]) -> Listing[JobStatus]:
     edge, status = None, filters["status"]
     if any(filters.values()) and filters["workflow_id"] is None and status not in INDEXED_STATUSES:
-        has_finished = status in (None, JobState.COMPLETED)
-        for window in await visit.app.db.fetch(FIND_WINDOW, visit.before or LARGEST, WINDOW, has_finished):
-            edge = window["edge"] if window["has_older"] else None
+        tables = status != JobState.COMPLETED, status in (None, JobState.COMPLETED)
+        start, hop = (visit.before or LARGEST) - 1, max(1, WINDOW // HOPS)
+        edge = next((id for (id,) in await visit.app.db.fetch(FIND_EDGE, start, hop, *tables)), None)
     rows = await visit.app.jobs.list(**filters, after=edge, before=visit.before, limit=PAGE + 1)
     return visit.newest_first(rows) if len(rows) > PAGE else visit.paged(rows, edge)
 

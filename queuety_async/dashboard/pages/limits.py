@@ -2,7 +2,7 @@
 
 from queuety_async.dashboard.pages.visit import PAGE, Listing, Values, Visit
 from queuety_async.limits.scopes import ScopeKind
-from queuety_async.monitoring import BudgetUsage
+from queuety_async.monitoring import BudgetUsage, Waiting
 
 SCOPE_KINDS: tuple[ScopeKind, ...] = ("queue", "group", "handler")
 
@@ -29,7 +29,7 @@ async def budgets(visit: Visit) -> Values:
 
 async def _scopes_without_a_row(visit: Visit, search: str | None) -> list[tuple[ScopeKind, str]]:
     """Groups that have no limit of their own and run nothing, but that have jobs waiting or are asked for."""
-    waiting = await visit.monitor.waiting(search)
+    waiting = await visit.monitor.waiting(search, limit=PAGE)
     groups = {each.concurrency_group for each in waiting}
     groups |= {
         each.scope.removeprefix("group:")
@@ -42,13 +42,16 @@ async def _scopes_without_a_row(visit: Visit, search: str | None) -> list[tuple[
 
 
 async def waiting(visit: Visit) -> Values:
-    rows, keys = [], []
+    listing: Listing[Waiting] = Listing()
+    keys = []
     with visit.noting_problems():
         search = visit.fields.name("name", "The search")
-        rows, keys = await visit.monitor.waiting(search), await visit.monitor.blocked_keys(search)
+        found = await visit.monitor.waiting(search, skip=visit.skip, limit=PAGE + 1)
+        listing = visit.sliced(found, skipped=visit.skip)
+        keys = await visit.monitor.blocked_keys(search)
     return {
         "query": visit.typed("name"),
-        "waiting": rows,
+        "listing": listing,
         "blocked_keys": keys,
         "lost": await visit.monitor.lost_jobs(),
     }

@@ -8,6 +8,7 @@ from queuety_async.monitoring.schedules import find_schedules
 from queuety_async.schedules.schedule import ScheduleStatus
 
 SHOWN_BUDGETS = 5
+SHOWN_WAITING = 6
 JOBS_NOT_PURGED = "SELECT id FROM queuety.job_status WHERE id = ANY ($1)"
 
 
@@ -22,7 +23,8 @@ async def overview(visit: Visit) -> Values:
         "buried": sum((queue.buried for queue in queues), Count(0)),
         "budgets": [budget for budget in budgets if is_limited(budget)],
         "shown_budgets": SHOWN_BUDGETS,
-        "waiting": await monitor.waiting(),
+        "waiting": await monitor.waiting(limit=SHOWN_WAITING + 1),
+        "shown_waiting": SHOWN_WAITING,
         "blocked_keys": await monitor.blocked_keys(),
         "held_permits": await monitor.count_held_permits(),
         "workers": await monitor.workers(),

@@ -5,12 +5,14 @@ import { markAnswered } from "./morph.js";
 
 // This is longer than the gap in a double click, and than it takes to notice that a button has changed.
 const SETTLING_TIME = 700;
+const SAME_SPOT = 12;
 const SUCCESS_SHOWN_FOR = 6000;
 
 const toast = document.getElementById("toast");
 const holdsOnForm = new WeakMap();
 const unanswered = new WeakMap();
 let toastTimer;
+let lastPress = null;
 
 // A form takes no click until `done`, and then for a moment more. `aria-disabled` lets its button keep the focus.
 async function holdForm(form, done) {
@@ -72,9 +74,19 @@ document.addEventListener("submit", (event) => {
   holdForm(event.target, send(event.target));
 });
 
+// An action may remove its own button, and the second half of a double click then lands on whatever took its place.
+function isEchoOfPress(event) {
+  if (!event.detail) return false; // The keyboard made this click.
+  const { timeStamp, clientX, clientY } = lastPress ?? {};
+  const isNear = Math.hypot(event.clientX - clientX, event.clientY - clientY) < SAME_SPOT;
+  if (isNear && event.timeStamp - timeStamp < SETTLING_TIME && !lastPress.target.isConnected) return true;
+  if (event.target.matches("form[method=post] button")) lastPress = event;
+  return false;
+}
+
 document.addEventListener("click", (event) => {
   // Pressing Enter in a field clicks the form's button, so this stops that too.
-  if (event.target.closest("[aria-disabled]")) event.preventDefault();
+  if (event.target.closest("[aria-disabled]") || isEchoOfPress(event)) event.preventDefault();
   // A tab keeps what has been typed in the filters beside it.
   const tab = event.target.closest("a[data-status]");
   if (tab) {

@@ -13,6 +13,7 @@ QUEUES = ["agents", "default", "webhooks"]
 ROUND = 2.0
 # While this many jobs are pending, as when a visitor has paused a queue, no more are dispatched.
 LONGEST_BACKLOG = 200
+LONGEST_LINE = 40
 
 Work = Callable[[str, int], Awaitable[None]]
 """It starts something for a tenant, given the number of the round."""
@@ -25,7 +26,7 @@ class Showcase:
             schema=schema,
             group_cost_budgets={"model": 4, "tenant:*": 4},
             group_rate_limits={"model:tokens": Rate(600_000, per=60)},
-            allowances={"tenant:*": Allowance(5_000_000, per="month")},
+            allowances={"tenant:*": Allowance(50_000_000, per="month")},
         )
         self._work = [self._agents(), self._workflows(), self._machines(), self._jobs()]
 
@@ -152,7 +153,9 @@ class Showcase:
         async def start(tenant: str, number: int) -> None:
             if number < len(TENANTS):
                 await app.schedules.set(f"summary:{tenant}", send_summary.bind(tenant), cron="* * * * *")
-            await app.jobs.dispatch_many(deliver.bind(tenant, number + step) for step in range(2))
+            # The line behind the buried job must not grow until it stops all the other work.
+            if await app.jobs.count(ordered_by=f"hooks:{tenant}", status="pending") < LONGEST_LINE:
+                await app.jobs.dispatch_many(deliver.bind(tenant, number + step) for step in range(2))
             await app.jobs.dispatch_many(embed.bind(f"Page {page}") for page in range(4))
             await reindex.dispatch(tenant, number)
 
