@@ -1,8 +1,5 @@
 """A worker's round trip to the database, which its settling, maintenance and claiming share."""
 
-import time
-from collections.abc import Collection
-
 from queuety_async.store.connections import DedicatedConnection
 from queuety_async.worker.alarm import Alarm
 from queuety_async.worker.claiming.claimer import Claimer
@@ -60,13 +57,6 @@ SELECT * FROM queuety.exchange(
     @property
     def _bytes_in_flight(self) -> int:
         return self._settler.bytes_in_flight
-
-    def _is_wanted(self, part: Part, earlier: Collection[Part]) -> bool:
-        """Recording a step frees nothing and adds no job, so a claim that isn't due would only delay it."""
-        if part is not self._claimer or self._maintainer in earlier or self._settler not in earlier:
-            return True
-        now = time.monotonic()
-        return not self._settler.only_records_steps or self._claimer.due_at(now) <= now
 
     def _ended(self, answered: list[Part], outage: Exception | None) -> None:
         claimer = self._claimer

@@ -7,7 +7,7 @@ then sent one by one. Each gets only its own errors, and one that keeps failing 
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -99,10 +99,6 @@ class RoundTrips(ABC):
     def _bytes_in_flight(self) -> int:
         return 0
 
-    def _is_wanted(self, part: Part, earlier: Collection[Part]) -> bool:
-        """Whether to ask this part for a request, after the `earlier` parts have made theirs."""
-        return True
-
     async def run_once(self) -> None:
         """Make a round trip, or sleep until one may be due. Nothing ever waits for a batch to fill."""
         now = time.monotonic()
@@ -149,7 +145,7 @@ class RoundTrips(ABC):
         requests: dict[Part, object] = {}
         try:
             for part in parts:
-                if self._is_wanted(part, requests) and (request := await self._prepare(part)) is not None:
+                if (request := await self._prepare(part)) is not None:
                     requests[part] = request
             if not requests:
                 return []

@@ -64,6 +64,18 @@ async def long(rounds: int) -> None:
         await asyncio.gather(two, called(number + 2), asyncio.sleep(0.01))
 
 
+async def note_and_wait(number):
+    note("made", number=number)
+    if number == 2:
+        await eventually(lambda: Ledger(os.environ[VARIABLE]).entries("open", to=os.getpid()), timeout=60)
+    return os.getpid()
+
+
+@app.durable
+async def without_transactions() -> list[int]:
+    return [await current().step("step", lambda n=number: note_and_wait(n)) for number in (1, 2, 3)]
+
+
 async def effects(conn):
     return [tuple(row) for row in await conn.fetch("SELECT number, pid FROM effects ORDER BY number")]
 
@@ -86,6 +98,23 @@ async def test_only_the_step_that_was_running_is_made_again_and_it_writes_once(c
     assert pids[:3] == [first.pid, first.pid, heir.pid]
     assert await effects(conn) == list(enumerate(pids, 1))
     assert [entry.number for entry in workers.ledger.entries("wrote")] == [1, 2, 3, 3, 4]
+
+
+@pytest.mark.slow
+async def test_a_frozen_workers_late_result_is_not_recorded_and_starts_no_step(workers):
+    first = await workers.start("--lease", LEASE)
+    run = await without_transactions.dispatch()
+    await workers.ledger.wait_for("made", number=2)
+    first.freeze()
+    heir = await workers.start("--lease", LEASE)
+    await eventually(lambda: len(workers.ledger.entries("made", number=2)) == 2, timeout=30)
+    workers.ledger.note("open", to=first.pid)
+    first.thaw()
+    await first.prints("lease")
+    workers.ledger.note("open", to=heir.pid)
+
+    assert await run.result(timeout=30) == [first.pid, heir.pid, heir.pid]
+    assert [entry.number for entry in workers.ledger.entries("made")] == [1, 2, 2, 3]
 
 
 @pytest.mark.slow

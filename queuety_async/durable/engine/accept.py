@@ -47,21 +47,21 @@ def accept(move: Move, report: Report) -> None:
         move.running_job = report.job
         if report.resets_attempts:
             move.effects.append(ResetAttempts(report.job[0]))
-    match report.then:
-        case Waiting() as waiting:
-            if report.given_up:
-                _give_up(move, list(report.given_up))
-            is_paused = move.progress.is_paused
-            check_room(move, 0 if is_paused else len(report.calls) + waiting.steps)
-            if report.calls and not is_paused:
-                accepted.started = _start(move, report.calls)
-            _wait(move, report, waiting)
-        case None:
-            check_room(move, 0)
-        case Stopped(error, exceeded):
-            raise StepFailed(error, exceeded)
-        case ending:
-            _end(move, ending)
+    then = report.then
+    if isinstance(then, Waiting):
+        if report.given_up:
+            _give_up(move, list(report.given_up))
+        is_paused = move.progress.is_paused
+        check_room(move, 0 if is_paused else len(report.calls) + then.steps)
+        if report.calls and not is_paused:
+            accepted.started = _start(move, report.calls)
+        _wait(move, report, then)
+    elif then is None:
+        check_room(move, 0)
+    elif isinstance(then, Stopped):
+        raise StepFailed(then.error, then.exceeded)
+    else:
+        _end(move, then)
 
 
 def check_room(move: Move, more_calls: int) -> None:
@@ -98,15 +98,20 @@ def _give_up(move: Move, numbers: list[int]) -> None:
 def _start(move: Move, calls: Sequence[tuple[CallId, OutsideRequest]]) -> list[Started]:
     """Start all of the calls, or none."""
     progress, body, guardrails = move.progress, body_of(move), move.guardrails
-    children = sum([type(request) is ChildRequest for _, request in calls])
+    children = cost_units = 0
+    for _, request in calls:
+        if isinstance(request, JobRequest):
+            cost_units += request.spec.cost_units
+        elif isinstance(request, ChildRequest):
+            children += 1
     if body.cleanup_limit is None:
-        guardrails.check_cost(sum([each.spec.cost_units for _, each in calls if type(each) is JobRequest]))
+        guardrails.check_cost(cost_units)
         if children:
             guardrails.check("max_started_workflows", progress.started_workflows + children)
     if children:
         guardrails.count_descendants(children)
         progress.started_workflows += children
-    new_ids = iter(move.new_ids(children))
+    new_ids = iter(move.new_ids(children) if children else ())
     alike: dict[object, StartChildren] = {}
     awaited: list[AwaitedCall] = []
     started = []

@@ -36,6 +36,9 @@ def record_facts(move: Move, facts: Iterable[AnyFact]) -> None:
             elif (value := fact.value) is not None:
                 entry.patch, fact = value, Result(fact.call, fact.clock)
                 body.bytes += len(value) if value.isascii() else len(value.encode())
+        elif isinstance(fact, Started):
+            entry = HistoryEntry(progress.entries, progress.transitions, "called", fact.call.name)
+            entry.detail = None if fact.child_id is None else f"run {fact.child_id}"
         else:
             kind, name, detail = _described(fact)
             entry = HistoryEntry(progress.entries, progress.transitions, kind, name, detail=detail)
@@ -52,8 +55,6 @@ def _fork_point(cost_units: int, started_workflows: int) -> str:
 def _described(fact: AnyFact) -> tuple[str, str | None, str | None]:
     """The kind, the step's name and the detail that the timeline shows."""
     match fact:
-        case Started(call, _, child_id):
-            return "called", call.name, None if child_id is None else f"run {child_id}"
         case TimerSet(call):
             return "timer", call.name, None
         case AttemptFailed(call, attempts, _, error):

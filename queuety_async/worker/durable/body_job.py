@@ -180,7 +180,13 @@ class BodyJob:
         if is_held:
             report.held = f"The run is held. {driver.difference}"
         if self._must_commit(report):
-            self._confirm(await host.commit(self.run, self._under_claim(report)))
+            self._under_claim(report)
+            # A run that was held has an error to clear, which only the exchange does.
+            recorded = None if self._progress.error else await host.recorder.record(self.run, report)
+            if recorded is None:
+                self._confirm(await host.commit(self.run, report))
+            else:
+                self._confirm(*recorded)
         if is_held and not self.steps:
             raise NeedsOtherCode(f"Run {self.run.id} is held. {driver.difference}")
         if may_start and not self._progress.is_paused:
@@ -239,10 +245,10 @@ class BodyJob:
         self.kept.unconfirmed = report
         return report
 
-    def _confirm(self, move: Move | None) -> None:
+    def _confirm(self, move: Move | None, after: Run | None = None) -> None:
         if move is None or not self.kept.confirm(move):
             raise RetryLater(0)
-        self.run, self._progress = move.snapshot(), move.progress
+        self.run, self._progress = after or move.snapshot(), move.progress
         assert move.progress.body is not None
         self.hear_of_news(move.progress.body.news)
 

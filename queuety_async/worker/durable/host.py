@@ -14,6 +14,7 @@ from queuety_async.errors import DatabaseUnavailable, InvalidTransition, NotFoun
 from queuety_async.store.batcher import Batcher
 from queuety_async.store.database import Session
 from queuety_async.store.listener import POLL
+from queuety_async.worker.durable.recorder import Recorder
 from queuety_async.worker.running.services import Services
 from queuety_async.workflows.engine.move import Move
 from queuety_async.workflows.engine.run import Run
@@ -30,6 +31,7 @@ class Host:
     def __init__(self, services: Services, commit: Commit, is_draining: Callable[[], bool]) -> None:
         self.services = services
         self.commit = commit
+        self.recorder = Recorder(services)
         self.is_draining = is_draining
         self.loop = asyncio.get_running_loop()
         self._offset = 0.0

@@ -59,11 +59,6 @@ class RunUpdate:
             size += len((attempt.run and attempt.run.state) or "")
         return size
 
-    @property
-    def only_records_steps(self) -> bool:
-        move = self.request and self.request.move
-        return bool(self.reports and move and not (move.outcomes or move.jobs or move.effects))
-
     def answer_reports(self, move: Move | None) -> None:
         reports, self.reports = self.reports, []
         for _, answer in reports:

@@ -97,11 +97,6 @@ class Settler:
     def is_moving_runs(self) -> bool:
         return bool(self._runs_in_flight)
 
-    @property
-    def only_records_steps(self) -> bool:
-        """Whether the request that is in flight does nothing but add to the records of durable functions."""
-        return not self._plain_in_flight and all(run.only_records_steps for run in self._runs_in_flight)
-
     def count_slots_held(self, most_postponed: int) -> int:
         """The attempts that will still be unsettled after the exchange that is being prepared.
 
