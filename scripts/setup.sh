@@ -64,14 +64,18 @@ make_venv() {
 venv_works() { grep -qsF "$venv" "$venv/bin/activate" && "$venv/bin/python" -c 'import pip' 2>/dev/null; }
 
 # Prints NAME==VERSION for each NAME>=VERSION among the package's dependencies and extras.
+# Where two extras name one library, the higher version holds, since they are installed together.
 print_floors() {
     "$venv/bin/python" -c '
 import re, sys, tomllib
 project = tomllib.load(sys.stdin.buffer)["project"]
 extras = [each for name, extra in project["optional-dependencies"].items() if name != "dev" for each in extra]
+floors = {}
 for requirement in project["dependencies"] + extras:
     if floor := re.match(r"([\w.-]+)(?:\[.*\])?>=([\w.]+)", requirement):
-        print(f"{floor[1]}=={floor[2]}")' <"$root/pyproject.toml"
+        floors.setdefault(floor[1], []).append([int(part) for part in floor[2].split(".")])
+for name, versions in floors.items():
+    print(name + "==" + ".".join(map(str, max(versions))))' <"$root/pyproject.toml"
     # The oldest Typer uses names that later versions of Click warn about.
     echo 'click<8.2'
 }

@@ -93,7 +93,9 @@ class Provider:
             await asyncio.sleep(0.5)
         whole, events = REPLIES[api](body, use, self.model(body))
         if body.get("stream"):
-            return StreamingResponse(_stream(events, fault), media_type="text/event-stream")
+            # An older Starlette would compress the events, and so hold them back.
+            headers = {"content-type": "text/event-stream", "content-encoding": "identity"}
+            return StreamingResponse(_stream(events, fault), headers=headers)
         if fault in ("breaks", "stalls"):
             return StreamingResponse(_stream(["{", " ", "}"], fault), media_type="application/json")
         return JSONResponse(whole)
