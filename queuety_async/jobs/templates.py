@@ -42,8 +42,11 @@ def roots(template: object) -> set[str]:
 def fill_text(template: str, values: Mapping[str, Any]) -> str:
     texts = []
     for part in parse(template):
-        value = part if isinstance(part, str) else _follow(part, values, template)
-        if isinstance(value, bool) or not isinstance(value, str | int):
+        if isinstance(part, str):
+            texts.append(part)
+            continue
+        value = _follow(part, values, template)
+        if isinstance(value, bool) or not isinstance(value, (str, int)):
             raise InvalidPayload(
                 f"The template {template!r} needs a string or an integer, not {brief(value)}."
             )
@@ -66,7 +69,7 @@ def fill_units(template: str, values: Mapping[str, Any], minimum: int) -> int:
 def _follow(path: Path, values: Mapping[str, Any], template: str) -> Any:
     value: Any = values
     for depth, name in enumerate(path, 1):
-        if not isinstance(value, Mapping) or name not in value:
+        if not isinstance(value, (dict, Mapping)) or name not in value:
             raise InvalidPayload(
                 f"The template {template!r} can't be filled: there is no {'.'.join(path[:depth])!r}."
             )

@@ -192,3 +192,13 @@ async def test_a_shorter_quiet_time_replaces_the_longer_one(app, reindex):
         job = await reindex.dispatch(1, 1)
         await reindex.options(debounce=Debounce(0.01, key="doc:{doc}")).dispatch(1, 2)
         assert await job.result(10) == 2
+
+
+async def test_a_durable_function_that_calls_it_is_refused_by_name(app, reindex):
+    @app.durable
+    async def body() -> int:
+        return await reindex(1, 1)
+
+    run = await body.dispatch()
+    await app.worker().flush()
+    assert "debounce=" in (await run.status()).error

@@ -61,7 +61,7 @@ BEGIN
 END $$;
 
 -- Gives waiting debounced jobs the arguments and options of later dispatches, and starts their quiet time again.
--- `renewals` has positions in the other arrays. It raises no_data_found if one of the jobs has started or ended meanwhile.
+-- `renewals` has positions in the other arrays. It raises no_data_found if the status of one of the jobs has changed meanwhile.
 CREATE FUNCTION queuety.renew_debounced(renewals integer[], ids bigint[], specs jsonb, payloads text[], spec_numbers integer[])
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
@@ -84,10 +84,11 @@ BEGIN
         -- OFFSET 0 keeps the subquery apart, so that a job's spec is looked up once, and not once for each column.
         FROM (
             SELECT k, v_specs[spec_numbers[k]] AS s, old.* FROM unnest(renewals) AS k, LATERAL (
-                SELECT id, status AS old_status, run_at AS old_run_at FROM queuety.jobs WHERE id = ids[k] FOR NO KEY UPDATE
+                SELECT id, status AS old_status, run_at AS old_run_at FROM queuety.jobs WHERE id = ids[k]
             ) AS old OFFSET 0
         ) AS given
-        WHERE j.id = given.id AND started_at IS NULL
+        -- Appending '' hides the status from the planner, so that it reads the rows by id.
+        WHERE j.id = given.id AND started_at IS NULL AND j.status || '' = old_status
         -- A job that is only put off is no news to the workers.
         RETURNING status, run_at, order_key, status <> old_status OR status = 'unfilled' OR run_at < old_run_at AS is_news
     )
