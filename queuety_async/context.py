@@ -37,7 +37,8 @@ class Charge:
     """A row of the ledger."""
 
     def __init__(self, amount: int, store: Settle) -> None:
-        self.amount = amount
+        self.amount: int = amount
+        """What was charged, or after `settle`, what it came to."""
         self._store = store
 
     async def settle(self, actual: int, *, labels: Mapping[str, str] | None = None) -> None:
@@ -63,7 +64,7 @@ class Context(ABC):
     name: str
     """The handler's name."""
     attempt: int
-    """1 on the first."""
+    """It is 1 on the first attempt."""
     workflow_id: int | None
     """The id of the run or machine."""
     step_name: str | None

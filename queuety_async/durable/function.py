@@ -85,11 +85,11 @@ class DurableWithOptions(Generic[P, R]):
         self._progress = codec.dump(Progress(limits=self._limits or None, body=body))
 
     def options(self, **options: Unpack[RunOptions]) -> "DurableWithOptions[P, R]":
-        """The same with further options, which win."""
+        """Return this function with further options, which override those that it has."""
         return DurableWithOptions(self._function, self._given | options)
 
     def bind(self, /, *args: P.args, **kwargs: P.kwargs) -> RunCall:
-        """A run with these arguments, for `app.workflows.dispatch_many` or `app.schedule`."""
+        """Make a call with these arguments, for `app.workflows.dispatch_many` or a schedule."""
         function = self._function
         payload = function.signature.encode_arguments(args, kwargs)
         limit = self._limits.get("max_state_bytes", function.limits.get("max_state_bytes"))

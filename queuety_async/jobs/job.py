@@ -197,11 +197,11 @@ class JobWithOptions(Generic[P, R]):
             )
 
     def options(self, **options: Unpack[DispatchOptions]) -> "AwaitableJob[P, R]":
-        """The same with further options, which win."""
+        """Return this job with further options, which override those that it has."""
         return AwaitableJob(self._handler, self._given | options)
 
     def bind(self, /, *args: P.args, **kwargs: P.kwargs) -> JobCall[R]:
-        """The job with these arguments, for `app.jobs.dispatch_many` or `app.schedule`."""
+        """Make a call with these arguments, for `app.jobs.dispatch_many` or a schedule."""
         signature = self._handler.signature
         return self.recipe.call(signature.encode_arguments(args, kwargs), signature.decode_result)
 
