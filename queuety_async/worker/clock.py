@@ -21,7 +21,7 @@ from queuety_async.values import codec
 log = logging.getLogger("queuety")
 
 READ = "SELECT * FROM queuety.read_clock($1)"
-ALLOW_FOR_STEP = "SELECT queuety.allow_for_step($1, $2, $3, $4::text::jsonb)"
+ALLOW_FOR_STEP = "SELECT queuety.allow_for_step($1, $2, $3, $4::text::jsonb, $5)"
 READ_CRONS = "SELECT name, timing::text, next_at FROM queuety.schedules WHERE timing ? 'cron'"
 TOLERANCE = 0.1
 """A smaller step is taken for drift."""
@@ -143,7 +143,12 @@ class Clock:
                 timing = msgspec.json.decode(stored, type=Timing)
                 ticks[name] = timing.after_step_back(next_at, timedelta(seconds=-step))
         [(is_first,)] = await self._connection.fetch(
-            ALLOW_FOR_STEP, timedelta(seconds=step), reading.stepped, moves_timers, codec.dump(ticks)
+            ALLOW_FOR_STEP,
+            timedelta(seconds=step),
+            reading.stepped,
+            moves_timers,
+            codec.dump(ticks),
+            reading.seconds,
         )
         if is_first:
             direction = "forward" if step > 0 else "back"

@@ -88,6 +88,27 @@ async def test_a_step_in_the_middle_of_a_claim_passes_no_rate(app, conn, clock, 
     assert gates.started == ["call"]
 
 
+async def test_a_second_step_while_the_first_is_allowed_for_passes_no_rate(
+    app, clock, gates, noticed, monkeypatch
+):
+    allow_for, later_steps = Clock._allow_for, [2 * HOUR]
+
+    async def step_again_first(*arguments):
+        if later_steps:
+            clock.step(later_steps.pop())
+        await allow_for(*arguments)
+
+    gates.open_all()
+    await app.groups.set_rate("api", Rate(1, per=600))
+    await gates.dispatch_many("call", 2, concurrency_group="api")
+    async with app.worker():
+        await eventually(lambda: gates.started)
+        monkeypatch.setattr(Clock, "_allow_for", step_again_first)
+        clock.step(-HOUR)
+        await noticed()
+    assert (gates.started, later_steps) == (["call"], [])
+
+
 async def test_a_worker_that_was_suspended_takes_that_for_no_step(app, gates, monkeypatch):
     """Its monotonic clock stood still for an hour, while another worker saw that hour pass."""
     job = await gates.dispatch("delayed", delay=600)

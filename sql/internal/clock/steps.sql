@@ -43,8 +43,9 @@ END $$;
 -- calendar stay where they are. `cron_ticks` maps the names of schedules to their new next ticks.
 --
 -- Several workers may find one step. Only the first has the right `known_steps`, and the others get false.
-CREATE FUNCTION queuety.allow_for_step(step interval, known_steps interval, moves_timers boolean, cron_ticks jsonb)
-RETURNS boolean LANGUAGE plpgsql AS $$
+CREATE FUNCTION queuety.allow_for_step(
+    step interval, known_steps interval, moves_timers boolean, cron_ticks jsonb, read_at double precision
+) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     v_clock record;
     v_now timestamptz;
@@ -56,7 +57,8 @@ BEGIN
         RETURN false;
     END IF;
     v_now := queuety.now();
-    UPDATE queuety.clock SET stepped = stepped + step, checked_at = clock_timestamp();
+    -- The clock counts as checked only up to the reading that showed this step, since it may have stepped again.
+    UPDATE queuety.clock SET stepped = stepped + step, checked_at = to_timestamp(read_at + date_part('epoch', known_steps));
 
     -- A lease may have been renewed before the step or after it, so each starts afresh.
     UPDATE queuety.workers SET lease_until = least(v_now + lease, CASE WHEN status = 'stopped' THEN lease_until + step END);
