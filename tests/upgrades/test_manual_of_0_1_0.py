@@ -18,5 +18,5 @@ def pytest_generate_tests(metafunc):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("database")
-def test_its_examples_run_unchanged(page, release_0_1_0, monkeypatch):
-    test_examples.test_the_examples_do_what_they_say(release_0_1_0 / page, None, monkeypatch)
+def test_its_examples_run_unchanged(page, release_0_1_0, monkeypatch, request):
+    test_examples.test_the_examples_do_what_they_say(release_0_1_0 / page, None, monkeypatch, request)
