@@ -25,6 +25,8 @@ RETRY_AFTER = 3.0
 
 class HandlerTransactions:
     def __init__(self, session: Session) -> None:
+        self.waiting = 0
+        """How many handlers wait for a connection of the pool."""
         self._session = session
         # A fifth of the pool stays free for what handlers do beside their transactions.
         size = session.pool.get_max_size()
@@ -40,7 +42,11 @@ class HandlerTransactions:
 
     async def begin(self, exits: AsyncExitStack) -> SchemaConnection:
         """Closing `exits` commits the transaction, or rolls it back after an error."""
-        await exits.enter_async_context(self._places)
+        self.waiting += 1
+        try:
+            await exits.enter_async_context(self._places)
+        finally:
+            self.waiting -= 1
         await self._session.dedicated.open()
         if not (self._waiting_line.locked() or self._is_full()) and (connection := await self._try(exits)):
             return connection

@@ -32,7 +32,7 @@ SELECT FROM queuety.workers WHERE id = $1
     AND (lease_until > queuety.now() OR current_setting('transaction_isolation') <> 'read committed')
 FOR KEY SHARE
 """
-COMPLETE = "SELECT queuety.complete_job($1, $2, $3)"
+COMPLETE = f"SELECT queuety.complete_job($2, $3, $4) FROM ({HOLD_WORKER}) AS held"
 
 
 class Executor:
@@ -120,16 +120,20 @@ class Executor:
         self, transaction: HandlerTransaction, owner: Attempt, completed: list[Attempt]
     ) -> None:
         """Store the completions in the handler's own transaction, and commit them together."""
-        connection = await prepare_completion(transaction, owner, self._services)
+        await transaction.prepare(self._services.lease_seconds)
+        connection = transaction.connection
         for attempt in completed:
             job, event = attempt.job, attempt.event
             if event is not None and attempt.step is not None:
+                await _while_leased(connection, HOLD_WORKER, owner)
                 move = await move_within(
                     self._services.registry, connection, attempt.step.run_id, event, attempt.run
                 )
                 is_stored = any(ended is event for ended in move.ended_jobs)
             else:
-                [(is_stored,)] = await connection.fetch(COMPLETE, job.id, attempt.claim.token, attempt.result)
+                [(is_stored,)] = await _while_leased(
+                    connection, COMPLETE, owner, job.id, attempt.claim.token, attempt.result
+                )
             if not is_stored:
                 raise job_was_lost(job.id)
         await transaction.commit()
@@ -142,9 +146,15 @@ async def prepare_completion(
 ) -> SchemaConnection:
     """The connection to write it on. The worker can't be reaped from here until the commit."""
     await transaction.prepare(services.lease_seconds)
-    if not await transaction.connection.fetch(HOLD_WORKER, attempt.claim.worker_id):
-        raise failures.LeaseEnded
+    await _while_leased(transaction.connection, HOLD_WORKER, attempt)
     return transaction.connection
+
+
+async def _while_leased(connection: SchemaConnection, sql: str, attempt: Attempt, *args: object) -> list[Any]:
+    """The rows of a statement that takes the worker's id first, and has none once its lease has ended."""
+    if not (rows := await connection.fetch(sql, attempt.claim.worker_id, *args)):
+        raise failures.LeaseEnded
+    return rows
 
 
 def record_success(attempt: Attempt, value: object) -> None:

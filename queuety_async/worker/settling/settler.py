@@ -14,6 +14,7 @@ import msgspec
 from queuety_async.durable.engine.report import Report
 from queuety_async.errors import Abort
 from queuety_async.store.connections import Queries
+from queuety_async.store.transactions import HandlerTransactions
 from queuety_async.values import codec
 from queuety_async.values.text import described
 from queuety_async.worker.alarm import Alarm
@@ -31,6 +32,7 @@ MOST_RUNS = 500
 ADVANCE_OLDEST_CLAIM_EVERY = 1000
 RETRY_REFUSED_AFTER = 1.0
 MOST_TIMEOUTS = 3
+GATHER_STORED_FOR = 0.02
 BAD_VALUE_ERRORS = (
     asyncpg.DataError,
     asyncpg.IntegrityConstraintViolationError,
@@ -45,6 +47,7 @@ class SettleRequest(NamedTuple):
     completed_ids: list[int] | None
     completed_claims: list[int] | None
     completed_results: list[str | None] | None
+    stored_ids: list[int] | None
     outcomes: str | None
     moves: str | None
     oldest_claim: int | None
@@ -82,6 +85,9 @@ class Settler:
         """The attempts that move no run."""
         self._postponed: deque[tuple[float, Attempt]] = deque()
         """Those of them that the database has refused, each with the time of its next try."""
+        self._stored: list[Attempt] = []
+        """The attempts whose own transactions have stored their outcomes. They still hold their slots."""
+        self._stored_due_at = math.inf
         self._runs = RunUpdates(services, self._plain.append)
         self._plain_in_flight: list[Attempt] = []
         self._runs_in_flight: list[RunUpdate] = []
@@ -91,7 +97,7 @@ class Settler:
 
     @property
     def is_empty(self) -> bool:
-        return not self._plain and not self._postponed and not self._runs
+        return not self._plain and not self._postponed and not self._stored and not self._runs
 
     @property
     def is_moving_runs(self) -> bool:
@@ -111,16 +117,31 @@ class Settler:
     def held_jobs(self) -> Iterator[tuple[int, int]]:
         """The id and the claim's token of each job whose outcome is not known to be stored."""
         postponed = (attempt for _, attempt in self._postponed)
-        for attempt in (*self._plain, *postponed, *self._runs.attempts(), *self._attempts_in_flight()):
+        for attempt in (
+            *self._plain,
+            *postponed,
+            *self._stored,
+            *self._runs.attempts(),
+            *self._attempts_in_flight(),
+        ):
             yield attempt.job.id, attempt.claim.token
 
     def add(self, attempt: Attempt) -> None:
         self._unsettled += 1
-        if attempt.event is None or attempt.step is None or attempt.is_settled:
+        if attempt.is_settled:
+            self._add_stored(attempt)
+        elif attempt.event is None or attempt.step is None:
             self._plain.append(attempt)
         else:
             self._runs.add(attempt.step.run_id, attempt, attempt.event)
         self._alarm.ring()
+
+    def _add_stored(self, attempt: Attempt) -> None:
+        """While handlers queue for transactions, a claim for each free slot would only add to the queue."""
+        self._stored.append(attempt)
+        is_queue_long = self._services.session.part(HandlerTransactions).waiting > len(self._stored)
+        due_at = time.monotonic() + GATHER_STORED_FOR if is_queue_long else 0.0
+        self._stored_due_at = min(self._stored_due_at, due_at)
 
     def add_report(self, run: Run, report: Report) -> asyncio.Future[Move | None]:
         """Move a run for a body whose job goes on. The answer is `None` if there was no move to make."""
@@ -137,7 +158,9 @@ class Settler:
     def due_at(self, now: float) -> float:
         if self._plain:
             return 0.0
-        return min(self._runs.due_at(), self._postponed[0][0] if self._postponed else math.inf)
+        return min(
+            self._runs.due_at(), self._stored_due_at, self._postponed[0][0] if self._postponed else math.inf
+        )
 
     async def prepare(self, now: float) -> SettleRequest | None:
         if self._runs:
@@ -147,6 +170,7 @@ class Settler:
         if not self._plain_in_flight and not self._runs_in_flight:
             return None
         unstored = [attempt for attempt in self._plain_in_flight if not attempt.is_settled]
+        stored = [each.job.id for each in self._plain_in_flight if each.is_settled and each.step is None]
         completed = [attempt for attempt in unstored if attempt.result is not None]
         outcomes = [attempt.outcome for attempt in unstored if attempt.result is None]
         moves = [run.request.move for run in self._runs_in_flight if run.request and run.request.move]
@@ -154,6 +178,7 @@ class Settler:
             completed_ids=[attempt.job.id for attempt in completed] or None,
             completed_claims=[attempt.claim.token for attempt in completed] or None,
             completed_results=[attempt.result for attempt in completed] or None,
+            stored_ids=stored or None,
             outcomes=codec.dump(outcomes) if outcomes else None,
             moves=codec.dump(document(moves)) if moves else None,
             oldest_claim=self._oldest_claim_if_due(),
@@ -219,6 +244,8 @@ class Settler:
         plain, taken = self._plain, self._plain_in_flight
         while self._postponed and self._postponed[0][0] <= now:
             plain.append(self._postponed.popleft()[1])
+        plain += self._stored
+        self._stored, self._stored_due_at = [], math.inf
         size = 0
         for _ in range(min(len(plain), self._batch_size - len(self._runs_in_flight))):
             taken.append(attempt := plain.popleft())

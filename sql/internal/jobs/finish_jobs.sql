@@ -4,7 +4,7 @@
 -- job is cancelled for the reason errors[1].
 CREATE FUNCTION queuety.finish_jobs(
     ids bigint[], claims bigint[], statuses text[], results text[], errors text[], tracebacks text[],
-    in_exchange boolean DEFAULT false
+    in_exchange boolean DEFAULT false, tells_waiters boolean DEFAULT true
 ) RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
     v_now timestamptz := queuety.now();
@@ -44,7 +44,7 @@ BEGIN
     IF v_order_keys IS NOT NULL THEN
         PERFORM queuety.note_keys(CASE WHEN in_exchange THEN queuety.pass_keys(v_order_keys) ELSE v_order_keys END);
     END IF;
-    IF v_lone AND queuety.may_have_waiters(in_exchange) THEN
+    IF v_lone AND tells_waiters AND queuety.may_have_waiters(in_exchange) THEN
         PERFORM queuety.notify_waiters('jobs', ids[1], ids[cardinality(ids)]);
     END IF;
     -- A dependent that this statement can't see yet is not blocked yet: promote_jobs finds it.
@@ -56,16 +56,20 @@ BEGIN
 END $$;
 
 -- Completes a job in its handler's own transaction. False if the job is no longer this claim's.
-CREATE FUNCTION queuety.complete_job(job_id bigint, job_claim bigint, result text)
-RETURNS boolean LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+--
+-- It leaves the waiters for the worker's next exchange to tell. Transactions that notify commit one at a time,
+-- each with a sync of its own.
+CREATE FUNCTION queuety.complete_job(job bigint, job_claim bigint, result text)
+RETURNS boolean LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
-    PERFORM FROM queuety.jobs WHERE id = job_id FOR UPDATE;
-    IF NOT queuety.holds_claim(job_id, job_claim) THEN
+    PERFORM FROM queuety.live_claims WHERE job_id = job AND claim = job_claim FOR UPDATE;
+    IF NOT FOUND THEN
         RETURN false;
     END IF;
     -- The handler's older snapshot may hide a dependent, so promote_jobs looks again after the commit.
     IF current_setting('transaction_isolation') <> 'read committed' THEN
-        INSERT INTO queuety.jobs_to_recheck VALUES (job_id) ON CONFLICT DO NOTHING;
+        INSERT INTO queuety.jobs_to_recheck VALUES (job) ON CONFLICT DO NOTHING;
     END IF;
-    RETURN queuety.finish_jobs(ARRAY[job_id], ARRAY[job_claim], NULL, ARRAY[result], NULL, NULL) = 1;
+    RETURN queuety.finish_jobs(ARRAY[job], ARRAY[job_claim], NULL, ARRAY[result], NULL, NULL, tells_waiters => false) = 1;
 END $$;

@@ -1,6 +1,7 @@
 CREATE TYPE queuety.settle_request AS (
     -- The plain jobs that completed, sorted by id.
     completed_ids bigint[], completed_claims bigint[], completed_results text[],
+    stored_ids bigint[],    -- the plain jobs that their handlers' own transactions have completed, sorted
     outcomes jsonb,         -- a list of `outcome`, for the other jobs that move no run
     moves jsonb,            -- for commit_moves, with the outcomes that cause them
     oldest_claim bigint     -- the worker's new one, if it has changed
@@ -34,6 +35,9 @@ BEGIN
     IF request.completed_ids IS NOT NULL THEN
         v_count := queuety.finish_jobs(
             request.completed_ids, request.completed_claims, NULL, request.completed_results, NULL, NULL, true);
+    END IF;
+    IF request.stored_ids IS NOT NULL AND queuety.may_have_waiters(true) THEN
+        PERFORM queuety.notify_waiters('jobs', request.stored_ids[1], request.stored_ids[cardinality(request.stored_ids)]);
     END IF;
     IF request.outcomes IS NOT NULL THEN
         PERFORM queuety.settle_jobs(request.outcomes);
