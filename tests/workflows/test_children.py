@@ -216,3 +216,12 @@ async def test_the_timeline_says_why_the_runs_that_a_wait_tolerated_failed(app):
     detail = (await app.workflows.get(status.id).timeline())[-2].detail
     assert detail.startswith(f"1 of 2 did not complete. Run {status.state['agent_workflow_ids'][1]} failed")
     assert detail.endswith("negative")
+
+
+async def test_children_get_their_first_jobs_in_the_commit_that_starts_them(app):
+    parent = app.workflow("parent").start_workflows(
+        "items", doubler(app), result_key="ids", payload_key="item"
+    )
+    await parent.dispatch({"items": [1, 2, 3]})
+    jobs = await app.db.fetch("SELECT name, status FROM queuety.job_status")
+    assert [tuple(job) for job in jobs] == [("double", "pending")] * 3

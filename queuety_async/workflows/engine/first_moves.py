@@ -27,6 +27,6 @@ def add_first_moves(move: Move, definitions: Mapping[str, Definition]) -> None:
                 first = transition(definitions[effect.definition], child, [Start()], move.guards)
             except Missing:
                 continue
-            if not (first.entries or first.effects or first.changes_timers):
+            if not (first.entries or first.effects or first.sets_timers):
                 effect.progress = codec.dump(first.progress)
                 effect.first_move = FirstMove(first.status, first.step_name, first.jobs)

@@ -96,6 +96,11 @@ class Move:
         return self.wake_in is not UNSET or self.deadline_in is not UNSET
 
     @property
+    def sets_timers(self) -> bool:
+        """Unlike `changes_timers`, this leaves out a timer that is only cleared."""
+        return any(seconds not in (UNSET, None) for seconds in (self.wake_in, self.deadline_in))
+
+    @property
     def state(self) -> Patch:
         if self._state is None:
             if self.run.state is None:
