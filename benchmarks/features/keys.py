@@ -19,7 +19,7 @@ async def dispatch_keys(dsn: str) -> AsyncIterator[Row]:
         keyed = await calls_a_second(DISPATCHES, lambda n: flow.idempotency_key(str(n)).dispatch())
         yield share("Runs dispatched with a key", keyed, plain, 0.5, "runs/s")
 
-        unique = r.app.job(r.empty.function, name="unique", unique=True)
+        unique = r.empty.options(unique=True)
         debounced = r.app.job(r.empty.function, name="debounced", debounce=Debounce(30, key="doc:{key}"))
         plain = await calls_a_second(DISPATCHES, r.empty.dispatch)
         for what, call in (

@@ -67,6 +67,10 @@ class Batcher(Generic[Item, Answer]):
                 raise
             self._sending = []
             self._has_one_caller = len(items) == 1 and not self._waiting
+            if self._waiting:
+                # Callers that come straight back join those who wait. Two groups that took turns would
+                # each wait for the other's commit.
+                await asyncio.sleep(0)
 
     def _take_batch(self) -> tuple[list[Item], list[asyncio.Future[Answer]]]:
         items: list[Item] = []

@@ -1,8 +1,9 @@
 """Create runs."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import asyncpg
 import msgspec
 
 from queuety_async.errors import InvalidTransition
@@ -22,7 +23,7 @@ from queuety_async.workflows.storage.commit import MovesDocument, document
 from queuety_async.workflows.storage.descendants import DispatchedRun, Parent
 from queuety_async.workflows.storage.planner import Definitions, MoveRequest, plan
 
-CREATE = "SELECT run_ids, are_new FROM queuety.create_runs($1, $2, $3)"
+CREATE = "SELECT run_ids, are_new FROM queuety.create_runs($1, $2, $3, $4)"
 READ_NAMES = "SELECT id, name FROM queuety.run_status WHERE id = ANY ($1::bigint[])"
 STORE_DEFINITIONS = "SELECT queuety.store_definitions($1)"
 
@@ -98,16 +99,34 @@ def _shared_inserts(session: Session) -> Batcher[tuple[Registry, RunCall], Dispa
     )
 
 
+def _shared_keyed_inserts(session: Session) -> Batcher[tuple[Registry, RunCall], DispatchedRun | None]:
+    """Gives `None` for every run if an open transaction has one of their keys."""
+
+    async def create(items: list[tuple[Registry, RunCall]]) -> Sequence[DispatchedRun | None]:
+        try:
+            return await _create(items[0][0], session.dedicated, [call for _, call in items], may_wait=False)
+        except (asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError):
+            return [None] * len(items)
+
+    return Batcher(session, create)
+
+
 async def dispatch_run(registry: Registry, call: RunCall) -> DispatchedRun:
     owner = current_owner(registry.db) or NOBODY
-    if call.key is not None or call.connection is not None or owner.parent is not None:
+    if call.connection is not None or owner.parent is not None:
         # These may wait on a caller's transaction, so they share no insert.
         return (await dispatch_runs(registry, [call]))[0]
     session = registry.db.session
     await registry.publish_new_versions(session)
     await _check_ceilings(session, [call.bundle])
     call = with_origin(call, owner, registry.tracer and registry.tracer())
-    return await session.part(_shared_inserts).send((registry, call), len(call.payload))
+    if call.key is None:
+        return await session.part(_shared_inserts).send((registry, call), len(call.payload))
+    if (run := await session.part(_shared_keyed_inserts).send((registry, call), len(call.payload))) is None:
+        [run] = await _create(registry, session, [call])
+    if not run.is_new:
+        await _refuse_runs_of_other_names(session, [call], [run])
+    return run
 
 
 async def dispatch_runs(
@@ -119,7 +138,9 @@ async def dispatch_runs(
 
     async def insert(queries: Queries, chunk: list[RunCall]) -> list[DispatchedRun]:
         await _check_ceilings(session, {call.bundle for call in chunk})
-        return await _create(registry, queries, [with_origin(call, owner, trace) for call in chunk])
+        runs = await _create(registry, queries, [with_origin(call, owner, trace) for call in chunk])
+        await _refuse_runs_of_other_names(queries, chunk, runs)
+        return runs
 
     if owner.parent is None:
         return await all_or_none(session, calls, RunCall, connection, insert, _has_key)
@@ -161,7 +182,9 @@ async def _check_ceilings(session: Session, bundles: Iterable[Bundle]) -> None:
             await session.part(Ceilings).check(bundle.needs)
 
 
-async def _create(registry: Registry, queries: Queries, calls: list[RunCall]) -> list[DispatchedRun]:
+async def _create(
+    registry: Registry, queries: Queries, calls: list[RunCall], may_wait: bool = True
+) -> list[DispatchedRun]:
     requests = [
         MoveRequest(
             None,
@@ -183,14 +206,11 @@ async def _create(registry: Registry, queries: Queries, calls: list[RunCall]) ->
     creation = Creation([_new_run(call) for call in calls], document(moves))
     # The database, not a cache, says whether it has the definitions: a dump may have been restored under us.
     text = codec.dump(creation)
-    [reply] = await queries.fetch(CREATE, text, list(definitions), False)
+    [reply] = await queries.fetch(CREATE, text, list(definitions), False, may_wait)
     if reply["run_ids"] is None:
         await store_definitions(session, bundles)
-        [reply] = await queries.fetch(CREATE, text, list(definitions), True)
-    runs = list(map(DispatchedRun, reply["run_ids"], reply["are_new"]))
-    if not all(reply["are_new"]):
-        await _refuse_runs_of_other_names(queries, calls, runs)
-    return runs
+        [reply] = await queries.fetch(CREATE, text, list(definitions), True, may_wait)
+    return list(map(DispatchedRun, reply["run_ids"], reply["are_new"]))
 
 
 async def _refuse_runs_of_other_names(

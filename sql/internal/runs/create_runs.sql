@@ -7,9 +7,11 @@ CREATE TYPE queuety.new_run AS (
 -- Creates runs with their first moves. `creation` is a Creation (storage/dispatch.py). Returns each run's id,
 -- and whether it is new. Where an idempotency key was taken, the id is that of the run which took it.
 -- `definitions` has the hashes of all that the runs need. If any must be stored first, it returns NULLs.
+-- A key that an open transaction has taken makes this wait, or soon raise an error if `may_wait` is false.
 -- The plans are pinned as in commit_alone.
 CREATE FUNCTION queuety.create_runs(
-    creation text, definitions text[], are_just_stored boolean, OUT run_ids bigint[], OUT are_new boolean[]
+    creation text, definitions text[], are_just_stored boolean, may_wait boolean,
+    OUT run_ids bigint[], OUT are_new boolean[]
 ) LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off
 SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
@@ -31,13 +33,20 @@ BEGIN
     run_ids := v_new_ids;
     are_new := array_fill(true, ARRAY[cardinality(run_ids)]);
     IF v_runs @? '$[*].idempotency_key' THEN
-        -- Keys are taken in order, so that two batches with the same keys can't deadlock.
+        IF NOT may_wait THEN
+            PERFORM set_config('lock_timeout', '10ms', true);
+        END IF;
+        -- Keys are taken in order, so that two batches with the same keys can't deadlock. The loop gets the losers.
         FOR v_keyed IN
-            SELECT run ->> 'idempotency_key' AS key, move FROM jsonb_array_elements(v_runs) WITH ORDINALITY AS each (run, move)
-            WHERE run ? 'idempotency_key' ORDER BY key, move
+            WITH keyed AS (
+                SELECT run ->> 'idempotency_key' AS key, move FROM jsonb_array_elements(v_runs) WITH ORDINALITY AS each (run, move)
+                WHERE run ? 'idempotency_key'
+            ), taken AS (
+                INSERT INTO queuety.workflow_dispatch_keys SELECT key, run_ids[move] FROM keyed ORDER BY key, move
+                ON CONFLICT DO NOTHING RETURNING workflow_id
+            )
+            SELECT * FROM keyed WHERE run_ids[move] NOT IN (SELECT workflow_id FROM taken)
         LOOP
-            INSERT INTO queuety.workflow_dispatch_keys VALUES (v_keyed.key, run_ids[v_keyed.move]) ON CONFLICT DO NOTHING;
-            CONTINUE WHEN FOUND;
             v_new_ids[v_keyed.move] := NULL;
             are_new[v_keyed.move] := false;
             run_ids[v_keyed.move] := (SELECT workflow_id FROM queuety.workflow_dispatch_keys WHERE idempotency_key = v_keyed.key);
