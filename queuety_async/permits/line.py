@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from queuety_async.jobs.options import PERMIT_HANDLER
-from queuety_async.permits.messages import PermitEnding, PermitReply, PermitRequest, PermitVerdict
+from queuety_async.permits.messages import NewPermits, PermitEnding, PermitReply, PermitRequest, PermitVerdict
 from queuety_async.permits.ticket import Ticket
 from queuety_async.store.database import Session
 from queuety_async.store.listener import POLL
@@ -19,6 +19,7 @@ from queuety_async.worker.claiming.sharing import Sharing
 from queuety_async.worker.lease import Lease
 from queuety_async.worker.registration import Registration
 from queuety_async.worker.running.attempt import HeldJobs
+from queuety_async.worker.settling.settler import ADVANCE_OLDEST_CLAIM_EVERY
 from queuety_async.writes.batch import ChargeEnding, ChargeReply
 
 MOST_AT_ONCE = 1000
@@ -64,6 +65,7 @@ class PermitLine:
         self._sent_endings: _Endings | None = None
         self._starts_afresh = False
         self._reap_at = 0.0
+        self._ended_since_advance = 0
 
     async def wait_until_stored(self) -> None:
         """Until the end of each permit that has ended is stored."""
@@ -89,6 +91,7 @@ class PermitLine:
         """Returns what is done once the end is stored."""
         assert ticket.id is not None
         self.held.discard(ticket)
+        self._ended_since_advance += 1
         if not self._endings or len(self._endings[-1].permits) >= MOST_AT_ONCE:
             self._endings.append(_Endings())
         self._endings[-1].permits.append((ticket, PermitEnding(ticket.id, ticket.admitted_at, units, charge)))
@@ -131,6 +134,7 @@ class PermitLine:
 
     async def prepare(self, now: float) -> PermitRequest | None:
         self._end_abandoned()
+        oldest_claim = self._oldest_claim_if_due()
         self._sent_endings = self._endings.pop(0) if self._endings else None
         if not self._endings:
             self._sent_write, self._next_write = self._next_write, None
@@ -145,11 +149,13 @@ class PermitLine:
         reaps = bool(self._waiting) and now >= self._reap_at
         if reaps:
             self._reap_at = now + POLL * 0.9
+        asked = [ticket.request for ticket in self._sent_new]
         reconnected_at = self._registration.reconnected_at
         return PermitRequest(
             queue=self._queue,
             endings=codec.dump([ending for _, ending in ended]) if ended else None,
-            new_permits=codec.dump([ticket.request for ticket in self._sent_new]) if self._sent_new else None,
+            new_permits=NewPermits.of(asked, self._queue) if asked else None,
+            oldest_claim=oldest_claim,
             starts_afresh=self._starts_afresh,
             groups_to_lock=self._groups_to_lock(ended),
             seconds_since_reconnection=None if reconnected_at is None else now - reconnected_at,
@@ -216,6 +222,13 @@ class PermitLine:
                 self.end(ticket, [0] * len(ticket.request.units), charge)
             elif ticket.id is not None and self._waiting.pop(ticket.id, None) is not None:
                 self.end(ticket, None, None)
+
+    def _oldest_claim_if_due(self) -> int | None:
+        """As for a worker: the sums of budgets then skip the index entries of permits that have ended."""
+        if self._ended_since_advance < ADVANCE_OLDEST_CLAIM_EVERY:
+            return None
+        self._ended_since_advance = 0
+        return min(self.held_permits().claims, default=None)
 
     def _groups_to_lock(self, ended: list[tuple[Ticket, PermitEnding]]) -> list[str] | None:
         corrected = [ticket for ticket, ending in ended if ending.units is not None]

@@ -91,14 +91,17 @@ END $$;
 -- A job that names its concurrency_group in `uses` too holds both amounts, and is one job.
 CREATE VIEW queuety.active_units AS
 SELECT CASE WHEN is_queue THEN 'queue:' ELSE 'group:' END || name AS scope,
-    count(*) FILTER (WHERE NOT coalesce(is_own IS NULL AND name = concurrency_group, false)) AS jobs, sum(units) AS units
+    count(*) FILTER (WHERE entry < 1 OR name IS DISTINCT FROM concurrency_group) AS jobs, sum(units) AS units
 FROM (
-    -- In a select list, the arrays are read side by side, and the shorter ones end in NULLs. Entry 1 is the queue,
-    -- entry 2 is the concurrency group, and the rest are the groups in `uses`.
-    SELECT unnest(ARRAY[queue, concurrency_group] || uses_groups) AS name,
-        unnest(ARRAY[cost_units, cost_units] || uses_units) AS units,
-        unnest('{true}'::boolean[]) AS is_queue, unnest('{true, true}'::boolean[]) AS is_own, concurrency_group
-    FROM queuety.active_jobs WHERE holds_units
+    SELECT entry, entry = -1 AS is_queue, concurrency_group,
+        CASE entry WHEN -1 THEN queue WHEN 0 THEN concurrency_group ELSE uses_groups[entry] END AS name,
+        CASE WHEN entry < 1 THEN cost_units ELSE uses_units[entry] END AS units
+    FROM (
+        -- Entry -1 of a job is its queue, entry 0 is its concurrency group, and the rest are the groups in `uses`.
+        SELECT queue, concurrency_group, cost_units, uses_groups, uses_units,
+            generate_series(-1, coalesce(cardinality(uses_groups), 0)) AS entry
+        FROM queuety.active_jobs WHERE holds_units
+    ) AS entries
 ) AS held
 WHERE name IS NOT NULL GROUP BY is_queue, name;
 

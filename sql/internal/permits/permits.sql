@@ -1,10 +1,9 @@
 -- A permit is a row of `jobs` that its caller runs. It waits in a queue that only its holder's process serves, is
 -- admitted by the same claim as any job, and is deleted when it ends. Its payload is the charge to make on admission.
 
-CREATE TYPE queuety.new_permit AS (
-    groups text[], units bigint[], priority smallint, account text, tags jsonb, charge jsonb,
-    compare_with_job bigint     -- if given, the reply says whether this job uses one of the groups too
-);
+-- `specs`, `charges` and `spec_numbers` are the arguments of add_jobs. For each permit that has a job in `compared_jobs`,
+-- the reply says whether that job uses one of its groups too.
+CREATE TYPE queuety.new_permits AS (specs jsonb, charges text[], spec_numbers integer[], compared_jobs bigint[]);
 
 -- `units` has what was really used of each group, if that differs from what was admitted. `charge` is a charge_ending.
 CREATE TYPE queuety.permit_ending AS (id bigint, admitted_at timestamptz, units bigint[], charge jsonb);
@@ -12,7 +11,8 @@ CREATE TYPE queuety.permit_ending AS (id bigint, admitted_at timestamptz, units 
 CREATE TYPE queuety.permit_request AS (
     queue text,
     endings jsonb,                  -- a list of permit_ending
-    new_permits jsonb,              -- a list of new_permit
+    new_permits queuety.new_permits,
+    oldest_claim bigint,            -- the holder's new one, if it has changed
     starts_afresh boolean,          -- the holder lost its connection, and has forgotten the permits that waited
     groups_to_lock text[],          -- if a rate may be corrected: the groups of those permits and of all that wait
     seconds_since_reconnection double precision,
@@ -25,7 +25,7 @@ CREATE TYPE queuety.permit_verdict AS (id bigint, charge json);
 
 CREATE TYPE queuety.permit_reply AS (
     new_ids bigint[],
-    overlapping_ids bigint[],       -- the new permits that use a group of their `compare_with_job`
+    overlapping_ids bigint[],       -- the new permits that use a group of their job in `compared_jobs`
     verdicts queuety.permit_verdict[],
     admitted_at timestamptz,        -- by the clock of rates
     deferred_charges bigint[],      -- the charges whose endings must be sent again
@@ -61,6 +61,9 @@ BEGIN
     IF request.reaps_dead_workers THEN
         PERFORM queuety.reap_dead_workers(holder, queuety.now(), request.seconds_since_reconnection);
     END IF;
+    IF request.oldest_claim IS NOT NULL THEN
+        UPDATE queuety.workers SET oldest_claim = request.oldest_claim WHERE id = holder;
+    END IF;
     -- A transaction that took scopes' locks twice could deadlock, so the claim's are taken here as well.
     IF request.groups_to_lock IS NOT NULL THEN
         PERFORM queuety.lock_scopes(ARRAY(SELECT 'group:' || unnest(request.groups_to_lock)), true);
@@ -73,8 +76,8 @@ BEGIN
     IF request.starts_afresh THEN
         v_charge_endings := coalesce(v_charge_endings, '[]') || queuety.drop_waiting_permits(request.queue);
     END IF;
-    IF request.new_permits IS NOT NULL THEN
-        v_added := queuety.add_permits(request.queue, request.new_permits);
+    IF request.new_permits IS DISTINCT FROM NULL THEN
+        v_added := queuety.add_permits(request.new_permits);
         v_reply.new_ids := v_added.ids;
         v_reply.overlapping_ids := v_added.overlapping_ids;
     END IF;
@@ -96,24 +99,15 @@ BEGIN
     permits := v_reply;
 END $$;
 
-CREATE FUNCTION queuety.add_permits(queue text, new_permits jsonb, OUT ids bigint[], OUT overlapping_ids bigint[])
+CREATE FUNCTION queuety.add_permits(given queuety.new_permits, OUT ids bigint[], OUT overlapping_ids bigint[])
 LANGUAGE plpgsql AS $$
-DECLARE
-    v_permits queuety.new_permit[] := ARRAY(SELECT jsonb_populate_recordset(NULL::queuety.new_permit, new_permits));
-    v record;
 BEGIN
-    SELECT array_agg(coalesce(charge::text, 'null')) AS payloads, array_agg(ordinality::integer) AS numbers,
-        bool_or(compare_with_job IS NOT NULL) AS compares,
-        jsonb_agg(jsonb_build_object(
-            'handler', '(permit)', 'queue', queue, 'priority', priority, 'max_attempts', 1,
-            'timeout', 0, 'cost_units', 0, 'rate_units', 0, 'uses_groups', nullif(groups, '{}'), 'uses_units', nullif(units, '{}'),
-            'account', account, 'tags', tags::text)) AS specs
-    INTO v FROM unnest(v_permits) WITH ORDINALITY;
-    ids := queuety.add_jobs(v.specs, v.payloads, v.numbers, notifies => false);
-    IF v.compares THEN
+    ids := queuety.add_jobs(given.specs, given.charges, given.spec_numbers, notifies => false);
+    IF given.compared_jobs IS NOT NULL THEN
         overlapping_ids := ARRAY(
-            SELECT ids[p.ordinality] FROM unnest(v_permits) WITH ORDINALITY AS p JOIN queuety.jobs AS j ON j.id = p.compare_with_job
-            WHERE (j.concurrency_group || j.uses_groups) && p.groups COLLATE "C");
+            SELECT p.id FROM unnest(ids, given.compared_jobs) AS pair (permit_id, job_id)
+            JOIN queuety.jobs AS j ON j.id = pair.job_id JOIN queuety.jobs AS p ON p.id = pair.permit_id
+            WHERE (j.concurrency_group || j.uses_groups) && p.uses_groups);
     END IF;
 END $$;
 
