@@ -1,6 +1,6 @@
 -- Gives jobs that were dispatched from SQL what their templates come to. `specs` has a job_spec for each id.
 CREATE FUNCTION queuety.fill_jobs(ids bigint[], specs jsonb)
-RETURNS void LANGUAGE plpgsql SET enable_seqscan = off AS $$
+RETURNS void LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     v_order_keys text[];
 BEGIN

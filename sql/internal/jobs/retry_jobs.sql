@@ -1,7 +1,7 @@
 -- Brings buried or cancelled jobs back with all their attempts, and returns how many. One whose
 -- unique key another unfinished job now holds stays as it is.
 CREATE FUNCTION queuety.retry_jobs(ids bigint[])
-RETURNS integer LANGUAGE plpgsql SET enable_seqscan = off AS $$
+RETURNS integer LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     v_count integer;
     v_order_keys text[];

@@ -15,7 +15,7 @@ END $$;
 -- A run that has moved on from the revision given, if one is, is left as it is.
 -- A run that has failed or was cancelled keeps its own cause, and one that is locked is not waited for.
 CREATE FUNCTION queuety.note_why_runs_wait(run_ids bigint[], revisions bigint[], causes text[])
-RETURNS void LANGUAGE plpgsql SET enable_seqscan = off AS $$
+RETURNS void LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     v_error text;
 BEGIN

@@ -102,7 +102,7 @@ END $$;
 
 -- Adds a plain job's cost to the trees of the run that it belongs to, as the job first starts. It waits for no tree.
 CREATE FUNCTION queuety.count_job_in_trees(job bigint)
-RETURNS queuety.tree_count LANGUAGE plpgsql SET enable_seqscan = off AS $$
+RETURNS queuety.tree_count LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     v_job record;
     v_count queuety.tree_count;

@@ -37,7 +37,7 @@ END $$;
 -- A job with max_attempts = 1 may have begun, and so never gets its attempt back.
 -- A job that is out of attempts is buried by the next worker to claim it, which also runs its hook or moves its run.
 CREATE FUNCTION queuety.reap_worker(worker bigint)
-RETURNS void LANGUAGE plpgsql SET enable_seqscan = off AS $$
+RETURNS void LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     v_has_died boolean;
     v_holds_permits boolean;
@@ -75,7 +75,7 @@ END $$;
 -- The worker counts up the number with each try. So a try that arrives after a later one, with an outdated list of
 -- held jobs, changes nothing.
 CREATE FUNCTION queuety.resume_worker(worker bigint, connection_number integer, held queuety.held_jobs)
-RETURNS boolean LANGUAGE plpgsql SET enable_seqscan = off AS $$
+RETURNS boolean LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 BEGIN
     -- An UPDATE alone would not wait for an exchange, whose lock on this row is weaker.
     PERFORM FROM queuety.workers WHERE id = worker FOR UPDATE;
