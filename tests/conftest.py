@@ -7,6 +7,8 @@ import pytest
 from hypothesis import settings
 
 from queuety_async import Queuety
+from queuety_async.testing.environment import isolated, throwaway_dsn
+from tests.support.schemas import ReusedSchema
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -14,14 +16,25 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(scope="session")
+def reused_schema():
+    return ReusedSchema(throwaway_dsn())
+
+
 @pytest.fixture
-async def env(queuety_env):
-    yield queuety_env
+async def env(queuety_app, queuety_dsn, reused_schema):
+    """A test that has a server of its own may restart or replace it, so it gets a schema of its own too."""
+    is_usual_server = queuety_dsn == throwaway_dsn()
+    opening = (
+        reused_schema.environment(queuety_app) if is_usual_server else isolated(queuety_app, queuety_dsn)
+    )
+    async with opening as environment:
+        yield environment
 
 
 @pytest.fixture
 def app(env):
-    """An open app on a fresh schema. Handlers may be added at any time."""
+    """An open app on an empty schema. Handlers may be added at any time."""
     return env.app
 
 

@@ -71,7 +71,19 @@ async def isolated(app: Queuety, dsn: str | None = None) -> AsyncIterator[Enviro
     if app.db.is_open:
         raise InvalidTransition("The app is open already. Enter testing.isolated(app) first.")
     dsn = dsn or await anyio.to_thread.run_sync(throwaway_dsn)
-    schema, own = f"queuety_test_{secrets.token_hex(6)}", app.db.settings
+    schema = f"queuety_test_{secrets.token_hex(6)}"
+    try:
+        async with open_on(app, dsn, schema) as environment:
+            yield environment
+    finally:
+        with anyio.CancelScope(shield=True):
+            await drop_schema(dsn, schema)
+
+
+@asynccontextmanager
+async def open_on(app: Queuety, dsn: str, schema: str) -> AsyncIterator[Environment]:
+    """Open `app` for a test, on this schema in place of its own."""
+    own = app.db.settings
     app.db.settings = dataclasses.replace(
         own, dsn=dsn, schema=schema, pool=None, listen_dsn=None, migrate=True
     )
@@ -81,15 +93,13 @@ async def isolated(app: Queuety, dsn: str | None = None) -> AsyncIterator[Enviro
             yield Environment(app, dsn, schema)
     finally:
         app.db.settings, app.registry.replays_as_it_goes = own, False
-        with anyio.CancelScope(shield=True):
-            await drop_schema(dsn, schema)
 
 
 async def drop_schema(dsn: str, schema: str) -> None:
     address = Address.of(dsn, schema)
     await address.probe()
-    line = DedicatedConnection(address)
+    connection = DedicatedConnection(address)
     try:
-        await line.fetch(f'DROP SCHEMA IF EXISTS "{schema}" CASCADE')
+        await connection.fetch(f'DROP SCHEMA IF EXISTS "{schema}" CASCADE')
     finally:
-        await line.close()
+        await connection.close()
