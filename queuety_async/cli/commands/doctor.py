@@ -126,8 +126,8 @@ async def _connection(session: Session) -> Check:
 
 
 async def _schema(session: Session) -> Check:
-    async with session.borrow() as link:
-        await prepare_schema(link, migrate=False)
+    async with session.borrow() as connection:
+        await prepare_schema(connection, migrate=False)
     [(version, _)] = await session.fetch(READ_VERSION)
     yield "ok", f"The schema {session.address.schema!r} is at version {version}."
 
@@ -193,6 +193,8 @@ async def _jobs(monitor: Monitor) -> Check:
         )
         if waiting.reason == "oversized":
             why = f"{waiting.detail}. Raise the limit, or cancel them"
+        elif waiting.reason == "needs_other_code":
+            why = f"no live worker has the code that they need. {waiting.detail.rstrip('.')}"
         elif not is_served and not waiting.is_permit:
             why = "no live worker has that handler and serves that queue. Start one with `queuety work`"
         else:

@@ -16,6 +16,7 @@ from queuety_async.cli.display.output import (
     bar,
     counted,
     fields,
+    lines,
     page,
     progress,
     reported,
@@ -89,6 +90,7 @@ def add_reading(cli: typer.Typer, noun: str, runs_of: Callable[[Queuety], Runs[A
         values = {"id": run.id, "name": run.name, "status": None} | msgspec.structs.asdict(run)
         values |= {
             "status": status(run.status),
+            "error": run.error and lines(run.error),
             "budget": None,
             "tags": run.tags or None,
             "root_id": run.parent_id and run.root_id,

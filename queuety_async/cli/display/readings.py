@@ -86,7 +86,10 @@ def waiting_table(waiting: Sequence[Waiting], now: datetime) -> RenderableType:
         for each in waiting
     )
     return table(
-        ("Waiting", "Name", "Queue", "First", "For", "Why"), rows, "Nothing waits.", spare=("First", "Queue")
+        ("Waiting", "Name", "Queue", "First", "For", "Why"),
+        rows,
+        "No job or permit waits.",
+        spare=("First", "Queue"),
     )
 
 
