@@ -1,4 +1,4 @@
-"""Let one test after another use the same schema, since installing and dropping one takes longer than most tests.
+"""Let one test after another use one schema, since installing and dropping it takes longer than most tests.
 
 A schema is emptied between tests, and its clock is put back. If a test has changed it in any other way, it
 is dropped.
@@ -27,7 +27,8 @@ SELECT ARRAY(
 """
 READ_VERSIONS = "SELECT v::text, checksum FROM {0}.schema_version AS v, {0}.function_sets"
 LIST_RESETS = """
-SELECT format(CASE relkind WHEN 'r' THEN 'DELETE FROM %s' ELSE 'SELECT setval(%L, 1, false)' END, oid::regclass)
+SELECT format(CASE relkind WHEN 'r' THEN 'DELETE FROM %s' ELSE 'SELECT setval(%L, 1, false)' END,
+    oid::regclass)
 FROM pg_class WHERE relnamespace = $1::text::regnamespace AND relkind IN ('r', 'S')
     AND relname NOT IN ('schema_version', 'function_sets', 'safe_fingerprint')
 """

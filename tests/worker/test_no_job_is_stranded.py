@@ -1,6 +1,7 @@
 """No job stays `processing` with nobody to finish it, and none starts more often than it may."""
 
 import asyncio
+import threading
 
 import pytest
 
@@ -133,3 +134,46 @@ async def test_the_schedules_of_one_tick_leave_connections_for_running_jobs(app,
             await holds_someone_up(conn)
             may_charge.set()
             await job.result(20)
+
+
+async def test_a_request_to_resume_that_arrives_late_releases_nothing(app):
+    started, may_end = [], asyncio.Event()
+
+    @app.job(max_attempts=1)
+    async def once() -> None:
+        started.append(current().job_id)
+        await may_end.wait()
+
+    async with app.worker() as worker:
+        await app.db.fetch("SELECT pg_terminate_backend(backend_pid) FROM queuety.workers")
+        await eventually(lambda: app.db.fetch("SELECT FROM queuety.workers WHERE connection > 0"))
+        job = await once.dispatch()
+        await eventually(lambda: started)
+        # This is what the worker sent as it reconnected, before it had the job.
+        await app.db.fetch("SELECT queuety.resume_worker($1, 1, ROW('{}', '{}'))", worker.id)
+        assert (await job.status()).status == "processing"
+        may_end.set()
+        await job.result(20)
+    assert started == [job.id]
+
+
+async def test_a_coroutine_that_a_stopped_thread_returns_is_not_run(app):
+    began, may_return, ran = threading.Event(), threading.Event(), []
+
+    async def body():
+        ran.append(True)
+
+    @app.job(max_attempts=1)
+    def wrapper():
+        began.set()
+        may_return.wait(20)
+        return body()
+
+    job = await wrapper.dispatch()
+    async with app.worker() as worker:
+        await eventually(began.is_set)
+        await job.cancel()
+        await eventually(lambda: all(each.stop_reason for each in worker._parts.runner.running))
+        may_return.set()
+        await reaches(job, "cancelled")
+    assert not ran

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any
 
@@ -113,7 +113,11 @@ class Executor:
             value = await anyio.to_thread.run_sync(call, limiter=self._threads)
         finally:
             attempt.is_interruptible = True
-        # A plain def that wraps an async one hands back its coroutine.
+        # A plain def that wraps an async one hands back its coroutine. It must not begin if the attempt was
+        # told to stop while the thread ran, since nothing would stop it again.
+        if isinstance(value, Coroutine) and attempt.stop_reason is not None:
+            value.close()
+            raise asyncio.CancelledError
         return await value if isinstance(value, Awaitable) else value
 
     async def _complete_in(
