@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 
 import asyncpg
 import pytest
+from prometheus_client import REGISTRY, CollectorRegistry
 
 from tests.support.model_provider import provider_in_thread
 
@@ -79,6 +80,8 @@ def test_the_examples_do_what_they_say(page, database, monkeypatch, request):
         # That keeps the app open until its process exits.
         subprocess.run([sys.executable, "-c", "".join(examples(page))], check=True)
         return
+    # Each page is a program of its own, so its metrics must not meet those of another.
+    monkeypatch.setattr(REGISTRY, "register", CollectorRegistry().register)
     module = types.ModuleType("example")
     monkeypatch.setitem(sys.modules, "example", module)
     for source in examples(page):
