@@ -180,7 +180,9 @@ class BodyContext(Context):
             return await dispatch(await current().transaction())
 
         caller = _first_outside(sys._getframe())
-        return self._operation(f"{name}.dispatch", digest(digestible(call)), make, caller, [call.decode])
+        made = self._operation(f"{name}.dispatch", digest(digestible(call)), make, caller, [call.decode])
+        made.request.payload = call.payload
+        return made
 
     def _operation(
         self, name: str, hash: str, make: Callable[[], Any], caller: FrameType, readers: Any = ()

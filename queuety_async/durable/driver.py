@@ -8,7 +8,7 @@ import asyncio
 import math
 import traceback
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -31,6 +31,7 @@ from queuety_async.durable.replay.record import (
 )
 from queuety_async.durable.replay.twin import Twin
 from queuety_async.durable.requests import OutsideRequest, RunWait
+from queuety_async.errors import InvalidPayload
 from queuety_async.values.text import described
 from queuety_async.workflows.engine.run import BodyProgress
 
@@ -84,10 +85,15 @@ class Driver:
         self._given_up: list[int] = []
         self._arrivals_read: list[int] = []
         self._signals_taken: list[int] = []
+        self._rejections: list[str] = []
 
     @property
     def has_ended(self) -> bool:
         return self.body.ending is not None or self.stopped is not None
+
+    @property
+    def awaited_signals(self) -> Collection[str]:
+        return self._signal_waits.keys()
 
     def replay(self, stored: Sequence[AnyFact], progress: BodyProgress, now: float) -> None:
         """Take facts from the database: the whole record, or what others have added since."""
@@ -135,9 +141,19 @@ class Driver:
             elif signal is not None and signal.at <= until:
                 self._signals[signal.name].popleft()
                 self._signals_taken.append(signal.number)
-                self.tell(Result(next(iter(self._signal_waits[signal.name])), now, signal.payload))
+                self._hand_over(signal, now)
             else:
                 return
+
+    def _hand_over(self, signal: SentSignal, now: float) -> None:
+        """A signal that doesn't fit its wait's type is its sender's mistake, so the body goes on waiting."""
+        id = next(iter(self._signal_waits[signal.name]))
+        try:
+            self.body.waiting[id].decode(signal.payload)
+        except InvalidPayload as error:
+            self._rejections.append(str(error))
+        else:
+            self.tell(Result(id, now, signal.payload))
 
     def _oldest_awaited_signal(self) -> SentSignal | None:
         kept = (self._signals[name] for name in self._signals.keys() & self._signal_waits.keys())
@@ -164,6 +180,8 @@ class Driver:
         body = self.body
         report = self.report_of(self._facts)
         report.arrivals_read, report.signals_taken = self._arrivals_read, self._signals_taken
+        if self._rejections:
+            report.rejections, self._rejections = self._rejections, []
         if self.has_ended:
             report.then = self.stopped or _ending(body)
         else:

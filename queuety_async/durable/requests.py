@@ -49,6 +49,8 @@ class StepRequest(msgspec.Struct):
     encode: Callable[[Any], str]
     attempts: Attempts
     variables: Context
+    payload: str | None = None
+    """For a dispatch: the arguments that it stores."""
 
 
 class FailedWithDetails(Abort):

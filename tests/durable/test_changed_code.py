@@ -148,3 +148,42 @@ async def test_a_step_that_is_added_does_not_restart_a_timer(deploy, env):
     await env.advance(100)
     await (await deploy(with_step)).worker().flush()
     await run.result(timeout=0)
+
+
+async def test_the_check_warns_of_a_renamed_signal(deploy, run):
+    async def with_another_signal(reserve, pay):
+        await reserve(1)
+        await pay(10)
+        await current().wait_for_signal("send")
+
+    [warning] = await (await deploy(with_another_signal, "reserve", "pay")).check_replay()
+    assert (warning.run_id, warning.is_warning) == (run.id, True)
+    assert "the signal 'ship'" in warning.why
+
+
+async def test_the_check_warns_of_a_failed_run_whose_retry_would_be_held(deploy):
+    async def fails(reserve, pay):
+        await reserve(1)
+        await pay(10)
+        raise ValueError
+
+    old = await deploy(fails, "reserve", "pay")
+    run = await old.order.dispatch()
+    await old.worker().flush()
+    assert await old.check_replay() == []
+    [warning] = await (await deploy(with_another_amount, "reserve", "pay")).check_replay()
+    assert (warning.run_id, warning.is_warning) == (run.id, True)
+    assert "a retry would not get on. The body calls the job 'pay'" in warning.why
+
+
+async def test_a_fork_that_is_held_for_its_new_id_says_so_and_shows_the_arguments(deploy):
+    async def sends_its_id(hook):
+        await hook.dispatch(current().workflow_id)
+        await current().wait_for_signal("ship")
+
+    app = await deploy(sends_its_id, "hook")
+    run = await app.order.dispatch()
+    await app.worker().flush()
+    fork = await run.fork(at=1)
+    await app.worker().flush()
+    assert f'They are now {{"amount":{fork.id}}}. This run is a fork' in (await fork.status()).error

@@ -163,3 +163,16 @@ def test_a_wrong_declaration_is_refused(queuety_app):
         queuety_app.durable(fine, max_attempts=2)
     with pytest.raises(InvalidDefinition, match="max_transitions"):
         queuety_app.durable(fine, max_transitions=0)
+
+
+async def test_a_task_of_the_body_that_exits_fails_the_run(app, flush):
+    async def exits():
+        raise SystemExit(3)
+
+    @app.durable
+    async def gathers() -> None:
+        await asyncio.gather(exits())
+
+    run = await gathers.dispatch()
+    await flush()
+    assert (await run.status()).error.startswith("SystemExit: 3")

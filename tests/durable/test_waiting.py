@@ -222,3 +222,29 @@ async def test_a_run_can_be_delayed_and_scheduled(app, env, flush, made, note):
         await env.advance(wait)
         await flush()
         assert made == expected
+
+
+@pytest.mark.parametrize("has_step", [False, True])
+async def test_a_signal_that_does_not_fit_is_skipped_and_the_wait_goes_on(app, flush, caplog, has_step):
+    may_end = asyncio.Event()
+
+    @app.durable
+    async def asks() -> int:
+        step = current().step("step", may_end.wait) if has_step else asyncio.sleep(0)
+        answer, _ = await asyncio.gather(current().wait_for_signal("answer", type=dict[str, int]), step)
+        return answer["n"]
+
+    async def rejections():
+        return [entry.detail for entry in await run.timeline() if entry.kind == "rejected"]
+
+    run = await asks.dispatch()
+    async with app.worker():
+        await run.signal("answer", {"n": "one"})
+        await eventually(rejections)
+        may_end.set()
+    await run.signal("answer", {"n": 2})
+    await flush()
+    assert await run.result(timeout=0) == 2
+    [why] = await rejections()
+    assert why.startswith("The signal 'answer' doesn't fit its types")
+    assert caplog.messages == [f"Run {run.id} has skipped a signal: {why!r}"]

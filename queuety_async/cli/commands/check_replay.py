@@ -22,10 +22,10 @@ def add_check_replay(cli: typer.Typer) -> None:
         differences = run(app, lambda: check_replay(app.db, own.registry))
         lines = [
             f"Run {each.run_id} ({each.name}{'' if each.version is None else f', version {each.version}'}): "
-            f"{each.why}"
+            f"{'Warning: ' if each.is_warning else ''}{each.why}"
             for each in differences
         ]
-        count = len(differences)
+        count = sum(not each.is_warning for each in differences)
         summary = f"{counted(count, 'run')} could not go on." if count else "Every run in flight can go on."
         Report(differences, *lines, summary).show(as_json=as_json)
-        return 1 if differences else 0
+        return 1 if count else 0

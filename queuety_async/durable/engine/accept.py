@@ -43,6 +43,8 @@ def accept(move: Move, report: Report) -> None:
         move.effects.append(DeleteArrivals(list(report.arrivals_read)))
     for number in report.signals_taken:
         move.consume(number)
+    for why in report.rejections:
+        move.record("rejected", detail=storable(why))
     if report.job is not None:
         move.running_job = report.job
         if report.resets_attempts:

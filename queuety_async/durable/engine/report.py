@@ -58,6 +58,8 @@ class Report(RunEvent):
     """The numbers of calls that are to be cancelled."""
     arrivals_read: Sequence[int] = ()
     signals_taken: Sequence[int] = ()
+    rejections: Sequence[str] = ()
+    """Why some of those signals were not given to the body."""
     job: tuple[int, int] | None = None
     """The id of the body's job and its claim's token, if that job goes on running."""
     resets_attempts: bool = False

@@ -98,7 +98,7 @@ class Body:
                 f"The body went round its event loop {MOST_ROUNDS:,} times without waiting for a call or "
                 "a timer. To wait for something, use a job, a step or a signal, or sleep for longer than 0."
             )
-        except Exception as error:  # raised by a plain callback, which no task would report
+        except (Exception, SystemExit) as error:  # from a plain callback, or from a task that exits
             self.ending = Raised(error, [])
 
     def difference(self) -> str | None:
@@ -107,7 +107,9 @@ class Body:
             return None
         under_way = self.record.under_way
         new_calls = [call for call in self.fresh if call.id in self.waiting and call.id not in under_way]
-        return self._unclaimed.difference(new_calls, self._replayed_to) if new_calls else None
+        if not new_calls:
+            return None
+        return self._unclaimed.difference(new_calls, self._replayed_to, is_fork=self.record.is_fork)
 
     def unload(self) -> None:
         """End its tasks. Their `finally` blocks are cut short at each `await`, and nothing hears of calls."""
@@ -128,7 +130,7 @@ class Body:
                     awaited.set_exception(Unloaded())
             try:
                 loop.run_until_idle()
-            except Exception:
+            except (Exception, SystemExit):
                 break
         # With no cycle left, the body is freed at once, and the garbage collector has nothing to do.
         del self._main, loop.set_timer

@@ -5,10 +5,13 @@ from typing import Any
 
 from queuety_async.durable.replay.calls import Call
 from queuety_async.durable.replay.record import CallId
-from queuety_async.durable.requests import ChildRequest, JobRequest
 from queuety_async.values.text import storable
 
 _CURE = "Deploy the code that the run began with, and give the new code a new version=."
+_OF_A_FORK = (
+    "This run is a fork, so its workflow_id is not that of the run which made the record. "
+    "If the arguments have that id in them, cancel this run, and fork from before that call. "
+)
 
 
 class Unclaimed:
@@ -28,7 +31,7 @@ class Unclaimed:
             if not calls:
                 del self.by_name[call.kind, call.name]
 
-    def difference(self, new_calls: Iterable[Call[Any]], replayed_to: int) -> str | None:
+    def difference(self, new_calls: Iterable[Call[Any]], replayed_to: int, *, is_fork: bool) -> str | None:
         """Why one of the calls that the record lacks must not be made, if it stands in for one that it has.
 
         That is a call of the same name with other arguments. It is also a call with the same arguments
@@ -45,7 +48,7 @@ class Unclaimed:
             if (new.kind, new.name) in self.by_name:
                 return (
                     f"The body calls {new.id} ({new.line}) with other arguments than those in its record. "
-                    f"{_arguments_of(new)}"
+                    f"{_arguments_of(new)}{_OF_A_FORK if is_fork else ''}"
                     f"If they come from a clock or a random number, make them in a step. If not: {_CURE}"
                 )
             if (old := renamed.get((new.kind, new.id.digest))) is not None:
@@ -57,7 +60,6 @@ class Unclaimed:
 
 
 def _arguments_of(call: Call[Any]) -> str:
-    """A sentence with the arguments of a job or a child. Other calls keep only a hash of theirs."""
-    if not isinstance(call.request, JobRequest | ChildRequest):
-        return ""
-    return f"They are now {storable(call.request.payload, 300)}. "
+    """A sentence with the arguments of a job, a child or a dispatch. Other calls keep only a hash."""
+    payload = getattr(call.request, "payload", None)
+    return "" if payload is None else f"They are now {storable(payload, 300)}. "

@@ -142,6 +142,7 @@ class Record:
         self.timers: dict[CallId, float] = {}
         self.failed_attempts: dict[CallId, AttemptFailed] = {}
         self.reopened_at = 0.0
+        self.is_fork = False
 
     def add(self, fact: AnyFact) -> None:
         self.length += 1
@@ -180,4 +181,5 @@ class Record:
             self.failed_attempts.clear()
             self.reopened_at = fact.clock
             if fact.is_fork:
+                self.is_fork = True
                 self.children.clear()

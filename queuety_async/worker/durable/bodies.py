@@ -1,6 +1,7 @@
 """A worker's durable functions: their bodies' jobs, the jobs that they call, and what stays in memory."""
 
 import asyncio
+import logging
 from contextlib import suppress
 
 import asyncpg
@@ -8,7 +9,7 @@ import asyncpg
 from queuety_async.context import Context
 from queuety_async.durable.driver import Driver
 from queuety_async.durable.engine.reactions import fails_run, failure_of
-from queuety_async.durable.engine.report import CallEnded, Report
+from queuety_async.durable.engine.report import Accepted, CallEnded, Report
 from queuety_async.durable.replay.record import Failure, Result
 from queuety_async.errors import DatabaseUnavailable, JobFailed, NotFound
 from queuety_async.jobs.handle import JobHandle
@@ -19,6 +20,8 @@ from queuety_async.worker.durable.host import Host
 from queuety_async.worker.durable.kept import KeptBodies
 from queuety_async.worker.running.attempt import Attempt
 from queuety_async.workflows.engine.move import Move
+
+log = logging.getLogger("queuety")
 
 COUNT_NEWS = "SELECT id, news FROM queuety.count_news($1)"
 
@@ -98,6 +101,9 @@ class Bodies:
         """This worker has committed a move of a durable function's run."""
         body = move.progress.body
         assert body is not None
+        if isinstance(move.reply, Accepted):
+            for why in move.reply.report.rejections:
+                log.warning("Run %d has skipped a signal: %r", run_id, why, extra={"workflow_id": run_id})
         if (job := self._jobs.get(run_id)) is not None:
             job.hear_of_news(body.news)
         kept = self._kept.by_run.get(run_id)

@@ -223,7 +223,9 @@ class BodyJob:
         """A step that follows from nothing new can start at once, if the run's limits have room for it."""
         body, waiting = self._progress.body, report.then
         assert body is not None and isinstance(waiting, Waiting)
-        if report.facts or report.calls or report.arrivals_read or report.news_heard != body.news_heard:
+        if report.facts or report.calls or report.arrivals_read or report.signals_taken:
+            return True
+        if report.news_heard != body.news_heard:
             return True
         if waiting.due != body.due or waiting.signals != body.signals or report.held != self._progress.error:
             return True
