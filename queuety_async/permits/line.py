@@ -146,6 +146,11 @@ class PermitLine:
             self._write_tried()
             return None
         room = WorkerRoom(min(waiting, MOST_AT_ONCE), None, None, None, False, False)
+        claims = waiting and self._lease.holds(now)
+        if claims and any(ticket.claim is None for each in self._endings for ticket, _ in each.permits):
+            # A permit that was given up while it waited is still in the database, and a claim would admit it.
+            claims = False
+            self.planner.hurry()
         reaps = bool(self._waiting) and now >= self._reap_at
         if reaps:
             self._reap_at = now + POLL * 0.9
@@ -160,9 +165,7 @@ class PermitLine:
             groups_to_lock=self._groups_to_lock(ended),
             seconds_since_reconnection=None if reconnected_at is None else now - reconnected_at,
             reaps_dead_workers=reaps,
-            to_claim=self.planner.request(room, [PERMIT_HANDLER], now)
-            if waiting and self._lease.holds(now)
-            else None,
+            to_claim=self.planner.request(room, [PERMIT_HANDLER], now) if claims else None,
         )
 
     def receive(self, reply: Any, now: float) -> None:
