@@ -5,7 +5,7 @@ import sys
 
 import uvloop
 
-from benchmarks.features import budgets, durable, fairness, growth, keys, metered, width  # noqa: F401
+from benchmarks.features import budgets, cliffs, durable, fairness, growth, keys, metered, scaling, width  # noqa: F401
 from benchmarks.features.rig import CASES
 from benchmarks.harness.output import table
 from benchmarks.harness.server import SET_UPS, add_server_options, postgres
@@ -35,7 +35,7 @@ async def run_cases(dsn: str, names: list[str]) -> None:
 def main() -> None:
     options = parse_options()
     print(f"Set-up: {options.set_up}, which is {SET_UPS[options.set_up]}\n", flush=True)
-    with postgres(dict(options.postgres), options.set_up) as dsn:
+    with postgres({"max_connections": "600"} | dict(options.postgres), options.set_up) as dsn:
         uvloop.run(run_cases(dsn, options.cases or list(CASES)))
 
 

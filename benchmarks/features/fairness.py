@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from statistics import median
 
 from benchmarks.features.rig import Row, case, rig, share
 from benchmarks.harness.output import figure
@@ -46,7 +47,7 @@ async def beside_paused(dsn: str) -> AsyncIterator[Row]:
 @case
 async def behind_rates(dsn: str) -> AsyncIterator[Row]:
     tenants = 20_000
-    async with rig(dsn, group_rate_limits={"tenant:*": Rate(1, per="1h")}) as r:
+    async with rig(dsn, group_rate_limits={"tenant:*": Rate(1, per=3600)}) as r:
         await r.app.jobs.dispatch_many(r.tenant_job.bind(n // 2) for n in range(2 * tenants))
         async with r.app.worker():
             while r.calls < tenants:  # noqa: ASYNC110
@@ -57,7 +58,7 @@ async def behind_rates(dsn: str) -> AsyncIterator[Row]:
                 start = now()
                 await (await r.tenant_job.dispatch(tenant)).result()
                 waits.append(now() - start)
-    measured = f"done in {figure(max(waits) * 1000)} ms, the worst of 20"
+    measured = f"done in {figure(median(waits) * 1000)} ms, and {figure(max(waits) * 1000)} at worst"
     yield Row("A new tenant behind 20,000 that a rate holds", measured, "100 ms", max(waits) < 0.1)
 
 

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack
 
 import psutil
 
-from benchmarks.features.rig import Rig, Row, case, memory_mb, rig, share, timed
+from benchmarks.features.rig import Row, case, memory_mb, rig, share, start_workers, timed
 from benchmarks.harness.output import figure
 from benchmarks.harness.server import connected
 from benchmarks.harness.timing import now
@@ -132,28 +132,12 @@ async def sizes(dsn: str) -> AsyncIterator[Row]:
                 )
 
 
-async def _start_workers(stack: AsyncExitStack, r: Rig, count: int) -> list[int]:
-    pids = []
-    for _ in range(count):
-        command = (sys.executable, "-m", "queuety_async", "work", f"{__name__}:app")
-        process = await asyncio.create_subprocess_exec(
-            *command, env=os.environ | {"QUEUETY_DSN": r.dsn}, stderr=asyncio.subprocess.DEVNULL
-        )
-        stack.push_async_callback(process.wait)
-        stack.callback(process.terminate)
-        pids.append(process.pid)
-    async with asyncio.timeout(60):
-        while len(await r.app.db.fetch("SELECT id FROM queuety.worker_status")) < count:  # noqa: ASYNC110
-            await asyncio.sleep(0.1)
-    return pids
-
-
 @case
 async def workers(dsn: str) -> AsyncIterator[Row]:
     rates = []
     for count in (1, 2, 4, 16):
         async with rig(dsn, queue_cost_budgets={"default": 100}) as r, AsyncExitStack() as stack:
-            await _start_workers(stack, r, count)
+            await start_workers(stack, r, f"{__name__}:app", count)
             jobs = await r.app.jobs.dispatch_many(map(r.empty.bind, range(JOBS)))
             rates.append(len(jobs) / await timed(jobs[-1].result()))
     measured = ", ".join(map(figure, rates)) + " jobs/s"
@@ -165,7 +149,7 @@ async def workers(dsn: str) -> AsyncIterator[Row]:
 @case
 async def idle(dsn: str) -> AsyncIterator[Row]:
     async with rig(dsn) as r, AsyncExitStack() as stack, connected(dsn) as admin:
-        [pid] = await _start_workers(stack, r, 1)
+        [pid] = await start_workers(stack, r, f"{__name__}:app", 1)
         await asyncio.sleep(11)  # PostgreSQL can take ten seconds to count what went before
         before = await admin.fetchval(COUNT_STATEMENTS)
         await asyncio.sleep(15)

@@ -1,8 +1,10 @@
 """What the cases share. A worker has the default settings. It runs in this process, in most cases."""
 
 import asyncio
+import os
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, NamedTuple, Unpack
 
 import psutil
@@ -93,6 +95,28 @@ class Rig:
 async def rig(server_dsn: str, **options: Any) -> AsyncIterator[Rig]:
     async with clean_database(server_dsn) as dsn, Queuety(dsn, **options) as app:
         yield Rig(app, dsn)
+
+
+async def start_workers(stack: AsyncExitStack, r: Rig, app: str, count: int) -> list[int]:
+    """Runs `queuety work APP` in that many processes until the stack closes, and returns their ids."""
+    processes: list[asyncio.subprocess.Process] = []
+
+    async def stop() -> None:
+        for process in processes:
+            process.terminate()
+        await asyncio.gather(*(process.wait() for process in processes))
+
+    stack.push_async_callback(stop)
+    for _ in range(count):
+        command = (sys.executable, "-m", "queuety_async", "work", app)
+        process = await asyncio.create_subprocess_exec(
+            *command, env=os.environ | {"QUEUETY_DSN": r.dsn}, stderr=asyncio.subprocess.DEVNULL
+        )
+        processes.append(process)
+    async with asyncio.timeout(60):
+        while len(await r.app.db.fetch("SELECT id FROM queuety.worker_status")) < count:  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
+    return [process.pid for process in processes]
 
 
 async def timed(work: Awaitable[object]) -> float:
