@@ -17,7 +17,7 @@ from queuety_async.workflows.engine.state import split
 from queuety_async.workflows.status import RunStatus, TimelineEntry
 from queuety_async.workflows.storage.dispatch import Bundle, RunCall
 
-EXPORT_FORMAT = 1
+EXPORT_FORMAT = 2
 
 READ_TIMELINE = """
 SELECT transition, kind, step_name, at, detail, output::text, changes::text FROM queuety.workflow_events
