@@ -58,6 +58,11 @@ class PermitHolder(RoundTrips):
         await self._registration.connect([PERMIT_HANDLER])
         self.line.start_afresh()
 
+    @property
+    def _must_connect(self) -> bool:
+        """Also after a connection was lost while it was idle, since the next may lead to another server."""
+        return super()._must_connect or not self._connection.is_open
+
     def _ended(self, answered: list[Part], outage: Exception | None) -> None:
         if outage is not None:
             self.line.fail_new(outage)

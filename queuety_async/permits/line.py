@@ -23,6 +23,8 @@ from queuety_async.worker.settling.settler import ADVANCE_OLDEST_CLAIM_EVERY
 from queuety_async.writes.batch import ChargeEnding, ChargeReply
 
 MOST_AT_ONCE = 1000
+CHECK_SERVER_EVERY = 5.0
+"""Even an idle holder asks, since a failover can bring back permits that it has ended."""
 
 _read_charge = msgspec.json.Decoder(ChargeReply).decode
 
@@ -64,7 +66,8 @@ class PermitLine:
         self._sent_new: list[Ticket] = []
         self._sent_endings: _Endings | None = None
         self._starts_afresh = False
-        self._reap_at = 0.0
+        self._server: int | None = None
+        self._reap_at = self._check_server_at = 0.0
         self._ended_since_advance = 0
 
     async def wait_until_stored(self) -> None:
@@ -110,6 +113,7 @@ class PermitLine:
     def start_afresh(self) -> None:
         """After a lost connection, permits may have been admitted unseen, so all that wait are asked anew."""
         self._starts_afresh = self._registration.reconnected_at is not None
+        self._server = None
         self._new[:0], self._waiting = self._waiting.values(), {}
 
     def fail_new(self, error: Exception) -> None:
@@ -130,7 +134,8 @@ class PermitLine:
     def due_at(self, now: float) -> float:
         if self._new or self._endings or self._abandoned or self._starts_afresh:
             return 0.0
-        return self.planner.due_at if self._waiting and self._lease.holds(now) else math.inf
+        claim_at = self.planner.due_at if self._waiting and self._lease.holds(now) else math.inf
+        return min(claim_at, self._check_server_at)
 
     async def prepare(self, now: float) -> PermitRequest | None:
         self._end_abandoned()
@@ -142,7 +147,7 @@ class PermitLine:
         del self._new[:MOST_AT_ONCE]
         ended = self._sent_endings.permits if self._sent_endings else []
         waiting = len(self._waiting) + len(self._sent_new)
-        if not (ended or waiting or self._starts_afresh):
+        if not (ended or waiting or self._starts_afresh or now >= self._check_server_at):
             self._write_tried()
             return None
         room = WorkerRoom(min(waiting, MOST_AT_ONCE), None, None, None, False, False)
@@ -158,6 +163,7 @@ class PermitLine:
         reconnected_at = self._registration.reconnected_at
         return PermitRequest(
             queue=self._queue,
+            server=self._server,
             endings=codec.dump([ending for _, ending in ended]) if ended else None,
             new_permits=NewPermits.of(asked, self._queue) if asked else None,
             oldest_claim=oldest_claim,
@@ -170,6 +176,7 @@ class PermitLine:
 
     def receive(self, reply: Any, now: float) -> None:
         answer = PermitReply(*reply)
+        self._server, self._check_server_at = answer.server, now + CHECK_SERVER_EVERY
         new, self._sent_new, self._starts_afresh = self._sent_new, [], False
         self._write_tried()
         self._endings_stored(answer.deferred_charges or [])
@@ -246,14 +253,14 @@ class PermitLine:
             return
         for ticket, ending in endings.permits:
             self._sharing.free(ticket.units_key, with_refund=ending.units is not None)
-        # A charge whose meter somebody holds is settled with the next request. Its permit has ended already.
+        # A charge whose meter somebody holds is settled with a later request. Its permit has ended already.
         endings.permits = [
             (ticket, ending)
             for ticket, ending in endings.permits
             if ending.charge is not None and ending.charge.id in deferred_charges
         ]
         if endings.permits:
-            self._endings.insert(0, endings)
+            self._endings.append(endings)
         else:
             endings.stored.set_result(None)
 

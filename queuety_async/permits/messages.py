@@ -71,6 +71,7 @@ class PermitRequest(NamedTuple):
     """`queuety.permit_request`. `endings` is a JSON list."""
 
     queue: str
+    server: int | None
     endings: str | None
     new_permits: NewPermits | None
     oldest_claim: int | None
@@ -92,6 +93,7 @@ class PermitVerdict(msgspec.Struct):
 class PermitReply(msgspec.Struct):
     """`queuety.permit_reply`."""
 
+    server: int
     new_ids: list[int] | None
     overlapping_ids: list[int] | None
     verdicts: list[Any] | None

@@ -159,9 +159,13 @@ class DedicatedConnection:
         self._current: SchemaConnection | None = None
         self._in_use = asyncio.Lock()
 
+    @property
+    def is_open(self) -> bool:
+        return self._current is not None and not self._current.is_closed
+
     async def open(self) -> None:
         """Connect now, before other connections can use up the server's limit."""
-        if self._current is None or self._current.is_closed:
+        if not self.is_open:
             await self.fetch("SELECT")
 
     async def fetch(self, sql: str, *args: Any) -> list[Any]:

@@ -1,6 +1,7 @@
 """Wait for something to happen in the database. However many callers wait, they share one query."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
@@ -22,7 +23,7 @@ def ids_within(ids: Collection[int], lowest: int, highest: int) -> list[int]:
     return [id for id in ids if lowest <= id <= highest]
 
 
-class Waiters(Generic[Key]):
+class Waiters(ABC, Generic[Key]):
     """Callers that each wait for a key's answer.
 
     A key is looked up when a notification points at it. Notifications can be lost, so all keys are also
@@ -39,13 +40,13 @@ class Waiters(Generic[Key]):
         session.spawn(self._run)
         session.on_close(self._close)
 
+    @abstractmethod
     async def _look_up(self, keys: list[Key]) -> None:
         """Call `_answer` for each of the keys that has its answer."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _notice(self, kind: str, lowest: int, highest: int) -> None:
         """Something has happened to the jobs, runs or streams in this range of ids."""
-        raise NotImplementedError
 
     def _add(self, key: Key) -> asyncio.Future[Any]:
         answer: asyncio.Future[Any] = asyncio.get_running_loop().create_future()

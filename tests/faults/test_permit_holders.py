@@ -38,7 +38,7 @@ async def test_a_killed_process_frees_its_permits_with_its_lease_although_no_wor
     await web.prints("entered")
     await web.kill()
     async with app.permit(uses={"model": 1}, timeout=20):
-        assert [job.status for job in await app.jobs.list()] == ["processing"]
+        assert [status for (status,) in await conn.fetch("SELECT status FROM jobs")] == ["processing"]
     assert [tuple(row) for row in await conn.fetch(LEDGER)] == [(7, False)]
 
 
@@ -85,3 +85,34 @@ async def test_a_lost_connection_loses_no_settle_no_held_permit_and_no_waiter(ap
     await asyncio.wait_for(waiter, 20)
     await eventually(lambda: conn.fetchval("SELECT count(*) = 0 FROM jobs"))
     assert [tuple(row) for row in await conn.fetch(LEDGER)] == [(1, True), (2, True)]
+
+
+@pytest.mark.parametrize("status", ["pending", "processing"])
+async def test_an_idle_holder_ends_a_permit_that_a_failover_brings_back(app, conn, monkeypatch, status):
+    monkeypatch.setattr("queuety_async.permits.line.CHECK_SERVER_EVERY", 0.1)
+    await app.groups.set_budget("model", 1)
+    async with app.permit(uses={"model": 1}):
+        await conn.execute("CREATE TEMPORARY TABLE replica AS TABLE jobs")
+    await eventually(lambda: conn.fetchval("SELECT count(*) = 0 FROM jobs"))
+    if status == "pending":
+        await conn.execute("UPDATE replica SET status = 'pending', claim = NULL, worker_id = NULL")
+
+    # No connection breaks, as behind a pooler. A table in a new file is what marks a restore.
+    await conn.execute("INSERT INTO jobs TABLE replica")
+    await conn.execute("VACUUM FULL schema_version")
+    await eventually(lambda: conn.fetchval("SELECT count(*) = 0 FROM jobs"))
+    async with app.permit(uses={"model": 1}, timeout=20):
+        pass
+
+
+async def test_a_waiting_permit_that_a_failover_loses_is_asked_for_again(app, conn):
+    async def call():
+        async with app.permit(uses={"model": 1}, timeout=20):
+            return "entered"
+
+    await app.groups.pause("model")
+    caller = asyncio.create_task(call())
+    await eventually(lambda: conn.fetchval("DELETE FROM jobs RETURNING id"))
+    await conn.execute("VACUUM FULL schema_version")
+    await app.groups.resume("model")
+    assert await caller == "entered"

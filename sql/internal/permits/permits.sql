@@ -10,6 +10,7 @@ CREATE TYPE queuety.permit_ending AS (id bigint, admitted_at timestamptz, units 
 
 CREATE TYPE queuety.permit_request AS (
     queue text,
+    server bigint,                  -- as the last reply gave it, or NULL if the holder has just connected
     endings jsonb,                  -- a list of permit_ending
     new_permits queuety.new_permits,
     oldest_claim bigint,            -- the holder's new one, if it has changed
@@ -24,6 +25,7 @@ CREATE TYPE queuety.permit_request AS (
 CREATE TYPE queuety.permit_verdict AS (id bigint, charge json);
 
 CREATE TYPE queuety.permit_reply AS (
+    server bigint,                  -- server_fingerprint()
     new_ids bigint[],
     overlapping_ids bigint[],       -- the new permits that use a group of their job in `compared_jobs`
     verdicts queuety.permit_verdict[],
@@ -43,14 +45,16 @@ SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off S
 SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     v_exchange record := queuety.exchange(holder, connection_number, expected, NULL, NULL, NULL);
-    v_reply queuety.permit_reply := ROW(NULL, NULL, NULL, NULL, NULL, NULL);
+    v_reply queuety.permit_reply := ROW(queuety.server_fingerprint(), NULL, NULL, NULL, NULL, NULL, NULL);
     v_endings queuety.permit_ending[];
     v_charge_endings jsonb;
     v_added record;
     v_charged record;
     v_left_waiting bigint[];
 BEGIN
-    is_registered := v_exchange.is_registered;
+    -- A failover or a restore can lose permits, and bring back ended ones, without breaking a connection that passes
+    -- a pooler. The holder is then made to connect again, which puts its rows right.
+    is_registered := v_exchange.is_registered AND coalesce(request.server = v_reply.server, true);
     is_time_expected := v_exchange.is_time_expected;
     clock_seconds := v_exchange.clock_seconds;
     IF NOT (is_registered AND is_time_expected) THEN
