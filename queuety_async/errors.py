@@ -65,7 +65,7 @@ class Abort(QueuetyError):
 class RetryLater(QueuetyError):
     """Raise it in a handler to run again after `seconds`, spending no attempt.
 
-    `pause="group"` or `"queue"` also holds the job's whole group or queue that long, on every worker.
+    `pause="group"` also holds each of the job's groups that long, on every worker. `"queue"` holds its queue.
     """
 
     def __init__(self, seconds: float | timedelta, *, pause: Literal["group", "queue"] | None = None) -> None:

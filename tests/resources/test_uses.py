@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from queuety_async import BudgetExceeded, InvalidDefinition, InvalidPayload, Rate
+from queuety_async import BudgetExceeded, InvalidDefinition, InvalidPayload, Rate, RetryLater
 from tests.resources.gates import waits_for
 from tests.support.waiting import eventually
 
@@ -223,3 +223,16 @@ async def test_a_claim_that_gives_up_a_reservation_goes_on_to_the_next_job(app, 
     await gates.running("light")
     assert (await heavy.explain()).reason == "group_paused"
     assert "failed" not in caplog.text
+
+
+@pytest.mark.parametrize("own", [{"uses": {"tenant": 1, "provider": 1}}, {"concurrency_group": "tenant"}])
+async def test_retry_later_pauses_the_provider_wherever_it_stands_among_the_groups(app, gates, own):
+    @app.job(**{"uses": {"provider": 1}} | own)
+    async def throttled():
+        raise RetryLater(600, pause="group")
+
+    await throttled.dispatch()
+    await app.worker().flush()
+    for group in ("provider", "tenant"):
+        other = await gates.dispatch(group, uses={"another tenant": 1, group: 1})
+        assert (await other.explain()).scope == f"group:{group}"

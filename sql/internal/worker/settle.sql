@@ -81,7 +81,7 @@ RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     v_job record;
 BEGIN
-    SELECT claim, worker_id, queue, coalesce(concurrency_group, uses_groups[1]) AS first_group, stop_reason, trace, account,
+    SELECT claim, worker_id, queue, concurrency_group || uses_groups AS groups, stop_reason, trace, account,
         tags, parent_run_id INTO v_job
     FROM queuety.jobs WHERE id = outcome.id FOR UPDATE;
     IF v_job.claim IS DISTINCT FROM outcome.claim THEN
@@ -110,10 +110,13 @@ BEGIN
     END IF;
     PERFORM queuety.requeue_job(
         outcome.id, outcome.claim, outcome.status = 'retry', outcome.delay, outcome.error, outcome.traceback);
-    IF outcome.pause IS NOT NULL THEN
-        PERFORM queuety.pause_scope(
-            CASE outcome.pause WHEN 'group' THEN 'group:' || v_job.first_group ELSE 'queue:' || v_job.queue END,
-            outcome.delay);
+    IF outcome.pause = 'queue' THEN
+        PERFORM queuety.pause_scope('queue:' || v_job.queue, outcome.delay);
+    ELSIF outcome.pause = 'group' THEN
+        -- Nothing says which of its groups is the provider that asked for the pause. They are sorted, so that two
+        -- workers lock their rows in the same order.
+        PERFORM queuety.pause_scope('group:' || name, outcome.delay)
+        FROM (SELECT DISTINCT name FROM unnest(v_job.groups) AS name WHERE name IS NOT NULL ORDER BY name) AS sorted;
     END IF;
 END $$;
 
