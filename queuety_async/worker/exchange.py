@@ -1,5 +1,7 @@
 """A worker's round trip to the database, which its settling, maintenance and claiming share."""
 
+from typing import Any
+
 from queuety_async.store.connections import DedicatedConnection
 from queuety_async.worker.alarm import Alarm
 from queuety_async.worker.claiming.claimer import Claimer
@@ -13,8 +15,11 @@ from queuety_async.worker.settling.settler import Settler
 
 
 class Exchange(RoundTrips):
+    # There is a row for each claimed job. Only the first has the replies, since their arrays end there.
     statement = """
-SELECT * FROM queuety.exchange(
+SELECT is_registered, is_time_expected, clock_seconds, unnest(ARRAY[settled]) AS settled,
+    unnest(ARRAY[maintained]) AS maintained, unnest(ARRAY[claimed]) AS claimed, unnest(claimed_jobs) AS job
+FROM queuety.exchange(
     worker => $1, connection_number => $2, expected => $3, to_settle => $4, to_maintain => $5, to_claim => $6)
 """
 
@@ -57,6 +62,13 @@ SELECT * FROM queuety.exchange(
     @property
     def _bytes_in_flight(self) -> int:
         return self._settler.bytes_in_flight
+
+    def _reply_in(self, rows: list[Any]) -> Any:
+        first = rows[0]
+        if first["job"] is None:
+            return first
+        claimed = dict(first["claimed"], jobs=[row["job"] for row in rows])
+        return dict(first, claimed=claimed.values())
 
     def _ended(self, answered: list[Part], outage: Exception | None) -> None:
         claimer = self._claimer

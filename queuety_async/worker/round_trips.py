@@ -99,6 +99,10 @@ class RoundTrips(ABC):
     def _bytes_in_flight(self) -> int:
         return 0
 
+    def _reply_in(self, rows: list[Any]) -> Any:
+        """The statement's reply, with a column for each part."""
+        return rows[0]
+
     async def run_once(self) -> None:
         """Make a round trip, or sleep until one may be due. Nothing ever waits for a batch to fill."""
         now = time.monotonic()
@@ -192,12 +196,13 @@ class RoundTrips(ABC):
         sent_at = time.monotonic()
         caller = registration.worker_id, registration.connection_number, self._clock.expected(sent_at)
         try:
-            [reply] = await self._connection.fetch(self.statement, *caller, *map(requests.get, self._parts))
+            rows = await self._connection.fetch(self.statement, *caller, *map(requests.get, self._parts))
         except asyncpg.PostgresError as error:
             if error.sqlstate != CLAIM_AT_UNEXPECTED_TIME:
                 raise
             self._clock.doubt(time.monotonic() - sent_at)
             return None
+        reply = self._reply_in(rows)
         if reply["is_time_expected"]:
             self._clock.observe(reply["clock_seconds"], sent_at, time.monotonic())
         elif reply["is_registered"]:

@@ -89,6 +89,9 @@ BEGIN
         v_reply.admitted_at := queuety.steady_now();
         v_exchange := queuety.exchange(holder, connection_number, expected, NULL, NULL, request.to_claim);
         v_reply.claimed := v_exchange.claimed;
+        IF v_exchange.claimed_jobs IS NOT NULL THEN
+            v_reply.claimed.jobs := v_exchange.claimed_jobs;
+        END IF;
     END IF;
 
     v_charged := queuety.charge_permits((v_reply.claimed).jobs, v_reply.admitted_at, v_charge_endings);

@@ -5,13 +5,17 @@
 -- Nothing is done while the time is not what the worker expects, since the clock may have stepped. It is checked
 -- again between the parts. Those that were left out have NULL replies, and `is_time_expected` is false.
 --
+-- The claim's jobs come apart from the rest of its reply, so that the worker can ask for a row for each. PostgreSQL
+-- keeps a kilobyte for every nested field until it has sent the row, and one large row made a drain a tenth slower.
+--
 -- A queue's statistics are always stale, and a plan made for an empty table would later read a whole backlog.
 -- So the settings below leave the planner only index scans and nested loops, in every function called from here.
 CREATE FUNCTION queuety.exchange(
     worker bigint, connection_number integer, expected queuety.expected_time,
     to_settle queuety.settle_request, to_maintain queuety.maintenance_request, to_claim queuety.claim_request,
     OUT is_registered boolean, OUT is_time_expected boolean, OUT clock_seconds double precision,
-    OUT settled queuety.settle_reply, OUT maintained queuety.maintenance_reply, OUT claimed queuety.claim_reply
+    OUT settled queuety.settle_reply, OUT maintained queuety.maintenance_reply, OUT claimed queuety.claim_reply,
+    OUT claimed_jobs queuety.claimed_job[]
 ) LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off SET enable_mergejoin = off
 SET jit = off SET plan_cache_mode = force_generic_plan AS $$
@@ -64,5 +68,9 @@ BEGIN
             PERFORM queuety.notify_workers('j', settled.added_jobs[1]::text, worker);
         END IF;
         settled.added_jobs := NULL;  -- The worker has no use for them.
+    END IF;
+    IF claimed.jobs IS NOT NULL THEN
+        claimed_jobs := claimed.jobs;
+        claimed.jobs := NULL;
     END IF;
 END $$;
