@@ -25,7 +25,7 @@ Labels = dict[str, str] | None
 Settle = Callable[[int, Labels], Awaitable[None]]
 
 
-class StepOptions(TypedDict, total=False):
+class DurableStepOptions(TypedDict, total=False):
     """They mean what they do for a job, and have the same defaults."""
 
     max_attempts: int
@@ -135,15 +135,19 @@ class Context(ABC):
 
     @overload
     async def step(
-        self, name: str, make: Callable[[], Awaitable[Plain]], **options: Unpack[StepOptions]
+        self, name: str, make: Callable[[], Awaitable[Plain]], **options: Unpack[DurableStepOptions]
     ) -> Plain: ...
     @overload
-    async def step(self, name: str, make: Callable[[], Plain], **options: Unpack[StepOptions]) -> Plain: ...
-    @overload
-    async def step(self, name: str, make: Callable[[], object], **options: Unpack[StepOptions]) -> Any: ...
+    async def step(
+        self, name: str, make: Callable[[], Plain], **options: Unpack[DurableStepOptions]
+    ) -> Plain: ...
     @overload
     async def step(
-        self, name: str, make: Callable[[], object], *, type: type[T], **options: Unpack[StepOptions]
+        self, name: str, make: Callable[[], object], **options: Unpack[DurableStepOptions]
+    ) -> Any: ...
+    @overload
+    async def step(
+        self, name: str, make: Callable[[], object], *, type: type[T], **options: Unpack[DurableStepOptions]
     ) -> T: ...
     async def step(self, name: str, make: Callable[[], Any], *, type: Any = None, **options: Any) -> Any:
         """In the body of a durable function: call `make` in this worker, and record its value.

@@ -21,12 +21,12 @@ from queuety_async.dashboard.filters import read_many
 from queuety_async.errors import InvalidPayload
 from queuety_async.monitoring.run_limits import RUN_LIMITS
 from queuety_async.operations import accounts, jobs, runs, schedules, signals
-from queuety_async.operations.result import Result
+from queuety_async.operations.result import ActionResult
 from queuety_async.operations.scopes import Scope, read_rate
 from queuety_async.spend.allowance import PERIODS, Allowance
 from queuety_async.workflows.handle import RunHandle
 
-Action: TypeAlias = Callable[[Queuety, Fields], Awaitable[Result[Any]]]
+Action: TypeAlias = Callable[[Queuety, Fields], Awaitable[ActionResult[Any]]]
 
 LARGEST_FORM = 2**20
 ACTIONS: dict[str, Action] = {}
@@ -69,34 +69,34 @@ async def _read_form(request: Request) -> Fields:
 
 # This comes first, because the paths of single runs would match it too.
 @action("/all/{section}/{verb}")
-async def act_on_many(app: Queuety, form: Fields) -> Result[Any]:
+async def act_on_many(app: Queuety, form: Fields) -> ActionResult[Any]:
     return await read_many(app, form).apply(
         seen=form.number("seen", "The count"), descendants="descendants" in form
     )
 
 
 @action("/jobs/{id}/retry")
-async def retry_job(app: Queuety, form: Fields) -> Result[Any]:
+async def retry_job(app: Queuety, form: Fields) -> ActionResult[Any]:
     return await jobs.retry(app, _id(form), seen=form.moment("seen", "The time") or UNSET)
 
 
 @action("/jobs/{id}/cancel")
-async def cancel_job(app: Queuety, form: Fields) -> Result[Any]:
+async def cancel_job(app: Queuety, form: Fields) -> ActionResult[Any]:
     return await jobs.cancel(app, _id(form), seen=form.moment("seen", "The time") or UNSET)
 
 
 @action("/workflows/{id}/pause")
-async def pause_run(app: Queuety, form: Fields) -> Result[Any]:
+async def pause_run(app: Queuety, form: Fields) -> ActionResult[Any]:
     return await runs.pause(app.workflows.get(_id(form)))
 
 
 @action("/workflows/{id}/resume")
-async def resume_run(app: Queuety, form: Fields) -> Result[Any]:
+async def resume_run(app: Queuety, form: Fields) -> ActionResult[Any]:
     return await runs.resume(app.workflows.get(_id(form)))
 
 
 @action("/workflows/{id}/retry")
-async def retry_run(app: Queuety, form: Fields) -> Result[Any]:
+async def retry_run(app: Queuety, form: Fields) -> ActionResult[Any]:
     limits = {_limit_name(form): _limit_value(form)} if "name" in form else None
     return await runs.retry(
         app.workflows.get(_id(form)), limits, seen=form.moment("seen", "The time") or UNSET
@@ -104,28 +104,28 @@ async def retry_run(app: Queuety, form: Fields) -> Result[Any]:
 
 
 @action("/{section}/{id}/cancel")
-async def cancel_run(app: Queuety, form: Fields) -> Result[Any]:
+async def cancel_run(app: Queuety, form: Fields) -> ActionResult[Any]:
     return await runs.cancel(app, _run(app, form), descendants="descendants" in form)
 
 
 @action("/{section}/{id}/limit")
-async def set_limit(app: Queuety, form: Fields) -> Result[Any]:
+async def set_limit(app: Queuety, form: Fields) -> ActionResult[Any]:
     return await _change_limit(app, form, _limit_value(form))
 
 
 @action("/{section}/{id}/remove-limit")
-async def remove_limit(app: Queuety, form: Fields) -> Result[Any]:
+async def remove_limit(app: Queuety, form: Fields) -> ActionResult[Any]:
     return await _change_limit(app, form, None)
 
 
 @action("/workflows/{id}/signal")
-async def send_signal(app: Queuety, form: Fields) -> Result[Any]:
+async def send_signal(app: Queuety, form: Fields) -> ActionResult[Any]:
     name, payload = form.required_name("name", "The signal's name"), form.json("payload", "The payload")
     return await signals.signal(app, _id(form), name, payload, form.text("once"))
 
 
 @action("/machines/{id}/signal")
-async def send_event(app: Queuety, form: Fields) -> Result[Any]:
+async def send_event(app: Queuety, form: Fields) -> ActionResult[Any]:
     name, payload = form.required_name("name", "The event's name"), form.json("payload", "The payload")
     return await signals.send(
         app, _id(form), name, payload, form.text("once"), seen=form.exact("seen") or UNSET
@@ -133,18 +133,18 @@ async def send_event(app: Queuety, form: Fields) -> Result[Any]:
 
 
 @action("/budgets/set")
-async def set_budget(app: Queuety, form: Fields) -> Result[Any]:
+async def set_budget(app: Queuety, form: Fields) -> ActionResult[Any]:
     units = form.required_number("units", "The budget", minimum=1)
     return await _scope(app, form).set_budget(units, seen=_seen_number(form))
 
 
 @action("/budgets/unset")
-async def unset_budget(app: Queuety, form: Fields) -> Result[Any]:
+async def unset_budget(app: Queuety, form: Fields) -> ActionResult[Any]:
     return await _scope(app, form).unset_budget(seen=_seen_number(form))
 
 
 @action("/budgets/set-rate")
-async def set_rate(app: Queuety, form: Fields) -> Result[Any]:
+async def set_rate(app: Queuety, form: Fields) -> ActionResult[Any]:
     rates = re.split(r"\s+and\s+", form.required_name("rates", "The rate"), flags=re.IGNORECASE)
     return await _scope(app, form).set_rates(
         [read_rate(rate) for rate in rates], seen=form.exact("seen") or UNSET
@@ -152,22 +152,22 @@ async def set_rate(app: Queuety, form: Fields) -> Result[Any]:
 
 
 @action("/budgets/unset-rate")
-async def unset_rate(app: Queuety, form: Fields) -> Result[Any]:
+async def unset_rate(app: Queuety, form: Fields) -> ActionResult[Any]:
     return await _scope(app, form).unset_rate(seen=form.exact("seen") or UNSET)
 
 
 @action("/budgets/pause")
-async def pause_scope(app: Queuety, form: Fields) -> Result[Any]:
+async def pause_scope(app: Queuety, form: Fields) -> ActionResult[Any]:
     return await _scope(app, form).pause()
 
 
 @action("/budgets/resume")
-async def resume_scope(app: Queuety, form: Fields) -> Result[Any]:
+async def resume_scope(app: Queuety, form: Fields) -> ActionResult[Any]:
     return await _scope(app, form).resume()
 
 
 @action("/accounts/set-allowance")
-async def set_allowance(app: Queuety, form: Fields) -> Result[Any]:
+async def set_allowance(app: Queuety, form: Fields) -> ActionResult[Any]:
     amount = form.required_number("amount", "The allowance")
     per: Any = form.required_choice("per", "The period", [*PERIODS, "ever"])
     allowance = Allowance(amount, None if per == "ever" else per, form.text("timezone") or "UTC")
@@ -175,28 +175,28 @@ async def set_allowance(app: Queuety, form: Fields) -> Result[Any]:
 
 
 @action("/accounts/unset-allowance")
-async def unset_allowance(app: Queuety, form: Fields) -> Result[Any]:
+async def unset_allowance(app: Queuety, form: Fields) -> ActionResult[Any]:
     return await accounts.unset_allowance(app, _name(form), seen=_seen_number(form))
 
 
 @action("/accounts/credit")
-async def credit(app: Queuety, form: Fields) -> Result[Any]:
+async def credit(app: Queuety, form: Fields) -> ActionResult[Any]:
     amount = form.required_number("amount", "The credit", minimum=1)
     return await accounts.credit(app, _name(form), amount, form.text("once"))
 
 
 @action("/schedules/pause")
-async def pause_schedule(app: Queuety, form: Fields) -> Result[Any]:
+async def pause_schedule(app: Queuety, form: Fields) -> ActionResult[Any]:
     return await schedules.pause(app, _name(form))
 
 
 @action("/schedules/resume")
-async def resume_schedule(app: Queuety, form: Fields) -> Result[Any]:
+async def resume_schedule(app: Queuety, form: Fields) -> ActionResult[Any]:
     return await schedules.resume(app, _name(form))
 
 
 @action("/schedules/remove")
-async def remove_schedule(app: Queuety, form: Fields) -> Result[Any]:
+async def remove_schedule(app: Queuety, form: Fields) -> ActionResult[Any]:
     return await schedules.remove(app, _name(form))
 
 
@@ -226,7 +226,7 @@ def _limit_value(form: Fields) -> int:
     return form.required_number("value", "The new limit")
 
 
-async def _change_limit(app: Queuety, form: Fields, limit: int | None) -> Result[Any]:
+async def _change_limit(app: Queuety, form: Fields, limit: int | None) -> ActionResult[Any]:
     name, seen = _limit_name(form), _seen_number(form)
     return await runs.set_limits(_run(app, form), {name: limit}, seen=None if seen is UNSET else {name: seen})
 

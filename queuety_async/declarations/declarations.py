@@ -42,7 +42,7 @@ class Kind:
     tightest: Tightest | None = None
 
 
-class Record(msgspec.Struct, frozen=True):
+class DeclarationRow(msgspec.Struct, frozen=True):
     """A row of `queuety.declarations`."""
 
     kind: str
@@ -96,10 +96,10 @@ class Declarations:
 
     async def _decide(self, session: Session, connection: SchemaConnection, opening: ByKind) -> None:
         live = [msgspec.json.decode(text) for (text,) in await connection.fetch(READ_LIVE, bool(opening))]
-        records: dict[str, dict[str, Record]] = {}
+        records: dict[str, dict[str, DeclarationRow]] = {}
         for row in await connection.fetch(READ):
-            records.setdefault(row["kind"], {})[row["name"]] = Record(**row)
-        changed: list[Record] = []
+            records.setdefault(row["kind"], {})[row["name"]] = DeclarationRow(**row)
+        changed: list[DeclarationRow] = []
         writes: list[tuple[Kind, dict[str, Value]]] = []
         # A kind that only a newer release knows is left to that release's workers.
         for kind in self._kinds:
@@ -121,8 +121,8 @@ class Declarations:
 
 
 def _decide_kind(
-    kind: Kind, old: dict[str, Record], opened: dict[str, Value], live: list[dict[str, Value]]
-) -> dict[str, Record]:
+    kind: Kind, old: dict[str, DeclarationRow], opened: dict[str, Value], live: list[dict[str, Value]]
+) -> dict[str, DeclarationRow]:
     # After a restore, a live worker may declare a name of which there is no record.
     last_opened = {name: value for declared in live for name, value in declared.items()}
     last_opened |= {name: _load(record.last_opened) for name, record in old.items()} | opened
@@ -130,7 +130,7 @@ def _decide_kind(
     for name, value in last_opened.items():
         stored = _load(old[name].stored) if name in old else None
         holds = decide((each[name] for each in live if name in each), value, stored, kind.tightest)
-        new[name] = Record(kind.name, name, _dump(value), _dump(holds))
+        new[name] = DeclarationRow(kind.name, name, _dump(value), _dump(holds))
     return new
 
 

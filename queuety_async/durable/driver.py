@@ -14,9 +14,9 @@ from typing import Any
 
 import msgspec
 
-from queuety_async.durable.engine.report import Accepted, Failed, Report, Stopped, Waiting
+from queuety_async.durable.engine.report import Accepted, BodyReport, BodyWaits, Failed, Stopped
 from queuety_async.durable.replay.body import Body
-from queuety_async.durable.replay.calls import Call, Timer
+from queuety_async.durable.replay.calls import BodyTimer, Call
 from queuety_async.durable.replay.ending import Raised, Returned, StartedOver
 from queuety_async.durable.replay.record import (
     RUN_BY_WORKER,
@@ -131,7 +131,7 @@ class Driver:
         if self._signal_waits:
             self._tell_what_came_by(math.inf, deque(), now)
 
-    def _tell_what_came_by(self, until: float, timers: deque[Timer], now: float) -> None:
+    def _tell_what_came_by(self, until: float, timers: deque[BodyTimer], now: float) -> None:
         """Fire those of the timers that were due by `until`, and hand over the signals that had come."""
         while not self.has_ended:
             signal = self._oldest_awaited_signal() if self._signal_waits else None
@@ -175,7 +175,7 @@ class Driver:
             return list(self.steps.values())
         return [call for id, call in self.steps.items() if id not in failed or failed[id].due <= now]
 
-    def report(self, steps: int, now: float) -> Report:
+    def report(self, steps: int, now: float) -> BodyReport:
         """What there is to commit, with `steps` running once it has. `committed` must follow."""
         body = self.body
         report = self.report_of(self._facts)
@@ -191,15 +191,15 @@ class Driver:
             due = self.next_due(now)
             signals = sorted(self._signal_waits) if self._signal_waits else None
             name = next(iter(body.waiting)).name if body.waiting else None
-            report.then = Waiting(steps, due, None if due is None else max(0.0, due - now), signals, name)
+            report.then = BodyWaits(steps, due, None if due is None else max(0.0, due - now), signals, name)
             report.given_up = self._given_up
             if self._to_start and self.difference is None:
                 report.calls = self._calls_to_start()
         self._facts, self._given_up, self._arrivals_read, self._signals_taken = [], [], [], []
         return report
 
-    def report_of(self, facts: list[AnyFact]) -> Report:
-        return Report(self.report_number, self.began_at, self.news_heard, self.signals_heard, facts, None)
+    def report_of(self, facts: list[AnyFact]) -> BodyReport:
+        return BodyReport(self.report_number, self.began_at, self.news_heard, self.signals_heard, facts, None)
 
     def committed(self, accepted: Accepted) -> None:
         self.report_number = accepted.report.report_number + 1

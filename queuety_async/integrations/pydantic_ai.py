@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import Any, ClassVar, Literal, TypeVar
 
 from queuety_async.app import Queuety
-from queuety_async.context import StepOptions, current, running
+from queuety_async.context import DurableStepOptions, current, running
 from queuety_async.durable.replay.loop import InlineInBodies
 from queuety_async.durable.requests import FailedWithDetails
 from queuety_async.errors import InvalidPayload, JobFailed
@@ -61,21 +61,21 @@ class QueuetyDurability(durable_exec.BaseDurabilityCapability[Deps]):
         self,
         *,
         stream: bool = False,
-        model_steps: StepOptions | None = None,
-        tool_steps: StepOptions | None = None,
+        model_steps: DurableStepOptions | None = None,
+        tool_steps: DurableStepOptions | None = None,
         models: Mapping[str, Model] | None = None,
         name: str | None = None,
     ) -> None:
         super().__init__(models=models, event_stream_handler=_emit_text if stream else None, name=name)
-        self._model_steps: StepOptions = model_steps or {}
-        self._tool_steps: StepOptions = tool_steps or {}
+        self._model_steps: DurableStepOptions = model_steps or {}
+        self._tool_steps: DurableStepOptions = tool_steps or {}
 
     @property
     def in_durable_context(self) -> bool:
         return (context := running.get()) is not None and context._is_body
 
     def get_durable_operation_backend(self) -> "_Steps":
-        config = durable_exec.RoleBasedOperationConfig[StepOptions](
+        config = durable_exec.RoleBasedOperationConfig[DurableStepOptions](
             model=self._model_steps,
             event={},
             capability={},
@@ -93,7 +93,7 @@ class QueuetyDurability(durable_exec.BaseDurabilityCapability[Deps]):
         with durable_exec.replay_scope(), Agent.using_thread_executor(_THREADS):
             return await super().wrap_run(ctx, handler=handler)
 
-    def _of_tool(self, _: object, tool: Any, name: str) -> StepOptions | Literal[False]:
+    def _of_tool(self, _: object, tool: Any, name: str) -> DurableStepOptions | Literal[False]:
         if tool is None:
             return self._tool_steps
         own = (tool.tool_def.metadata or {}).get(TOOL_KEY, False if tool.tool_def.durable is False else {})
@@ -117,7 +117,7 @@ class _ToolsetForEachStep(durable_exec.ParameterTransports):
         return _Unchanged()
 
 
-class _Steps(durable_exec.JournalCallableOperationBackend[StepOptions]):
+class _Steps(durable_exec.JournalCallableOperationBackend[DurableStepOptions]):
     parameter_transports = _ToolsetForEachStep()
 
     def execution_attempt(self) -> int:
@@ -130,7 +130,7 @@ class _Steps(durable_exec.JournalCallableOperationBackend[StepOptions]):
         name: str,
         body: Callable[[], Awaitable[object]],
         cache_key: tuple[object, ...],
-        config: StepOptions,
+        config: DurableStepOptions,
     ) -> object:
         if isinstance(operation_id, durable_exec.EventStreamHandlerId):
             return None  # Text is emitted inside the model's step. These other events have none.

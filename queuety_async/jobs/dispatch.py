@@ -45,12 +45,12 @@ class JobCall(Generic[R_co]):
         self.connection = connection
 
 
-class Call(Protocol):
+class Dispatchable(Protocol):
     payload: str
     connection: AnyConnection
 
 
-C = TypeVar("C", bound=Call)
+C = TypeVar("C", bound=Dispatchable)
 
 
 def _shared_inserts(session: Session) -> Batcher[JobCall[Any], int]:

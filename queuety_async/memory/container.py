@@ -12,7 +12,7 @@ WORTH_RESERVING = 16 * MB
 """A claim whose jobs can't take more than this in all relies on the headroom instead."""
 
 
-class Share(NamedTuple):
+class MemoryShare(NamedTuple):
     left: float
     """What is free beside all that this worker and its neighbors are about to take."""
     for_claim: float
@@ -54,10 +54,10 @@ class Container:
         # A neighbor's demand never holds back a job that needs no memory.
         return min(alone, max(0, alone - sum(map(sum, self._demands))))
 
-    def reserve(self, needs: Collection[int], room: int, now: float) -> Share:
+    def reserve(self, needs: Collection[int], room: int, now: float) -> MemoryShare:
         """Set memory aside for a claim of `room` jobs, each of which may have any of these needs."""
         if max(needs, default=0) * room <= WORTH_RESERVING:
-            return Share(self.left(), math.inf)
+            return MemoryShare(self.left(), math.inf)
         alone = self._ceiling - self._gauge.projected()
         largest = max((need for need in needs if need <= alone), default=0)
         wanted = largest * room
@@ -71,7 +71,7 @@ class Container:
         is_contended = left < self._reserved and any(demand.reserved for demand in self._demands)
         self._reserved = int(max(0, min(self._reserved, left)))
         self.publish()
-        return Share(left, math.inf if self._reserved == wanted else self._reserved, is_contended)
+        return MemoryShare(left, math.inf if self._reserved == wanted else self._reserved, is_contended)
 
     def end_reservation(self) -> None:
         if self._reserved:

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from queuety_async.memory.container import Container, Share
+from queuety_async.memory.container import Container, MemoryShare
 from queuety_async.memory.gauge import MB, SAMPLE_EVERY, ChildProcesses, Gauge
 from queuety_async.memory.profile import Profile
 
@@ -142,9 +142,9 @@ class Headroom:
         needs = [min(need, memory) if need and is_idle else need for need in needs]
         return Offer(room, caps, needs, memory, is_contended)
 
-    def _reserve(self, room: int, now: float) -> Share:
+    def _reserve(self, room: int, now: float) -> MemoryShare:
         if self._container is None:
-            return Share(math.inf, math.inf)
+            return MemoryShare(math.inf, math.inf)
         needs = {profile.peak_bytes for profile in self.profiles.values()}
         needs.update(each.peak_bytes - each.kept_bytes for each in self.profiles.values() if each.kept_bytes)
         return self._container.reserve(needs, room, now)

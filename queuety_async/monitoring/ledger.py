@@ -46,7 +46,7 @@ SELECT * FROM (
 """
 
 
-class Charge(msgspec.Struct, frozen=True):
+class LedgerRow(msgspec.Struct, frozen=True):
     """A row of the view `spend_ledger`."""
 
     id: int
@@ -61,7 +61,7 @@ class Charge(msgspec.Struct, frozen=True):
     root_id: int | None
 
 
-class Share(msgspec.Struct, frozen=True):
+class SpendShare(msgspec.Struct, frozen=True):
     """The charges that have one value of a label, or one run. `key` is `None` for those that have none."""
 
     key: str | None
@@ -73,15 +73,15 @@ class Share(msgspec.Struct, frozen=True):
 class Breakdown(msgspec.Struct, frozen=True):
     """The largest shares of some charges. If `is_capped`, only the newest `WINDOW` were looked at."""
 
-    whole: Share
+    whole: SpendShare
     label: str | None
     label_names: list[str]
-    by_label: list[Share]
-    by_run: list[Share]
+    by_label: list[SpendShare]
+    by_run: list[SpendShare]
     is_capped: bool
 
 
-class Charges(msgspec.Struct, frozen=True):
+class LedgerFilter(msgspec.Struct, frozen=True):
     """The charges that match every field that is given."""
 
     db: Database
@@ -99,7 +99,7 @@ class Charges(msgspec.Struct, frozen=True):
         [(ids,)] = await self.db.fetch(TREE_IDS, run_id)
         return msgspec.structs.replace(self, run_ids=ids, root_id=None if ids else run_id)
 
-    async def page(self, limit: int, start: int | None = None) -> tuple[list[Charge], int | None]:
+    async def page(self, limit: int, start: int | None = None) -> tuple[list[LedgerRow], int | None]:
         """The newest charges from the one with the id `start` back, and the `start` of the next page.
 
         A page may be short, or empty, and still have a next one, because it ends with its window.
@@ -107,7 +107,7 @@ class Charges(msgspec.Struct, frozen=True):
         sql, arguments = self._select(start)
         rows = await self.db.fetch(f"SELECT {COLUMNS} FROM ({sql}) AS found LIMIT {limit + 1}", *arguments)
         charges = [
-            Charge(
+            LedgerRow(
                 **dict(
                     row, labels=codec.decode(row["labels"] or "{}"), tags=codec.decode(row["tags"] or "{}")
                 )
@@ -118,7 +118,7 @@ class Charges(msgspec.Struct, frozen=True):
             return charges[:limit], charges[limit].id
         return charges, await self._first_past_window(start)
 
-    async def pages(self) -> AsyncIterator[list[Charge]]:
+    async def pages(self) -> AsyncIterator[list[LedgerRow]]:
         """All of them, the newest first."""
         charges, start = await self.page(2000)
         yield charges
@@ -136,9 +136,9 @@ class Charges(msgspec.Struct, frozen=True):
             SHARES.format(charges=sql, label=f"${len(arguments) + 1}", run=run), *arguments, label
         )
 
-        def shares(*, is_label: bool = False, is_run: bool = False) -> list[Share]:
+        def shares(*, is_label: bool = False, is_run: bool = False) -> list[SpendShare]:
             return [
-                Share(row["key"], int(row["spent"]), int(row["unsettled"]), row["charges"])
+                SpendShare(row["key"], int(row["spent"]), int(row["unsettled"]), row["charges"])
                 for row in rows
                 if (row["is_label"], row["is_run"]) == (is_label, is_run)
             ]

@@ -6,7 +6,7 @@ import re
 from collections.abc import AsyncIterator, Iterable, Sequence
 from datetime import UTC
 
-from queuety_async.monitoring.ledger import Charge, Charges
+from queuety_async.monitoring.ledger import LedgerFilter, LedgerRow
 from queuety_async.values import codec
 
 HEADINGS = (
@@ -29,7 +29,7 @@ NOT_PLAIN_TEXT = re.compile(
 )
 
 
-async def ledger_csv(charges: Charges) -> AsyncIterator[str]:
+async def ledger_csv(charges: LedgerFilter) -> AsyncIterator[str]:
     """The file, a piece at a time, with the newest charge first."""
     start = BYTE_ORDER_MARK + _lines([HEADINGS])
     async for page in charges.pages():
@@ -37,7 +37,7 @@ async def ledger_csv(charges: Charges) -> AsyncIterator[str]:
         start = ""
 
 
-def _cells(charge: Charge) -> Sequence[object]:
+def _cells(charge: LedgerRow) -> Sequence[object]:
     return (
         _id(charge.id),
         charge.at.astimezone(UTC).isoformat(),

@@ -5,14 +5,14 @@ from msgspec import UNSET, UnsetType
 from queuety_async.app import Queuety
 from queuety_async.errors import InvalidTransition
 from queuety_async.monitoring.accounts import allowances_under, find_accounts
-from queuety_async.operations.result import Result, refuse_if_changed, spelling_warning
+from queuety_async.operations.result import ActionResult, refuse_if_changed, spelling_warning
 from queuety_async.spend.accounts import Balance
 from queuety_async.spend.allowance import Allowance
 
 
 async def set_allowance(
     app: Queuety, name: str, allowance: Allowance, *, seen: int | UnsetType | None = UNSET
-) -> Result[Allowance]:
+) -> ActionResult[Allowance]:
     """`name` may be a pattern. `seen` is the amount of the allowance that was in force."""
     balance = None if name.endswith("*") else await app.accounts.balance(name)
     if balance is not None and balance.allowance != allowance.amount:
@@ -25,12 +25,14 @@ async def set_allowance(
     ):
         warning = f"It has spent {spent:,} already, so its next charge will be refused."
     how_often = "in all" if allowance.per is None else f"per {allowance.per} ({allowance.timezone})"
-    return Result(allowance, f"Set the allowance of {name!r} to {allowance.amount:,} {how_often}.", warning)
+    return ActionResult(
+        allowance, f"Set the allowance of {name!r} to {allowance.amount:,} {how_often}.", warning
+    )
 
 
 async def unset_allowance(
     app: Queuety, name: str, *, seen: int | UnsetType | None = UNSET
-) -> Result[dict[str, str]]:
+) -> ActionResult[dict[str, str]]:
     amounts = [each.amount for each in await allowances_under(app.db, name) if not each.is_declared]
     if not amounts:
         raise InvalidTransition(f"{name!r} has no allowance that was set.")
@@ -40,17 +42,17 @@ async def unset_allowance(
     if not name.endswith("*"):
         limit = (await app.accounts.balance(name)).limit
         text += " Nothing limits it now." if limit is None else f" Its limit is now {limit:,}."
-    return Result({"unset": name}, text)
+    return ActionResult({"unset": name}, text)
 
 
-async def remove_allowance(app: Queuety, name: str) -> Result[dict[str, str]]:
+async def remove_allowance(app: Queuety, name: str) -> ActionResult[dict[str, str]]:
     if not await allowances_under(app.db, name):
         raise InvalidTransition(f"{name!r} has no allowance of its own.")
     await app.accounts.remove_allowance(name)
-    return Result({"removed": name}, f"Removed the allowance of {name!r}.")
+    return ActionResult({"removed": name}, f"Removed the allowance of {name!r}.")
 
 
-async def credit(app: Queuety, account: str, amount: int, key: str | None) -> Result[Balance]:
+async def credit(app: Queuety, account: str, amount: int, key: str | None) -> ActionResult[Balance]:
     is_added = await app.accounts.credit(account, amount, idempotency_key=key)
     balance = await app.accounts.balance(account)
     text = (
@@ -59,10 +61,10 @@ async def credit(app: Queuety, account: str, amount: int, key: str | None) -> Re
         else "That credit was made before, so nothing was added."
     )
     if balance.remaining is None:
-        return Result(
+        return ActionResult(
             balance, text, "The account has no allowance, so nothing limits it. Check its spelling."
         )
-    return Result(balance, f"{text} It has {balance.remaining:,} left.")
+    return ActionResult(balance, f"{text} It has {balance.remaining:,} left.")
 
 
 def _refuse_if_allowance_changed(seen: object, balance: Balance) -> None:

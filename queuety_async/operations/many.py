@@ -8,7 +8,7 @@ from queuety_async.errors import InvalidTransition
 from queuety_async.jobs.filters import select_jobs
 from queuety_async.machines.handle import MachinePhase
 from queuety_async.monitoring import Count
-from queuety_async.operations.result import Result, counted
+from queuety_async.operations.result import ActionResult, counted
 from queuety_async.store.paging import OnProgress
 from queuety_async.workflows.catalog import ENDED
 from queuety_async.workflows.status import WorkflowState
@@ -72,7 +72,7 @@ class Many:
 
     async def apply(
         self, *, seen: int | None = None, descendants: bool = False, on_progress: OnProgress = None
-    ) -> Result[int]:
+    ) -> ActionResult[int]:
         """`seen` is how many the operator was told of, unless that count was capped."""
         expected = await self.count()
         if seen is not None and (expected.value > seen or expected.is_capped):
@@ -93,7 +93,7 @@ class Many:
                 if self.section == "jobs"
                 else "may have undone some of its work"
             )
-            return Result(
+            return ActionResult(
                 count, text, f"{expected.value - count:,} could not be retried: such a {self.noun} {why}."
             )
-        return Result(count, text)
+        return ActionResult(count, text)

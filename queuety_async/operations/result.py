@@ -12,7 +12,7 @@ T = TypeVar("T")
 MOST_SUGGESTIONS = 3
 
 
-class Result(msgspec.Struct, Generic[T], frozen=True):
+class ActionResult(msgspec.Struct, Generic[T], frozen=True):
     """`subject` is what was acted on, as it is now. A `warning` says why the operator may not be done."""
 
     subject: T

@@ -10,7 +10,7 @@ from queuety_async.app import Queuety
 from queuety_async.errors import InvalidTransition
 from queuety_async.monitoring import Monitor
 from queuety_async.monitoring.run_limits import RUN_LIMITS
-from queuety_async.operations.result import Result, refuse_if_changed
+from queuety_async.operations.result import ActionResult, refuse_if_changed
 from queuety_async.workflows.handle import RunHandle, WorkflowHandle
 
 
@@ -32,25 +32,25 @@ def title(handle: RunHandle[Any]) -> str:
     return f"{'Machine' if handle.is_machine else 'Run'} {handle.id}"
 
 
-async def now_at(handle: RunHandle[Any], before: str = "") -> Result[Any]:
+async def now_at(handle: RunHandle[Any], before: str = "") -> ActionResult[Any]:
     """The result of a change that was meant to let the run go on. It warns if the run has failed."""
     run = await handle.status()
-    return Result(run, before + standing(handle, run), run.error if run.status == "failed" else None)
+    return ActionResult(run, before + standing(handle, run), run.error if run.status == "failed" else None)
 
 
-async def pause(run: WorkflowHandle) -> Result[Any]:
+async def pause(run: WorkflowHandle) -> ActionResult[Any]:
     await run.pause()
     return await now_at(run)
 
 
-async def resume(run: WorkflowHandle) -> Result[Any]:
+async def resume(run: WorkflowHandle) -> ActionResult[Any]:
     await run.resume()
     return await now_at(run)
 
 
 async def retry(
     run: WorkflowHandle, limits: Mapping[str, int | None] | None = None, *, seen: datetime | UnsetType = UNSET
-) -> Result[Any]:
+) -> ActionResult[Any]:
     """Retry a failed run, after changing `limits`. `seen` is when it failed."""
     before = await run.status()
     if before.status != "failed":
@@ -65,7 +65,7 @@ async def retry(
 
 async def set_limits(
     handle: RunHandle[Any], limits: Mapping[str, Any], *, seen: Mapping[str, int | None] | None = None
-) -> Result[Any]:
+) -> ActionResult[Any]:
     """`None` removes a limit. `seen` has the limits as they were."""
     if seen:
         budget = (await handle.status()).budget
@@ -73,7 +73,7 @@ async def set_limits(
             refuse_if_changed(limit, getattr(budget, name), _limit_now(name, getattr(budget, name)))
     await handle.set_limits(**limits)
     text = " ".join(f"{_limit_now(name, limit)}." for name, limit in limits.items())
-    return Result(await handle.status(), text)
+    return ActionResult(await handle.status(), text)
 
 
 def _limit_now(name: str, limit: int | None) -> str:
@@ -81,16 +81,16 @@ def _limit_now(name: str, limit: int | None) -> str:
     return f"The limit on {label.lower()} is now {'removed' if limit is None else f'{limit:,}'}"
 
 
-async def cancel(app: Queuety, handle: RunHandle[Any], *, descendants: bool) -> Result[Any]:
+async def cancel(app: Queuety, handle: RunHandle[Any], *, descendants: bool) -> ActionResult[Any]:
     await handle.status()  # A run of the other kind, or none at all, is refused here.
     below = (await Monitor(app).tree(handle.id)).work_below
     await handle.cancel(descendants=descendants)
     run = await handle.status()
     text = standing(handle, run)
     if not below:
-        return Result(run, text)
+        return ActionResult(run, text)
     if descendants:
-        return Result(run, f"{text} Workers will now cancel the {below} below it.")
-    return Result(
+        return ActionResult(run, f"{text} Workers will now cancel the {below} below it.")
+    return ActionResult(
         run, text, f"It had {below} under way below it. Those that it was not running as a step go on."
     )

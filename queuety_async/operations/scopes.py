@@ -10,7 +10,7 @@ from queuety_async.app import Queuety
 from queuety_async.errors import InvalidPayload, InvalidTransition
 from queuety_async.limits.scopes import Rate
 from queuety_async.monitoring import BudgetUsage, Monitor
-from queuety_async.operations.result import Result, refuse_if_changed, spelling_warning
+from queuety_async.operations.result import ActionResult, refuse_if_changed, spelling_warning
 from queuety_async.values.text import brief
 from queuety_async.values.units import parse_duration
 
@@ -36,27 +36,31 @@ class Scope:
         self._name = name
         self._title = f"{kind} {name!r}"
 
-    async def set_budget(self, units: int, *, seen: int | UnsetType | None = UNSET) -> Result[BudgetUsage]:
+    async def set_budget(
+        self, units: int, *, seen: int | UnsetType | None = UNSET
+    ) -> ActionResult[BudgetUsage]:
         """`seen` is the budget that was in force."""
         if (budget := (await self._usage()).budget) != units:
             self._refuse_if_budget_changed(seen, budget)
         await self._scopes.set_budget(self._name, units)
         return await self._changed("Set the budget of", await self._doubt())
 
-    async def unset_budget(self, *, seen: int | UnsetType | None = UNSET) -> Result[BudgetUsage]:
+    async def unset_budget(self, *, seen: int | UnsetType | None = UNSET) -> ActionResult[BudgetUsage]:
         usage = await self._usage()
         self._require(usage.live_budget, "budget that was set")
         self._refuse_if_budget_changed(seen, usage.budget)
         await self._scopes.set_budget(self._name, None)
         return await self._changed("Unset the budget of")
 
-    async def remove_budget(self) -> Result[BudgetUsage]:
+    async def remove_budget(self) -> ActionResult[BudgetUsage]:
         usage = await self._usage()
         self._require(usage.live_budget or usage.declared_budget, "budget of its own")
         await self._scopes.remove_budget(self._name)
         return await self._changed("Removed the budget of")
 
-    async def set_rates(self, rates: Sequence[Rate], *, seen: str | UnsetType = UNSET) -> Result[BudgetUsage]:
+    async def set_rates(
+        self, rates: Sequence[Rate], *, seen: str | UnsetType = UNSET
+    ) -> ActionResult[BudgetUsage]:
         """These take the place of all its rates, so it warns if fewer windows are left."""
         before = await self._usage()
         self._refuse_if_rates_changed(seen, before)
@@ -66,7 +70,7 @@ class Scope:
             return await self._changed("Set the rate of", warning)
         return await self._changed("Set the rate of", None if before.rates else await self._doubt())
 
-    async def unset_rate(self, *, seen: str | UnsetType = UNSET) -> Result[BudgetUsage]:
+    async def unset_rate(self, *, seen: str | UnsetType = UNSET) -> ActionResult[BudgetUsage]:
         """`seen` is the rates that were in force, in words."""
         usage = await self._usage()
         self._require(usage.live_rate, "rate that was set")
@@ -74,17 +78,17 @@ class Scope:
         await self._scopes.set_rate(self._name, None)
         return await self._changed("Unset the rate of")
 
-    async def remove_rate(self) -> Result[BudgetUsage]:
+    async def remove_rate(self) -> ActionResult[BudgetUsage]:
         usage = await self._usage()
         self._require(usage.live_rate or usage.declared_rate, "rate of its own")
         await self._scopes.remove_rate(self._name)
         return await self._changed("Removed the rate of")
 
-    async def pause(self) -> Result[BudgetUsage]:
+    async def pause(self) -> ActionResult[BudgetUsage]:
         await self._scopes.pause(self._name)
         return await self._changed("Paused", await self._doubt())
 
-    async def resume(self) -> Result[BudgetUsage]:
+    async def resume(self) -> ActionResult[BudgetUsage]:
         if not (await self._usage()).is_paused:
             raise InvalidTransition(f"The {self._title} is not paused.")
         await self._scopes.resume(self._name)
@@ -128,13 +132,13 @@ class Scope:
             return None
         return spelling_warning(f"No handler, job or declared limit has the {self._title}", names)
 
-    async def _changed(self, how: str, warning: str | None = None) -> Result[BudgetUsage]:
+    async def _changed(self, how: str, warning: str | None = None) -> ActionResult[BudgetUsage]:
         usage = await self._usage()
         limits = []
         if usage.budget:
             limits.append(f"a budget of {usage.budget}")
         if usage.rate:
             limits.append(f"a rate of {usage.rates_in_words}")
-        return Result(
+        return ActionResult(
             usage, f"{how} the {self._title}. It has {' and '.join(limits) or 'no limit'}.", warning
         )

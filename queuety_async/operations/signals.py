@@ -8,7 +8,7 @@ from queuety_async.app import Queuety
 from queuety_async.errors import InvalidTransition
 from queuety_async.machines.state import MachineState
 from queuety_async.monitoring import Monitor
-from queuety_async.operations.result import Result, refuse_if_changed
+from queuety_async.operations.result import ActionResult, refuse_if_changed
 from queuety_async.operations.runs import now_at
 from queuety_async.workflows.engine.definition import Definition
 from queuety_async.workflows.status import WorkflowStatus
@@ -46,7 +46,7 @@ def current_state(definition: Definition, name: str) -> MachineState:
     return state
 
 
-async def signal(app: Queuety, run_id: int, name: str, payload: object, key: str | None) -> Result[Any]:
+async def signal(app: Queuety, run_id: int, name: str, payload: object, key: str | None) -> ActionResult[Any]:
     run = app.workflows.get(run_id)
     before = await run.status()
     definition = await Monitor(app).definition(run_id)
@@ -60,15 +60,15 @@ async def signal(app: Queuety, run_id: int, name: str, payload: object, key: str
     stored = f"The signal {name!r} is stored"
     if definition.is_durable:
         if name in awaited:
-            return Result(after, f"{stored}, and run {run_id} was waiting for it.")
+            return ActionResult(after, f"{stored}, and run {run_id} was waiting for it.")
         now = f"waits for {' or '.join(map(repr, awaited))}" if awaited else "waits for no signal yet"
-        return Result(after, result.text, f"{stored} in case the function asks for it, but it {now}.")
+        return ActionResult(after, result.text, f"{stored} in case the function asks for it, but it {now}.")
     if name not in (names := signal_names(definition)):
         others = f" Its steps wait for: {', '.join(names)}." if names else ""
-        return Result(after, result.text, f"{stored}, but no step waits for it.{others}")
+        return ActionResult(after, result.text, f"{stored}, but no step waits for it.{others}")
     if wait := current_wait(definition, after):
-        return Result(after, result.text, f"{stored}, but it did not end the wait. {needs_of(wait)}")
-    return Result(after, f"{result.text} {stored} until the run comes to a step that waits for it.")
+        return ActionResult(after, result.text, f"{stored}, but it did not end the wait. {needs_of(wait)}")
+    return ActionResult(after, f"{result.text} {stored} until the run comes to a step that waits for it.")
 
 
 async def send(
@@ -79,7 +79,7 @@ async def send(
     key: str | None,
     *,
     seen: str | UnsetType = UNSET,
-) -> Result[Any]:
+) -> ActionResult[Any]:
     """`seen` is the state that the machine was in."""
     machine = app.machines.get(machine_id)
     before = await machine.status()
@@ -98,5 +98,7 @@ async def send(
         ) from refusal
     result = await now_at(machine)
     if before.status == "running":
-        return Result(result.subject, f"{result.text} An event is kept until the state's action has ended.")
+        return ActionResult(
+            result.subject, f"{result.text} An event is kept until the state's action has ended."
+        )
     return result

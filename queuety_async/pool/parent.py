@@ -40,11 +40,11 @@ def run_pool(app: Queuety, child_command: list[str], options: WorkerOptions, poo
     `child_command` must end in `run_worker_process(app, options, in_pool=True)`. SIGTERM or SIGINT
     drains every child, and a second one skips the drain.
     """
-    anyio.run(Parent(app, child_command, WorkerSettings.checked(options), pool).run)
+    anyio.run(PoolParent(app, child_command, WorkerSettings.checked(options), pool).run)
     return 0
 
 
-class Parent:
+class PoolParent:
     def __init__(
         self, app: Queuety, command: list[str], settings: WorkerSettings, pool: PoolSettings
     ) -> None:

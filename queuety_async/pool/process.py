@@ -12,7 +12,7 @@ from anyio.from_thread import start_blocking_portal
 from queuety_async.app import Queuety
 from queuety_async.pool.channel import Channel
 from queuety_async.pool.signals import StopSignals
-from queuety_async.pool.supervisor import Supervisor
+from queuety_async.pool.supervisor import ProcessSupervisor
 from queuety_async.worker.settings import WorkerOptions
 from queuety_async.worker.worker import Worker
 
@@ -35,7 +35,7 @@ def run_worker_process(
     parent = Channel.to_parent() if in_pool else None
     runner = asyncio.Runner(loop_factory=_new_loop)
     with StopSignals() as signals, start_blocking_portal() as portal:
-        supervisor = Supervisor(worker, runner.get_loop(), signals, parent)
+        supervisor = ProcessSupervisor(worker, runner.get_loop(), signals, parent)
         supervising, _ = portal.start_task(supervisor.run)
         threads_before = set(threading.enumerate())
         with runner:

@@ -25,7 +25,7 @@ def time_to_exit(order: Order, drain_timeout: float) -> float:
     return TIME_TO_LEAVE + (drain_timeout if order is Order.DRAIN else 0)
 
 
-class Supervisor:
+class ProcessSupervisor:
     """Passes signals and the parent's orders to a worker, and ends the process if that is late to stop.
 
     It runs on an event loop of its own, in another thread, because a handler may block the worker's loop.

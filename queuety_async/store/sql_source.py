@@ -24,7 +24,7 @@ QUALIFIED_NAME = re.compile(r"('?)\bqueuety\.(\w*)")
 
 
 @dataclass(frozen=True)
-class Creation:
+class CreateStatement:
     """The statement that creates one function, view or type, with what follows it up to the next."""
 
     kind: str
@@ -42,8 +42,8 @@ class Creation:
 class Source:
     migrations: dict[int, str]
     """By the number in each file's name."""
-    internal: list[Creation]
-    public: list[Creation]
+    internal: list[CreateStatement]
+    public: list[CreateStatement]
     checksum: str
     internal_names: frozenset[str]
 
@@ -101,14 +101,16 @@ def in_schema(sql: str, schema: str) -> str:
     return read_source().render(sql, schema)
 
 
-def _creations(folder: Path) -> list[Creation]:
+def _creations(folder: Path) -> list[CreateStatement]:
     """All that the files under `folder` create, each after what it mentions."""
-    by_name: dict[str, list[Creation]] = {}
+    by_name: dict[str, list[CreateStatement]] = {}
     for path in sorted(folder.rglob("*.sql")):
         text = path.read_text()
         starts = list(CREATE.finditer(text))
         for start, end in zip(starts, [*(each.start() for each in starts[1:]), len(text)], strict=True):
-            by_name.setdefault(start[2], []).append(Creation(start[1], start[2], text[start.start() : end]))
+            by_name.setdefault(start[2], []).append(
+                CreateStatement(start[1], start[2], text[start.start() : end])
+            )
     needs = {
         name: sorted(by_name.keys() & {other for each in overloads for other in each.mentions()})
         for name, overloads in by_name.items()

@@ -110,7 +110,7 @@ class Waiters(ABC, Generic[Key]):
         self._fail(self._waiting, DatabaseUnavailable("The app was closed while this call was waiting."))
 
 
-class Ending(NamedTuple):
+class EndedWork(NamedTuple):
     id: int
     status: str | None
     """`None` if there is no such job or run."""
@@ -127,9 +127,9 @@ class Endings(Waiters[int]):
         self._kind = kind
         self._sql = f"SELECT * FROM queuety.find_ended_{kind}($1, {PAGE_BYTES})"
 
-    async def wait(self, id: int, timeout: Duration | None) -> Ending:
+    async def wait(self, id: int, timeout: Duration | None) -> EndedWork:
         limit = None if timeout is None else seconds(timeout, "timeout", allow_zero=True)
-        ending: asyncio.Future[Ending] = self._add(id)
+        ending: asyncio.Future[EndedWork] = self._add(id)
         self._check([id])
         try:
             if limit == 0 and (rows := await self._session.fetch(self._sql, [id])):
@@ -144,7 +144,7 @@ class Endings(Waiters[int]):
         finally:
             self._remove(id, ending)
 
-    def _noted_by_handler(self, id: int, ending: asyncio.Future[Ending]) -> AbstractContextManager[None]:
+    def _noted_by_handler(self, id: int, ending: asyncio.Future[EndedWork]) -> AbstractContextManager[None]:
         """A handler lends its slot to the work that it waits for."""
 
         def fail(error: Exception) -> None:
@@ -182,5 +182,5 @@ class Endings(Waiters[int]):
         return withheld
 
 
-def _ending(row: Any) -> Ending:
-    return Ending(row["id"], row["status"], row["error"], row["value"])
+def _ending(row: Any) -> EndedWork:
+    return EndedWork(row["id"], row["status"], row["error"], row["value"])

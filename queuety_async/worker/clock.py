@@ -40,7 +40,7 @@ class ExpectedTime(NamedTuple):
     latest: float
 
 
-class Reading(msgspec.Struct):
+class ClockReading(msgspec.Struct):
     """What `queuety.read_clock` returns."""
 
     seconds: float
@@ -92,7 +92,7 @@ class Clock:
         while True:
             sent_at = time.monotonic()
             [row] = await self._connection.fetch(READ, worker_id)
-            reading, now = Reading(*row), time.monotonic()
+            reading, now = ClockReading(*row), time.monotonic()
             seen = Lead(reading.seconds - now, reading.seconds - sent_at)
             silence = 0.0 if reading.checked_at is None else reading.seconds - reading.checked_at
             if self._lead is not None:
@@ -132,7 +132,7 @@ class Clock:
         self._lead = Lead(least, most) if least <= most else seen
         self._seen_at, self._own_lead = now, time.time() - time.monotonic()
 
-    async def _allow_for(self, step: float, reading: Reading) -> None:
+    async def _allow_for(self, step: float, reading: ClockReading) -> None:
         # If this machine's calendar jumped forward too, it may have been suspended, and the time has really
         # passed. Timers then fire by the calendar. Rates and leases take the safe view, that none has.
         has_time_passed = step > 0 and time.time() - time.monotonic() - self._own_lead > step / 2

@@ -6,7 +6,7 @@ from functools import partial
 
 from queuety_async.durable.context import Origin
 from queuety_async.durable.driver import ArrivedResult, Driver, News, SentSignal
-from queuety_async.durable.engine.report import Accepted, Waiting
+from queuety_async.durable.engine.report import Accepted, BodyWaits
 from queuety_async.durable.replay.record import Failure, Result, Started, read_fact
 from queuety_async.values import codec
 from queuety_async.workflows.engine.run import BodyProgress
@@ -38,7 +38,7 @@ class World:
         while True:
             report = driver.report(len(driver.steps), self.now)
             started = self._commit(report)
-            if not isinstance(report.then, Waiting):
+            if not isinstance(report.then, BodyWaits):
                 return report.then
             driver.committed(Accepted(report, started))
             self.steps = {id: self.steps.get(id) or self._make(id) for id in driver.steps}

@@ -13,7 +13,7 @@ from queuety_async.cli.inputs import Key, Limit, Search, id_option, read_tags
 from queuety_async.cli.typers import group
 from queuety_async.monitoring import Monitor
 from queuety_async.monitoring.accounts import find_accounts
-from queuety_async.monitoring.ledger import Charges
+from queuety_async.monitoring.ledger import LedgerFilter
 from queuety_async.monitoring.ledger_csv import ledger_csv
 from queuety_async.operations import accounts as operations
 from queuety_async.spend.accounts import Balance
@@ -129,7 +129,7 @@ async def charges(
 ) -> Report:
     """List single charges, newest first."""
     now = await Monitor(app).now()
-    matching = Charges(
+    matching = LedgerFilter(
         app.db,
         account=account and checked_account(account),
         job_id=job,

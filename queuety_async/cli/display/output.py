@@ -17,7 +17,7 @@ from rich.text import Text
 from queuety_async.cli.mistakes import printable
 from queuety_async.monitoring.durations import duration as duration
 from queuety_async.monitoring.durations import period as period
-from queuety_async.operations.result import Result
+from queuety_async.operations.result import ActionResult
 from queuety_async.operations.result import counted as counted
 
 LONGEST_VALUE = 2000
@@ -56,7 +56,7 @@ class Report:
             write(screen, part)
 
 
-def reported(result: Result[Any]) -> Report:
+def reported(result: ActionResult[Any]) -> Report:
     return Report(result.subject, result.text, *([result.warning] if result.warning else []))
 
 

@@ -16,7 +16,7 @@ from queuety_async.monitoring.accounts import (
     period_start,
     spent_since,
 )
-from queuety_async.monitoring.ledger import WINDOW, Charge, Charges
+from queuety_async.monitoring.ledger import WINDOW, LedgerFilter, LedgerRow
 from queuety_async.monitoring.ledger_csv import ledger_csv
 
 ORDERS: tuple[AccountOrder, ...] = ("busiest", "name")
@@ -56,7 +56,7 @@ async def account(visit: Visit) -> Values:
         chart = spend_chart(starts, end, spent, balance.spent, balance.limit)
     else:
         chart = spend_chart(starts, end, spent, spent[0], None)
-    in_span = Charges(db, account=name, since=starts[0])
+    in_span = LedgerFilter(db, account=name, since=starts[0])
     latest, _ = await in_span.page(SHOWN_CHARGES)
     return await spent_on(visit, in_span) | {
         "balance": balance,
@@ -70,7 +70,7 @@ async def account(visit: Visit) -> Values:
 
 
 async def charges(visit: Visit) -> Values:
-    listing: Listing[Charge] = Listing()
+    listing: Listing[LedgerRow] = Listing()
     values: Values = {"breakdown": None}
     with visit.noting_problems():
         matching = await _matching(visit)
@@ -94,15 +94,15 @@ async def export(visit: Visit) -> Response:
     return StreamingResponse(body(), media_type="text/csv", headers=headers)
 
 
-async def spent_on(visit: Visit, matching: Charges) -> Values:
+async def spent_on(visit: Visit, matching: LedgerFilter) -> Values:
     breakdown = await matching.breakdown(visit.fields.name("by", "The label's name"))
     run_ids = [int(share.key) for share in breakdown.by_run if share.key]
     return {"breakdown": breakdown, "window": WINDOW, "run_names": await visit.monitor.run_names(run_ids)}
 
 
-async def _matching(visit: Visit) -> Charges:
+async def _matching(visit: Visit) -> LedgerFilter:
     fields = visit.fields
-    matching = Charges(
+    matching = LedgerFilter(
         visit.app.db,
         account=fields.name("account", "The account's name"),
         job_id=fields.number("job", "A job's id"),

@@ -10,7 +10,7 @@ from queuety_async.dashboard.time_axis import time_axis
 from queuety_async.errors import NotFound
 from queuety_async.machines.handle import MachineStatus
 from queuety_async.monitoring import Branch, Diagram
-from queuety_async.monitoring.ledger import Charges
+from queuety_async.monitoring.ledger import LedgerFilter
 from queuety_async.monitoring.run_limits import run_limits
 from queuety_async.operations import signals
 from queuety_async.workflows.catalog import Runs
@@ -30,7 +30,7 @@ async def run(visit: Visit) -> Values:
     jobs = await app.jobs.list(workflow_id=run_id, limit=SHOWN_JOBS + 1)
     return (
         await excerpts.run_values(app.db, run_id)
-        | await spent_on(visit, Charges(app.db, run_ids=[each.id for each in tree.runs() if each.spend]))
+        | await spent_on(visit, LedgerFilter(app.db, run_ids=[each.id for each in tree.runs() if each.spend]))
         | await (_calls(visit, tree) if definition.is_durable else _steps(visit, definition, status))
         | {
             "run": status,

@@ -14,7 +14,7 @@ from queuety_async.durable.engine.effects import (
     ResetAttempts,
 )
 from queuety_async.durable.engine.history import record_facts
-from queuety_async.durable.engine.report import Accepted, Failed, Report, Stopped, Waiting
+from queuety_async.durable.engine.report import Accepted, BodyReport, BodyWaits, Failed, Stopped
 from queuety_async.durable.replay.ending import Returned, StartedOver
 from queuety_async.durable.replay.record import CallId, Started
 from queuety_async.durable.requests import ChildRequest, JobRequest, OutsideRequest, RunWait
@@ -31,7 +31,7 @@ MOST_FACTS = 1_000_000
 SPARE_CLEANUP_CALLS = 1000
 
 
-def accept(move: Move, report: Report) -> None:
+def accept(move: Move, report: BodyReport) -> None:
     """A limit raises `BudgetExceeded` only after the facts are recorded, so a retry repeats none of them."""
     body = body_of(move)
     move.reply = accepted = Accepted(report, [])
@@ -50,7 +50,7 @@ def accept(move: Move, report: Report) -> None:
         if report.resets_attempts:
             move.effects.append(ResetAttempts(report.job[0]))
     then = report.then
-    if isinstance(then, Waiting):
+    if isinstance(then, BodyWaits):
         if report.given_up:
             _give_up(move, list(report.given_up))
         is_paused = move.progress.is_paused
@@ -149,7 +149,7 @@ def _start(move: Move, calls: Sequence[tuple[CallId, OutsideRequest]]) -> list[S
     return started
 
 
-def _wait(move: Move, report: Report, waiting: Waiting) -> None:
+def _wait(move: Move, report: BodyReport, waiting: BodyWaits) -> None:
     progress, body = move.progress, body_of(move)
     body.waits_for, body.signals = waiting.name, waiting.signals
     if waiting.due != body.due:

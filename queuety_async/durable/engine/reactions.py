@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from queuety_async.durable.engine.accept import SPARE_CLEANUP_CALLS, accept, end_cancelled
 from queuety_async.durable.engine.body_step import BodyStep, announce, body_of, stop_work, wake
 from queuety_async.durable.engine.effects import Arrival, StoreArrivals
-from queuety_async.durable.engine.report import CallEnded, Report
+from queuety_async.durable.engine.report import BodyReport, CallEnded
 from queuety_async.durable.replay.record import Failure
 from queuety_async.errors import BudgetExceeded, InvalidTransition
 from queuety_async.values import codec
@@ -38,7 +38,7 @@ def failure_of(event: events.JobEnded) -> Failure | None:
     return Failure("JobFailed", f"Job {event.outcome.id} was buried: {event.outcome.error}")
 
 
-def _report(move: Move, report: Report) -> None:
+def _report(move: Move, report: BodyReport) -> None:
     if report.report_number == body_of(move).report_number:
         _unless_cleaning_up(move, accept, report)
 
@@ -190,7 +190,7 @@ def _retry(move: Move, event: events.Retry) -> None:
 
 class DurableBody(BodyStep, frozen=True, tag="durable"):
     reactions: ClassVar = REACTIONS | {
-        Report: _report,
+        BodyReport: _report,
         CallEnded: _job_ended,
         events.JobEnded: _job_ended,
         events.RunEnded: _run_ended,

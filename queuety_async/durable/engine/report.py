@@ -27,7 +27,7 @@ class Stopped(msgspec.Struct):
     exceeded: ExceededLimit | None = None
 
 
-class Waiting(msgspec.Struct, gc=False):
+class BodyWaits(msgspec.Struct, gc=False):
     """What the body waits for, beyond the calls that are under way outside the worker."""
 
     steps: int
@@ -40,7 +40,7 @@ class Waiting(msgspec.Struct, gc=False):
     """The name of its oldest call, for the run's status."""
 
 
-class Report(RunEvent):
+class BodyReport(RunEvent):
     """All that a body has been told and has asked for since its last report.
 
     It holds only if the run is still at `report_number`. Otherwise the body is out of date, and is replayed.
@@ -51,7 +51,7 @@ class Report(RunEvent):
     news_heard: int
     signals_heard: int
     facts: list[AnyFact]
-    then: Waiting | Returned | StartedOver | Failed | Stopped | None
+    then: BodyWaits | Returned | StartedOver | Failed | Stopped | None
     """`None` in a report that only stores a result, which the body has not been told yet."""
     calls: list[tuple[CallId, OutsideRequest]] = msgspec.field(default_factory=list)
     given_up: Sequence[int] = ()
@@ -88,12 +88,12 @@ class Report(RunEvent):
 class CallEnded(JobEnded):
     """A job has ended. It may bring a report: as the body's own job, or as a call that the body has seen."""
 
-    report: Report | None = None
+    report: BodyReport | None = None
     failure: Failure | None = None
 
 
 class Accepted(msgspec.Struct):
     """The run has taken `report`, and has started these of its calls."""
 
-    report: Report
+    report: BodyReport
     started: list[Started]

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextvars import Context
 from typing import Any
 
-from queuety_async.durable.replay.calls import Call, Timer
+from queuety_async.durable.replay.calls import BodyTimer, Call
 from queuety_async.durable.replay.changes import Unclaimed
 from queuety_async.durable.replay.ending import Ending, Raised, Returned, StartedOver, causes, start_over_in
 from queuety_async.durable.replay.loop import MOST_ROUNDS, BodyLoop, Callback, Spinning
@@ -45,7 +45,7 @@ class Body:
         self.loop = BodyLoop(began_at, self._set_timer)  # type: ignore[abstract]
         self.record = Record()
         self.waiting: dict[CallId, Call[Any]] = {}
-        self.timers: dict[CallId, Timer] = {}
+        self.timers: dict[CallId, BodyTimer] = {}
         self.ending: Ending | None = None
         self.cancel_reason: str | None = None
         self.calls_written = 0
@@ -167,13 +167,13 @@ class Body:
         self._last_seen.append(call)
         return error
 
-    def _set_timer(self, when: float, callback: Callback) -> Timer:
+    def _set_timer(self, when: float, callback: Callback) -> BodyTimer:
         record, clock = self.record, self.loop.clock
         length = max(0.0, when - clock)
         id = self.identify("timer", f"{round(length, 3):.15g}", "")
         # After a retry or a fork, a timer that had not fired begins again.
         due = record.timers.get(id) or max(clock, record.reopened_at) + length
-        timer = self.timers[id] = Timer(self.timers, id, when, due, callback)
+        timer = self.timers[id] = BodyTimer(self.timers, id, when, due, callback)
         if (recorded := record.results.get(id)) is not None:
             heapq.heappush(self._answerable, (recorded[0], id))
         return timer

@@ -113,13 +113,13 @@ class Call(Coroutine[Any, Any, T]):
             self._steps.close()
 
 
-class Timer:
+class BodyTimer:
     """What `call_at` returns. It is known by its length, and its firing is recorded as its result."""
 
     __slots__ = ("callback", "due", "id", "loop_time", "timers")
 
     def __init__(
-        self, timers: dict[CallId, "Timer"], id: CallId, loop_time: float, due: float, callback: Callback
+        self, timers: dict[CallId, "BodyTimer"], id: CallId, loop_time: float, due: float, callback: Callback
     ) -> None:
         self.timers = timers
         """Those of its body that are set."""

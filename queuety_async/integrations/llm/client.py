@@ -19,7 +19,7 @@ from queuety_async.errors import DatabaseUnavailable, InvalidDefinition, Queuety
 from queuety_async.integrations.llm.prices import Price, PricedModel, PriceList
 from queuety_async.integrations.llm.replies import NOTHING, Bill, Reply
 from queuety_async.integrations.llm.requests import ModelRequest, paid_api
-from queuety_async.integrations.llm.streams import Exchange, Relay, is_event_stream
+from queuety_async.integrations.llm.streams import OpenResponse, Relay, is_event_stream
 from queuety_async.jobs.templates import fill_text, roots
 from queuety_async.permits.permit import Permit
 from queuety_async.spend.owner import NOBODY, current_owner
@@ -115,7 +115,7 @@ class _Meter:
     @asynccontextmanager
     async def exchange(
         self, send: Callable[[], Awaitable[httpx2.Response]], model: str, worst: Bill, reply: Reply
-    ) -> AsyncIterator[Exchange]:
+    ) -> AsyncIterator[OpenResponse]:
         """Gives a response that has been read, or an event stream that the block must show to `reply`."""
         account, bill = (current_owner(self.app.db) or NOBODY).account, None
         uses = _filled(self.uses, account) | self._tokens_in(worst, account)
@@ -135,7 +135,7 @@ class _Meter:
                         content = await response.aread()
                         if response.is_success:
                             reply.read_body(content)
-                    yield Exchange(response, close_charge)
+                    yield OpenResponse(response, close_charge)
             except NEVER_SENT:
                 bill = NOTHING
                 raise

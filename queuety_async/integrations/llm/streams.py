@@ -23,7 +23,7 @@ def is_event_stream(response: httpx2.Response) -> bool:
     return response.is_success and kind == "text/event-stream"
 
 
-class Exchange(NamedTuple):
+class OpenResponse(NamedTuple):
     response: httpx2.Response
     close_charge: Callable[[], None]
     """Call it once the provider has sent everything. Its reader may make other calls before it reads on."""
@@ -32,7 +32,7 @@ class Exchange(NamedTuple):
 class Relay:
     """Holds the permit in a task of its own, since any task may read a body, close it, or just drop it."""
 
-    def __init__(self, exchange: AbstractAsyncContextManager[Exchange], reply: Reply) -> None:
+    def __init__(self, exchange: AbstractAsyncContextManager[OpenResponse], reply: Reply) -> None:
         self._loop = asyncio.get_running_loop()
         self._opened: asyncio.Future[httpx2.Response] = self._loop.create_future()
         self._events: asyncio.Queue[bytes | None] = asyncio.Queue()
@@ -58,7 +58,9 @@ class Relay:
             raw.status_code, headers=headers, stream=body, request=raw.request, extensions=raw.extensions
         )
 
-    async def _run(self, exchange: AbstractAsyncContextManager[Exchange], reply: Reply) -> httpx2.Response:
+    async def _run(
+        self, exchange: AbstractAsyncContextManager[OpenResponse], reply: Reply
+    ) -> httpx2.Response:
         async with exchange as (response, close_charge):
             if is_event_stream(response):
                 self._opened.set_result(response)

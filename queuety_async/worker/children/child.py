@@ -18,7 +18,14 @@ import anyio
 from queuety_async.context import AttachmentKind, Context, Labels, Settle, running
 from queuety_async.errors import InvalidTransition
 from queuety_async.values.text import described, traceback_of
-from queuety_async.worker.children.messages import Call, ContextCall, Raised, Ready, Returned, find_function
+from queuety_async.worker.children.messages import (
+    ChildCall,
+    ChildRaised,
+    ChildReturned,
+    ContextCall,
+    Ready,
+    find_function,
+)
 
 
 class ChildContext(Context):
@@ -31,7 +38,7 @@ class ChildContext(Context):
     def _ask(self, method: str, *arguments: Any) -> Any:
         self._worker.send(ContextCall(method, arguments))
         answer = self._worker.recv()
-        if isinstance(answer, Raised):
+        if isinstance(answer, ChildRaised):
             raise answer.error
         return answer.value
 
@@ -66,24 +73,24 @@ class ChildContext(Context):
         )
 
 
-async def _run(call: Call, worker: Connection) -> Returned:
+async def _run(call: ChildCall, worker: Connection) -> ChildReturned:
     function = find_function(call.module, call.qualified_name)
     if function is None:
         raise ImportError(f"Importing {call.module} doesn't define {call.qualified_name}.")
     running.set(ChildContext(call.context, worker))
     # In a thread, as on the worker, so that the handler reaches `current()` through `anyio.from_thread.run`.
-    return Returned(await anyio.to_thread.run_sync(partial(function, *call.arguments, **call.keywords)))
+    return ChildReturned(await anyio.to_thread.run_sync(partial(function, *call.arguments, **call.keywords)))
 
 
 def _as_message(error: BaseException) -> bytes:
     """Many exceptions can be pickled but not rebuilt, and the worker must be able to read this one."""
     try:
-        message = pickle.dumps(Raised(error, traceback_of(error)))
+        message = pickle.dumps(ChildRaised(error, traceback_of(error)))
         if type(pickle.loads(message).error) is type(error):
             return message
     except Exception:
         pass
-    return pickle.dumps(Raised(RuntimeError(described(error)), traceback_of(error)))
+    return pickle.dumps(ChildRaised(RuntimeError(described(error)), traceback_of(error)))
 
 
 def _end_with_worker() -> None:

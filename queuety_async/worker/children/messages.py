@@ -10,7 +10,7 @@ class Ready(NamedTuple):
     """The child has imported the handler's module, and will read what it is sent at once."""
 
 
-class Call(NamedTuple):
+class ChildCall(NamedTuple):
     module: str
     qualified_name: str
     arguments: tuple[Any, ...]
@@ -26,11 +26,11 @@ class ContextCall(NamedTuple):
     arguments: tuple[Any, ...]
 
 
-class Returned(NamedTuple):
+class ChildReturned(NamedTuple):
     value: Any
 
 
-class Raised(NamedTuple):
+class ChildRaised(NamedTuple):
     error: BaseException
     traceback: str | None = None
 

@@ -19,7 +19,13 @@ from anyio.abc import Process
 
 from queuety_async.context import Context, Settle
 from queuety_async.errors import Abort
-from queuety_async.worker.children.messages import Call, ContextCall, Raised, Returned, find_function
+from queuety_async.worker.children.messages import (
+    ChildCall,
+    ChildRaised,
+    ChildReturned,
+    ContextCall,
+    find_function,
+)
 
 PROGRAM = "queuety_async.worker.children.child"
 IDLE_SECONDS = 30.0
@@ -63,7 +69,7 @@ class ChildProcess:
         except psutil.NoSuchProcess:
             return 0
 
-    async def run(self, call: Call, context: Context) -> Returned | Raised:
+    async def run(self, call: ChildCall, context: Context) -> ChildReturned | ChildRaised:
         settles: list[Settle] = []
         try:
             if self.is_starting:
@@ -76,7 +82,7 @@ class ChildProcess:
             status = await self._process.wait()
             ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
             raise ChildProcessError(f"the job's process {ending}") from None
-        answer: Returned | Raised = message
+        answer: ChildReturned | ChildRaised = message
         return answer
 
     async def _receive(self) -> Any:
@@ -116,12 +122,12 @@ class Children:
         child.handler, child.idle_since = context.name, None
         self._all.add(child)
         try:
-            answer = await child.run(Call(module, name, bound.args, bound.keywords, attributes), context)
+            answer = await child.run(ChildCall(module, name, bound.args, bound.keywords, attributes), context)
         except BaseException:
             await self._end(child)
             raise
         child.idle_since = time.monotonic()
-        if isinstance(answer, Returned):
+        if isinstance(answer, ChildReturned):
             return answer.value
         answer.error.add_note(f"In the job's process:\n{answer.traceback}")
         raise answer.error
@@ -168,16 +174,18 @@ def _preparation(module: str) -> str:
     return json.dumps(preparation)
 
 
-async def _carry_out(call: ContextCall, context: Context, settles: list[Settle]) -> Returned | Raised:
+async def _carry_out(
+    call: ContextCall, context: Context, settles: list[Settle]
+) -> ChildReturned | ChildRaised:
     """A charge's `settle` can't be sent to the child, which gets its number in `settles` instead."""
     try:
         if call.method == "settle":
             number, *arguments = call.arguments
-            return Returned(await settles[number](*arguments))
+            return ChildReturned(await settles[number](*arguments))
         value = await getattr(context, call.method)(*call.arguments)
     except Exception as error:
-        return Raised(error)
+        return ChildRaised(error)
     if call.method == "_charge":
         settles.append(value)
-        return Returned(len(settles) - 1)
-    return Returned(value)
+        return ChildReturned(len(settles) - 1)
+    return ChildReturned(value)

@@ -24,7 +24,7 @@ MOST_ARRIVALS = 200_000
 """With more new jobs than this, it is quicker to look at every lane again."""
 
 
-class Plan(NamedTuple):
+class SearchPlan(NamedTuple):
     """The part of a `ClaimRequest` that says where to look."""
 
     ranges: list[LaneRange]
@@ -74,7 +74,7 @@ class LaneSearch:
         """Call it at each poll."""
         self._skipped.recheck_some()
 
-    def plan(self, slots: int, now: float) -> Plan:
+    def plan(self, slots: int, now: float) -> SearchPlan:
         self._apply_news()
         skipped = self._skipped
         if not self._is_continuing:
@@ -84,7 +84,7 @@ class LaneSearch:
         most_ranges = self._turns.most_ranges + 2 * (slots + self._most_lanes)
         self._ranges = list(islice(self._hints.apply(self._gaps(still_waiting), now), most_ranges))
         self._left_ranges_out = bool(still_waiting) or len(self._ranges) == most_ranges
-        return Plan(
+        return SearchPlan(
             self._ranges,
             self._most_lanes,
             self._queues is not None,

@@ -40,7 +40,7 @@ class Cause(NamedTuple):
     name: str
 
 
-class Ticket(NamedTuple):
+class PlaceInLine(NamedTuple):
     """A lane's place in the line for its cause."""
 
     queue_rank: int
@@ -59,11 +59,11 @@ class SkippedLanes:
     def __init__(self, queues: Sequence[str] | None) -> None:
         self.ranges = KeyRanges()
         self._queue_ranks = {queue: rank for rank, queue in enumerate(queues or ())}
-        self._tickets: dict[str, tuple[Cause, Ticket]] = {}
+        self._tickets: dict[str, tuple[Cause, PlaceInLine]] = {}
         """A lane keeps its ticket while it is back in the claims, until it is served."""
         self._keys: list[str] = []
         """Those of `_tickets`, sorted."""
-        self._lines: dict[Cause, list[Ticket]] = {}
+        self._lines: dict[Cause, list[PlaceInLine]] = {}
         self._awake: set[Cause] = set()
         self._lasting_causes: set[Cause] = set()
         """The lines that are woken for every new search: those of the kinds worker and crowd."""
@@ -186,7 +186,7 @@ class SkippedLanes:
         else:
             number = old.number if old is not None and old_cause == cause else next(self._numbers)
         rank = self._queue_ranks.get(queue_of(key), 0)
-        self._tickets[key] = cause, Ticket(rank, level_of(key)[-1], number, key)
+        self._tickets[key] = cause, PlaceInLine(rank, level_of(key)[-1], number, key)
 
     def _drop_ticket(self, key: str) -> None:
         cause, ticket = self._tickets.pop(key)

@@ -9,7 +9,7 @@ import asyncpg
 from queuety_async.context import Context
 from queuety_async.durable.driver import Driver
 from queuety_async.durable.engine.reactions import fails_run, failure_of
-from queuety_async.durable.engine.report import Accepted, CallEnded, Report
+from queuety_async.durable.engine.report import Accepted, BodyReport, CallEnded
 from queuety_async.durable.replay.record import Failure, Result
 from queuety_async.errors import DatabaseUnavailable, JobFailed, NotFound
 from queuety_async.jobs.handle import JobHandle
@@ -142,7 +142,7 @@ class Bodies:
         self._fitted_to = self._count()
         self._collector.fit(self._fitted_to)
 
-    async def _can_start_children(self, driver: Driver, report: Report) -> bool:
+    async def _can_start_children(self, driver: Driver, report: BodyReport) -> bool:
         try:
             await self._host.prepare_children(driver, report)
         except Exception:

@@ -10,7 +10,7 @@ from queuety_async.durable.context import Origin
 from queuety_async.durable.driver import Driver
 from queuety_async.durable.engine.accept import check_room
 from queuety_async.durable.engine.body_step import BODY_TIMEOUT
-from queuety_async.durable.engine.report import Report, Stopped, Waiting
+from queuety_async.durable.engine.report import BodyReport, BodyWaits, Stopped
 from queuety_async.durable.function import Durable
 from queuety_async.durable.replay.calls import Call
 from queuety_async.durable.replay.record import CallId, Result
@@ -55,7 +55,7 @@ class BodyJob:
         self._reporting = asyncio.Lock()
         self._change: asyncio.Future[None] | None = None
 
-    async def work(self, kept: KeptBody | None) -> Report:
+    async def work(self, kept: KeptBody | None) -> BodyReport:
         """The report with which the job ends."""
         await self._begin(kept)
         try:
@@ -156,7 +156,7 @@ class BodyJob:
         if lost := self.attempt.job.attempt - 1:
             self._lost = {call.id: lost for call in self.kept.driver.due_steps(self._host.now())}
 
-    async def _go_on(self) -> Report | None:
+    async def _go_on(self) -> BodyReport | None:
         """Tell the body what has happened, commit that, and start the steps that follow from it."""
         driver, host = self.kept.driver, self._host
         if self._must_leave is not None:
@@ -219,10 +219,10 @@ class BodyJob:
             step.stop("cancelled", time.monotonic())
         return bool(unwanted)
 
-    def _must_commit(self, report: Report) -> bool:
+    def _must_commit(self, report: BodyReport) -> bool:
         """A step that follows from nothing new can start at once, if the run's limits have room for it."""
         body, waiting = self._progress.body, report.then
-        assert body is not None and isinstance(waiting, Waiting)
+        assert body is not None and isinstance(waiting, BodyWaits)
         if report.facts or report.calls or report.arrivals_read or report.signals_taken:
             return True
         if report.news_heard != body.news_heard:
@@ -239,7 +239,7 @@ class BodyJob:
                 return True
         return False
 
-    def _under_claim(self, report: Report) -> Report:
+    def _under_claim(self, report: BodyReport) -> BodyReport:
         job = self.attempt.job
         report.job = (job.id, self.attempt.claim.token)
         if job.attempt > 1 and any(isinstance(fact, Result) for fact in report.facts):

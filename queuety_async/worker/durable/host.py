@@ -7,7 +7,7 @@ from contextlib import suppress
 from weakref import WeakKeyDictionary
 
 from queuety_async.durable.driver import Driver
-from queuety_async.durable.engine.report import Report
+from queuety_async.durable.engine.report import BodyReport
 from queuety_async.durable.requests import ChildRequest, RunWait
 from queuety_async.durable.storage import BodyRequest, LoadedBody, load_bodies
 from queuety_async.errors import DatabaseUnavailable, InvalidTransition, NotFound
@@ -23,7 +23,7 @@ from queuety_async.workflows.storage.dispatch import Bundle, store_definitions
 
 STORE_DEFINITIONS_EVERY = 60.0
 
-Commit = Callable[[Run, Report], asyncio.Future[Move | None]]
+Commit = Callable[[Run, BodyReport], asyncio.Future[Move | None]]
 """Has the worker's next exchange move the run. The answer is `None` if there was no move to make."""
 
 
@@ -61,7 +61,7 @@ class Host:
                     return loaded
             await asyncio.sleep(POLL / 4)
 
-    async def prepare_children(self, driver: Driver, report: Report) -> None:
+    async def prepare_children(self, driver: Driver, report: BodyReport) -> None:
         """Store the definitions of the report's children. After a retry, go on with those that exist."""
         earlier, bundles = driver.body.record.children, set()
         for place, (call, request) in enumerate(report.calls):

@@ -3,7 +3,7 @@
 import time
 
 from queuety_async.durable.driver import Driver
-from queuety_async.durable.engine.report import Accepted, Report, Waiting
+from queuety_async.durable.engine.report import Accepted, BodyReport, BodyWaits
 from queuety_async.workflows.engine.move import Move
 
 KEEP_FOR = 5.0
@@ -21,7 +21,7 @@ class KeptBody:
         """It has all of its record that is in the run's history up to here."""
         self.revision: int | None = None
         """The run's revision after its last report, if the run then had nothing else for it."""
-        self.unconfirmed: Report | None = None
+        self.unconfirmed: BodyReport | None = None
         """While a report is not known to be accepted, the body may have seen what the record lacks."""
         self.kept_at = 0.0
 
@@ -53,11 +53,11 @@ class KeptBodies:
             return None
         return kept
 
-    def keep(self, run_id: int, kept: KeptBody, report: Report) -> None:
+    def keep(self, run_id: int, kept: KeptBody, report: BodyReport) -> None:
         """Keep a body that has made `report`, unless nothing can wake it soon."""
         kept.unconfirmed, kept.kept_at = report, time.monotonic()
         waiting = report.then
-        is_of_use = isinstance(waiting, Waiting) and (
+        is_of_use = isinstance(waiting, BodyWaits) and (
             waiting.name is not None or (waiting.due_in is not None and waiting.due_in < KEEP_FOR)
         )
         self.drop(run_id)

@@ -8,7 +8,7 @@ from functools import partial
 
 import asyncpg
 
-from queuety_async.durable.engine.report import Report, Waiting
+from queuety_async.durable.engine.report import BodyReport, BodyWaits
 from queuety_async.durable.replay.record import Result
 from queuety_async.errors import DatabaseUnavailable
 from queuety_async.store.batcher import BATCH_BYTES, Batcher
@@ -32,7 +32,7 @@ class Recorder:
         self._services = services
         self._batcher: Batcher[RecordedStep, bool] | None = None
 
-    async def record(self, run: Run, report: Report) -> tuple[Move, Run] | None:
+    async def record(self, run: Run, report: BodyReport) -> tuple[Move, Run] | None:
         """The move that has committed, and the run after it. `None` if it is not known to have."""
         if report.job is None or (move := self._decide(run, report)) is None:
             return None
@@ -49,9 +49,9 @@ class Recorder:
         except (DatabaseUnavailable, asyncpg.PostgresError):
             return None
 
-    def _decide(self, run: Run, report: Report) -> Move | None:
+    def _decide(self, run: Run, report: BodyReport) -> Move | None:
         """The report's move, if that leaves the run's status and timers as they are, and starts nothing."""
-        if len(report.facts) != 1 or report.calls or report.held or type(report.then) is not Waiting:
+        if len(report.facts) != 1 or report.calls or report.held or type(report.then) is not BodyWaits:
             return None
         fact, definition = report.facts[0], self._services.definitions.get(run.definition)
         if definition is None or type(fact) is not Result or not 0 < len(fact.value or "") < LARGEST_VALUE:

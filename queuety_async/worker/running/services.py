@@ -13,7 +13,7 @@ from queuety_async.workflows.engine.move import Move
 from queuety_async.workflows.storage.planner import Definitions
 
 
-class Bodies(Protocol):
+class BodyKeeper(Protocol):
     """What other parts ask of `worker.durable.bodies`, which itself uses them."""
 
     async def handle(self, attempt: Attempt, context: Context) -> None: ...
@@ -22,7 +22,7 @@ class Bodies(Protocol):
 
 
 class Services:
-    bodies: Bodies
+    bodies: BodyKeeper
 
     def __init__(self, registry: Registry, session: Session, pool: Pool, lease_seconds: float) -> None:
         self.registry = registry

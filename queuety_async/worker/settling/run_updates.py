@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 
-from queuety_async.durable.engine.report import CallEnded, Report
+from queuety_async.durable.engine.report import BodyReport, CallEnded
 from queuety_async.errors import NeedsOtherCode, NotFound
 from queuety_async.jobs.outcome import Outcome
 from queuety_async.store.connections import Queries
@@ -40,7 +40,7 @@ class RunUpdate:
     def __init__(self, run_id: int) -> None:
         self.run_id = run_id
         self.attempts: list[Attempt] = []
-        self.reports: list[tuple[Report, asyncio.Future[Move | None]]] = []
+        self.reports: list[tuple[BodyReport, asyncio.Future[Move | None]]] = []
         """From the bodies of durable functions whose jobs go on running, each with the answer it awaits."""
         self.request: MoveRequest | None = None
         self.refusals = 0
@@ -100,7 +100,7 @@ class RunUpdates:
             update.request = MoveRequest(run_id, [event], attempt.run)
             update.request.decide(self._services.definitions, self._services.registry.guards)
 
-    def add_report(self, run: Run, report: Report) -> asyncio.Future[Move | None]:
+    def add_report(self, run: Run, report: BodyReport) -> asyncio.Future[Move | None]:
         assert run.id is not None
         update, answer = self._update_of(run.id), asyncio.get_running_loop().create_future()
         update.reports.append((report, answer))

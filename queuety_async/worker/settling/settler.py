@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import asyncpg
 import msgspec
 
-from queuety_async.durable.engine.report import Report
+from queuety_async.durable.engine.report import BodyReport
 from queuety_async.errors import Abort
 from queuety_async.store.connections import Queries
 from queuety_async.store.transactions import HandlerTransactions
@@ -143,7 +143,7 @@ class Settler:
         due_at = time.monotonic() + GATHER_STORED_FOR if is_queue_long else 0.0
         self._stored_due_at = min(self._stored_due_at, due_at)
 
-    def add_report(self, run: Run, report: Report) -> asyncio.Future[Move | None]:
+    def add_report(self, run: Run, report: BodyReport) -> asyncio.Future[Move | None]:
         """Move a run for a body whose job goes on. The answer is `None` if there was no move to make."""
         self._alarm.ring()
         return self._runs.add_report(run, report)

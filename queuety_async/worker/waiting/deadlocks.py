@@ -13,7 +13,7 @@ LIMIT_CURE = (
 KEY_CURE = "Give the awaited job another key, or dispatch it without awaiting its result."
 
 
-class Share(msgspec.Struct, frozen=True):
+class HeldUnits(msgspec.Struct, frozen=True):
     """What a running job takes of one limit: units of a budget, or a place under a concurrency limit."""
 
     limit: str
@@ -22,13 +22,13 @@ class Share(msgspec.Struct, frozen=True):
     allowed: int | None
 
 
-class Work(msgspec.Struct, frozen=True):
+class UnfinishedJob(msgspec.Struct, frozen=True):
     """An unfinished job or permit."""
 
     id: int
     name: str
     is_running: bool
-    shares: list[Share]
+    shares: list[HeldUnits]
     behind: list[int] = []
     """The jobs that must end before this one may start."""
     is_in_line: bool = False
@@ -39,7 +39,7 @@ class Work(msgspec.Struct, frozen=True):
     """The jobs whose reservations keep units from this one."""
 
 
-class Waiter(msgspec.Struct, frozen=True):
+class WaitingHandler(msgspec.Struct, frozen=True):
     """A running handler that is waiting."""
 
     job_id: int
@@ -53,8 +53,8 @@ class Waiter(msgspec.Struct, frozen=True):
 class Survey(msgspec.Struct, frozen=True):
     """The waiters of all workers, and the work that they hold or await."""
 
-    waiters: list[Waiter]
-    work: list[Work]
+    waiters: list[WaitingHandler]
+    work: list[UnfinishedJob]
 
 
 class Obstacle(NamedTuple):
@@ -95,7 +95,7 @@ def find_held_back_by_reservations(survey: Survey) -> list[int]:
     ]
 
 
-def _with_jobs_before(ids: Iterable[int], work: dict[int, Work]) -> dict[int, bool]:
+def _with_jobs_before(ids: Iterable[int], work: dict[int, UnfinishedJob]) -> dict[int, bool]:
     """These jobs, and all that must end before them. Each says whether a key is part of that chain."""
     found: dict[int, bool] = {}
     chains = deque((id, False) for id in ids)
@@ -111,7 +111,7 @@ def _with_jobs_before(ids: Iterable[int], work: dict[int, Work]) -> dict[int, bo
 class _Holdings:
     """What is out of reach if these waiters never end, while everything else does."""
 
-    def __init__(self, waiters: Iterable[Waiter], work: dict[int, Work]) -> None:
+    def __init__(self, waiters: Iterable[WaitingHandler], work: dict[int, UnfinishedJob]) -> None:
         self._work = work
         self._waiter_of: dict[int, int] = {}
         """By the id of its job, or of its batch."""
@@ -150,7 +150,7 @@ class _Holdings:
         return None
 
 
-def _find_stuck(waiters: dict[int, Waiter], work: dict[int, Work]) -> dict[int, Obstacle]:
+def _find_stuck(waiters: dict[int, WaitingHandler], work: dict[int, UnfinishedJob]) -> dict[int, Obstacle]:
     """Suppose that no waiter ever ends, and drop those that could, until none is left to drop."""
     while True:
         holdings = _Holdings(waiters.values(), work)

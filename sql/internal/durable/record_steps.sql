@@ -7,6 +7,7 @@ CREATE TYPE queuety.recorded_step AS (
 -- Commits such moves, and returns their runs. One is left out for the reasons for which commit_moves refuses
 -- a move, and also if its job is locked, as it is while it is being taken back. The plans are pinned as in
 -- commit_alone.
+-- OFFSET 0 keeps the planner from making the check of claims a join, so each is one lookup by id.
 CREATE FUNCTION queuety.record_steps(steps queuety.recorded_step[])
 RETURNS bigint[] LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off
 SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$

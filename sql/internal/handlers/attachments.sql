@@ -3,6 +3,7 @@ CREATE TYPE queuety.attachment AS (job_id bigint, claim bigint, owner_id bigint,
 
 -- Stores attachments, and returns for each whether its claim still held. Of several with one name, the last stays.
 -- They are written in one order, so two batches can't deadlock.
+-- OFFSET 0 keeps the planner from making the check of claims a join, so each is one lookup by id.
 CREATE FUNCTION queuety.store_attachments(attachments jsonb)
 RETURNS boolean[] LANGUAGE plpgsql AS $$
 DECLARE

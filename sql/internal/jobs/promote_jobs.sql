@@ -1,5 +1,6 @@
 -- Makes due jobs pending, a batch at a time. A job that waits for another is blocked, made pending or
 -- cancelled here too, so that `after=` takes no lock in the dispatcher's transaction.
+-- Appending '' hides `stop_reason` from the planner, so that it finds the rows by their run and not by another index.
 CREATE FUNCTION queuety.promote_jobs(at timestamptz)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE

@@ -38,6 +38,7 @@ END $$;
 
 -- Refuses those of the waiting permits whose spend is more than a limit has left even if every open charge came to
 -- nothing, so that they don't wait in vain. It only reads: the charge itself is decided when a permit is admitted.
+-- Appending '' hides the status from the planner, so that it finds the rows by id and not by another index.
 CREATE FUNCTION queuety.refuse_hopeless_permits(ids bigint[])
 RETURNS queuety.permit_verdict[] LANGUAGE plpgsql AS $$
 DECLARE

@@ -3,6 +3,7 @@
 -- Walks the runs in the order of their ids, until it reaches those made since `before`. Returns the unfinished ones
 -- that have a history entry from before then, with at least `kept_entries` after it. A replay needs all the history of a
 -- durable function, but none of its finished jobs, so those with old jobs are returned apart.
+-- Appending '' hides the status from the planner, so that it finds the rows by their run and not by another index.
 CREATE FUNCTION queuety.find_long_histories(
     before timestamptz, kept_entries integer, last_seen bigint, OUT run_ids bigint[], OUT function_ids bigint[],
     OUT last_id bigint

@@ -3,6 +3,7 @@
 --   replies   A charge_reply for each request, in order.
 --   deferred  The ids of the endings that were left, because somebody holds one of their meters.
 --   woken     The meters at which waiting charges should try again.
+-- OFFSET 0 keeps the planner from making the check of claims a join, so each is one lookup by id.
 CREATE FUNCTION queuety.store_charges(
     endings jsonb, requests jsonb, OUT replies queuety.charge_reply[], OUT deferred bigint[], OUT woken bigint[]
 ) LANGUAGE plpgsql AS $$

@@ -47,6 +47,7 @@ END $$;
 
 -- Narrows a claim to the jobs that its worker's handlers await, which may take the slots that those handlers lend.
 -- It gives the lanes of those that lie within `ranges`, each from the first such job on, and the jobs' places in order.
+-- Appending '' hides the status from the planner, so that it finds the rows by id or by run and not by another index.
 CREATE FUNCTION queuety.find_awaited_jobs(
     job_ids bigint[], run_ids bigint[], most_per_run integer, INOUT ranges queuety.lane_range[], OUT places bigint[]
 ) LANGUAGE plpgsql STABLE AS $$

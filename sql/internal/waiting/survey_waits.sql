@@ -90,6 +90,7 @@ BEGIN
 END $$;
 
 -- Lets these pending jobs use units that are reserved for others. That moves them to lanes of their own.
+-- Appending '' hides the status from the planner, so that it finds the rows by id and not by another index.
 CREATE FUNCTION queuety.let_skip_reservations(ids bigint[])
 RETURNS void LANGUAGE plpgsql SET enable_seqscan = off AS $$
 BEGIN

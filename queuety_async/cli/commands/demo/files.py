@@ -22,7 +22,7 @@ class Unreadable(Exception):
     """A file is not readable text."""
 
 
-class Listing(msgspec.Struct):
+class FileListing(msgspec.Struct):
     sizes: dict[Path, int] = {}
     too_large: list[Path] = []
     is_cut_short: bool = False
@@ -35,9 +35,9 @@ class Counts(msgspec.Struct):
     """Its most frequent long words."""
 
 
-def list_files(folder: Path) -> Listing:
+def list_files(folder: Path) -> FileListing:
     """The files below `folder`, but for hidden ones and Python's caches. It follows no link to a folder."""
-    listing, room = Listing(), MOST_BYTES
+    listing, room = FileListing(), MOST_BYTES
     for path in _walk(folder):
         size = os.path.getsize(path) if os.path.isfile(path) else 0
         if len(listing.sizes) + len(listing.too_large) == MOST_FILES or room < size <= LARGEST_FILE:
