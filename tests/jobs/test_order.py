@@ -83,3 +83,16 @@ async def test_a_running_worker_wakes_for_a_delay(app, note):
         await job.result(20)
     status = await job.status()
     assert status.started_at - status.created_at >= timedelta(seconds=0.1)
+
+
+async def test_hundreds_of_groups_each_start_one_job_before_any_starts_many(app):
+    started = []
+
+    @app.job(concurrency_group="tenant:{tenant}", memory_mb=1)
+    async def work(tenant: int):
+        started.append(tenant)
+
+    await app.jobs.dispatch_many(work.bind(n // 3) for n in range(1500))
+    await app.worker().flush()
+    # A worker's first claim looks at only a few groups, and fills its 50 slots from those.
+    assert len(set(started[:550])) == 500

@@ -18,6 +18,8 @@ from queuety_async.worker.claiming.turns import Turns
 
 FEWEST_LANES = 16
 MOST_LANES = 256
+MOST_LANES_FOR_TURNS = 64
+"""Each lane takes time to look at, so a claim for more slots than this gives each group several jobs."""
 RESERVE_FOR = 3.0
 """Three polls."""
 MOST_ARRIVALS = 200_000
@@ -43,6 +45,7 @@ class LaneSearch:
         self._skipped = SkippedLanes(queues)
         self._hints = HeadHints()
         self._most_lanes = FEWEST_LANES
+        self._slots = 0
         self._arrivals_from = 0
         self._ranges: list[LaneRange] = []
         self._left_ranges_out = self._is_continuing = self._stopped_for_arrivals = False
@@ -76,6 +79,7 @@ class LaneSearch:
 
     def plan(self, slots: int, now: float) -> SearchPlan:
         self._apply_news()
+        self._slots = slots
         skipped = self._skipped
         if not self._is_continuing:
             skipped.wake_lasting_causes()
@@ -118,7 +122,9 @@ class LaneSearch:
         if is_cut_short and not is_full:
             self._most_lanes = min(MOST_LANES, 2 * self._most_lanes)
         else:
-            self._most_lanes = max(FEWEST_LANES, self._most_lanes * 3 // 4)
+            # With fewer lanes than slots, a group would get a second job before an unseen one got its first.
+            fewest = min(self._slots, MOST_LANES_FOR_TURNS) if is_cut_short else 0
+            self._most_lanes = max(FEWEST_LANES, fewest, self._most_lanes * 3 // 4)
         return not saw_all or reply.arrivals is not None
 
     def _apply_news(self) -> None:
