@@ -94,5 +94,5 @@ async def test_hundreds_of_groups_each_start_one_job_before_any_starts_many(app)
 
     await app.jobs.dispatch_many(work.bind(n // 3) for n in range(1500))
     await app.worker().flush()
-    # A worker's first claim looks at only a few groups, and fills its 50 slots from those.
-    assert len(set(started[:550])) == 500
+    # Two claims of 50 hold second jobs: the first, which sees few groups, and the one that wraps around.
+    assert len(set(started[:600])) == 500
