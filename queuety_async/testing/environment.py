@@ -20,7 +20,7 @@ from queuety_async.values.units import Duration, seconds
 
 CLOCK = """
 CREATE OR REPLACE FUNCTION queuety.now() RETURNS timestamptz
-LANGUAGE sql VOLATILE AS $$ SELECT clock_timestamp() + interval '{offset:f} seconds' $$
+LANGUAGE sql VOLATILE AS $$ SELECT clock_timestamp() + {offset:f} * interval '1 second' $$
 """
 # A worker that is still connected has not missed a renewal; only the test's time has jumped.
 KEEP_LEASES = """

@@ -73,11 +73,12 @@ async def test_the_lease_is_renewed_to_the_end_of_the_drain(conn, workers):
 @pytest.mark.slow
 async def test_a_thread_that_never_ends_neither_holds_the_exit_nor_loses_an_attempt(workers):
     worker = await workers.start("--drain-timeout", 0.1, "--lease", 3600)
-    await remote.blocks_a_thread.options(max_attempts=1).dispatch()
+    job = await remote.blocks_a_thread.options(max_attempts=2).dispatch()
     await workers.ledger.wait_for("started")
     await worker.terminate()
     heir = await workers.start()
     await workers.ledger.wait_for("started", pid=heir.pid)
+    assert (await job.status()).attempts == 1
 
 
 @pytest.mark.slow
