@@ -9,6 +9,7 @@ from queuety_async.durable.context import Origin
 from queuety_async.durable.driver import Driver
 from queuety_async.durable.function import Durable, handler_name
 from queuety_async.durable.replay.ending import Raised
+from queuety_async.durable.replay.record import Result
 from queuety_async.durable.storage import BodyRequest, LoadedBody, load_bodies
 from queuety_async.errors import QueuetyError
 from queuety_async.jobs.handler import Registry
@@ -75,6 +76,10 @@ def _replay(
     driver.replay(loaded.facts, progress, now)
     ending = driver.body.ending
     before, after = set(progress.signals or ()), set(driver.awaited_signals)
+    recorded = (fact.call for fact in loaded.facts if isinstance(fact, Result))
+    skipped = next(
+        (call for call in recorded if call.kind == "step" and not driver.body.has_made(call)), None
+    )
     driver.unload()
     if driver.difference is not None:
         return _Finding(driver.difference)
@@ -83,4 +88,7 @@ def _replay(
     if before - after and after - before:
         old, new = min(before - after), min(after - before)
         return _Finding(f"It waits for the signal {old!r}, but this code would wait for {new!r}.", True)
+    if skipped is not None:
+        why = f"This code skips {skipped}, which is recorded. If that was renamed, it would be made again."
+        return _Finding(why, True)
     return None

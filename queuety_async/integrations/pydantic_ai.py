@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import zlib
 from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
 from datetime import timedelta
 from typing import Any, ClassVar, Literal, TypeVar
@@ -10,7 +11,7 @@ from queuety_async.app import Queuety
 from queuety_async.context import DurableStepOptions, current, running
 from queuety_async.durable.replay.loop import InlineInBodies
 from queuety_async.durable.requests import FailedWithDetails
-from queuety_async.errors import InvalidPayload, JobFailed
+from queuety_async.errors import BudgetExceeded, InvalidPayload, JobFailed
 from queuety_async.integrations.extras import extra
 from queuety_async.jobs.options import DEFAULTS
 
@@ -37,6 +38,8 @@ class QueuetyDurability(durable_exec.BaseDurabilityCapability[Deps]):
         model_steps: `max_attempts`, `backoff` and `timeout` for model requests.
         tool_steps: The same for tools. A tool's `metadata={"queuety": {...}}` overrides them, and with
             `metadata={"queuety": False}` it runs in the body, where it can call jobs and wait for signals.
+        wait_for_credit: An async function that is called, in the body, with the `BudgetExceeded` of a step
+            that the account's allowance refuses. When it returns, that step is tried again.
         models: Further models that a run may ask for by name.
     """
 
@@ -63,12 +66,14 @@ class QueuetyDurability(durable_exec.BaseDurabilityCapability[Deps]):
         stream: bool = False,
         model_steps: DurableStepOptions | None = None,
         tool_steps: DurableStepOptions | None = None,
+        wait_for_credit: Callable[[BudgetExceeded], Awaitable[object]] | None = None,
         models: Mapping[str, Model] | None = None,
         name: str | None = None,
     ) -> None:
         super().__init__(models=models, event_stream_handler=_emit_text if stream else None, name=name)
         self._model_steps: DurableStepOptions = model_steps or {}
         self._tool_steps: DurableStepOptions = tool_steps or {}
+        self._wait_for_credit = wait_for_credit
 
     @property
     def in_durable_context(self) -> bool:
@@ -82,7 +87,9 @@ class QueuetyDurability(durable_exec.BaseDurabilityCapability[Deps]):
             tool=self._tool_steps,
             resolve_tool=self._of_tool,
         )
-        return _Steps(agent_name=self.name, default_model_id=self.default_model_id, config=config)
+        steps = _Steps(agent_name=self.name, default_model_id=self.default_model_id, config=config)
+        steps.wait_for_credit = self._wait_for_credit
+        return steps
 
     def external_event_waiter(self) -> "_Signals":
         return _Signals()
@@ -119,6 +126,7 @@ class _ToolsetForEachStep(durable_exec.ParameterTransports):
 
 class _Steps(durable_exec.JournalCallableOperationBackend[DurableStepOptions]):
     parameter_transports = _ToolsetForEachStep()
+    wait_for_credit: Callable[[BudgetExceeded], Awaitable[object]] | None = None
 
     def execution_attempt(self) -> int:
         return current().attempt
@@ -148,7 +156,7 @@ class _Steps(durable_exec.JournalCallableOperationBackend[DurableStepOptions]):
                 raise
 
         try:
-            return await current().step(name, make, **config)
+            return await self._step_when_paid_for(name, make, config)
         except JobFailed as failure:
             # Fallback models, and the caller's own `except`, go by the class of the error.
             if (error := _rebuilt(getattr(failure, "details", None))) is None:
@@ -156,6 +164,17 @@ class _Steps(durable_exec.JournalCallableOperationBackend[DurableStepOptions]):
             raise error from failure
         finally:
             durable_exec.record_durable_unit(executed=has_run)
+
+    async def _step_when_paid_for(
+        self, name: str, make: Callable[[], Awaitable[object]], options: DurableStepOptions
+    ) -> object:
+        while True:
+            try:
+                return await current().step(name, make, **options)
+            except BudgetExceeded as refusal:
+                if self.wait_for_credit is None or refusal.budget != "allowance":
+                    raise
+                await self.wait_for_credit(refusal)
 
 
 class _Signals(durable_exec.ExternalEventWaiter):
@@ -166,7 +185,7 @@ class _Signals(durable_exec.ExternalEventWaiter):
     ) -> Any:
         context = current()
         key = await context.step(f"{name}.token", lambda: secrets.token_hex(16))
-        answer = await context.step(f"{name}.ask", lambda: ask(f"{context.workflow_id}:{key}"))
+        answer = await context.step(f"{name}.ask", lambda: ask(_token(str(context.workflow_id), key)))
         if answer is not None:
             return answer
         try:
@@ -178,11 +197,19 @@ class _Signals(durable_exec.ExternalEventWaiter):
 
 async def resolve_external_event(app: Queuety, token: str, payload: object) -> None:
     """Answer the wait that handed out `token`, such as one for an approval. Only the first answer counts."""
-    run_id, _, key = token.strip().partition(":")
-    if not run_id.isdecimal() or not key:
+    token = token.strip().lower()
+    run_id, _, rest = token.partition(":")
+    key = rest.partition(":")[0]
+    if not run_id.isdecimal() or token != _token(run_id, key):
         raise InvalidPayload("That is not a token which a durable agent has handed out.")
     answer = {"payload": to_jsonable_python(payload, by_alias=True)}
     await app.signal(int(run_id), f"answer:{key}", answer, idempotency_key=f"answer:{key}")
+
+
+def _token(run_id: str, key: str) -> str:
+    """It ends in a checksum, since the answer to a mistyped token would wait unread."""
+    text = f"{run_id}:{key}"
+    return f"{text}:{zlib.crc32(text.encode(errors='replace')):08x}"
 
 
 async def _emit_text(_: RunContext[Any], events: AsyncIterable[messages.AgentStreamEvent]) -> None:

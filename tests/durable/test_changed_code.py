@@ -161,6 +161,23 @@ async def test_the_check_warns_of_a_renamed_signal(deploy, run):
     assert "the signal 'ship'" in warning.why
 
 
+async def test_the_check_warns_of_a_renamed_step(deploy):
+    def with_a_step(name):
+        async def body():
+            await current().step(name, lambda: 1)
+            await current().wait_for_signal("ship")
+
+        return body
+
+    old = await deploy(with_a_step("pay"))
+    run = await old.order.dispatch()
+    await old.worker().flush()
+    assert await old.check_replay() == []
+    [warning] = await (await deploy(with_a_step("bill"))).check_replay()
+    assert (warning.run_id, warning.is_warning) == (run.id, True)
+    assert "the step 'pay'" in warning.why
+
+
 async def test_the_check_warns_of_a_failed_run_whose_retry_would_be_held(deploy):
     async def fails(reserve, pay):
         await reserve(1)

@@ -18,7 +18,7 @@ from pydantic_ai.capabilities import HandleDeferredToolCalls
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.toolsets import DynamicToolset
 
-from queuety_async import WorkflowFailed, current
+from queuety_async import Allowance, InvalidPayload, WorkflowFailed, current
 from queuety_async.integrations.pydantic_ai import QueuetyDurability, resolve_external_event
 
 
@@ -98,10 +98,45 @@ async def test_a_tool_waits_days_for_an_approval_and_nothing_is_asked_again(
     await env.advance(3 * 86_400)
     assert (await run.status()).status == "waiting_for_signal"
     [(token, call_id)] = tokens
+    with pytest.raises(InvalidPayload, match="not a token"):
+        await resolve_external_event(app, token.replace(":", ":0", 1), {})
     await resolve_external_event(app, token, DeferredToolResults(approvals={call_id: True}))
     await flush()
     assert await run.result(timeout=0) == "refunded"
     assert (made, len(tokens)) == (["model", "refund", "model"], 1)
+
+
+async def test_an_agent_outlasts_a_mistyped_approval_and_a_spent_allowance(app, flush, made, dispatch):
+    async def respond(messages, _):
+        await current().charge(10)
+        made.append("model")
+        return ModelResponse([ToolCallPart("refund", {}, "c1") if len(messages) == 1 else TextPart("done")])
+
+    async def refund() -> None:
+        made.append("refund")
+
+    async def ask_person(context, requests):
+        return requests.build_results(approvals=await current().wait_for_signal("c1", type=dict[str, bool]))
+
+    durability = QueuetyDurability(wait_for_credit=lambda _: current().wait_for_signal("topped up"))
+    agent = Agent(
+        FunctionModel(respond),
+        name="helper",
+        tools=[Tool(refund, requires_approval=True)],
+        capabilities=[HandleDeferredToolCalls(ask_person), durability],
+    )
+    await app.accounts.set_allowance("acme", Allowance(15))
+    with app.acting_for("acme"):
+        run = await dispatch(agent)
+    for name, payload in [("c1", {"c1": "yes"}), ("c1", {"c1": True}), ("topped up", None)]:
+        await run.signal(name, payload)
+        await flush()
+        assert (await run.status()).status == "waiting_for_signal"
+    await app.accounts.credit("acme", 5)
+    await run.signal("topped up")
+    await flush()
+    assert await run.result(timeout=0) == "done"
+    assert made == ["model", "refund", "model"]
 
 
 async def test_a_tool_in_the_body_starts_a_child_whose_spend_counts_against_the_tree(

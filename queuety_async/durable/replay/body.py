@@ -84,10 +84,8 @@ class Body:
                     continue
             elif isinstance(fact, Cancelled):
                 heapq.heappush(self._answerable, (record.length, _CANCEL))
-            if isinstance(fact, (Result, Started)):
-                call = fact.call
-                if self._counts.get((call.kind, call.name, call.digest), 0) <= call.count:
-                    self._unclaimed.add(call, record.length)
+            if isinstance(fact, (Result, Started)) and not self.has_made(fact.call):
+                self._unclaimed.add(fact.call, record.length)
         try:
             if self.loop.ready:
                 self._settle()
@@ -100,6 +98,9 @@ class Body:
             )
         except (Exception, SystemExit) as error:  # from a plain callback, or from a task that exits
             self.ending = Raised(error, [])
+
+    def has_made(self, call: CallId) -> bool:
+        return self._counts.get((call.kind, call.name, call.digest), 0) > call.count
 
     def difference(self) -> str | None:
         """Why the body must not go on, if its code has changed so that it would repeat a recorded call."""
