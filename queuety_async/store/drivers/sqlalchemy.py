@@ -19,9 +19,9 @@ async def joined_connection(given: Any) -> Any:
     if hasattr(given, "registry") and not isinstance(given, scoped_session):  # It is an async_scoped_session.
         given = given()
     if hasattr(given, "run_sync"):
-        driver, notes = await given.run_sync(_begin)
+        driver, notes = await given.run_sync(_begin, given)
     else:
-        driver, notes = await run_blocking(partial(_begin, given))
+        driver, notes = await run_blocking(partial(_begin, given, given))
     if not hasattr(driver, "get_server_pid"):
         return driver
     if IS_POOLED not in notes:
@@ -29,10 +29,13 @@ async def joined_connection(given: Any) -> Any:
     return PooledAsyncpg(driver) if notes[IS_POOLED] else driver
 
 
-def _begin(given: Session | scoped_session[Any] | Connection) -> tuple[Any, dict[str, Any]]:
-    """The driver's connection, and a dictionary that lasts as long as it does."""
+def _begin(given: Session | scoped_session[Any] | Connection, outer: Any) -> tuple[Any, dict[str, Any]]:
+    """The driver's connection, and a dictionary that lasts as long as it does.
+
+    `outer` is what the user passed, which may be an async wrapper of `given`.
+    """
     given = given() if isinstance(given, scoped_session) else given
-    connection = _connection_of(given) if isinstance(given, Session) else given
+    connection = _connection_of(given, outer) if isinstance(given, Session) else given
     driver: Any = connection.connection.driver_connection
     if connection.dialect.driver == "asyncpg":
         if not driver.is_in_transaction():
@@ -57,12 +60,17 @@ def _begin(given: Session | scoped_session[Any] | Connection) -> tuple[Any, dict
     return driver, connection.info
 
 
-def _connection_of(session: Session) -> Connection:
+def _connection_of(session: Session, outer: Any) -> Connection:
     try:
         return session.connection()
     except UnboundExecutionError as error:
         # A session made with binds= chooses an engine for each model, and our statements name no model.
-        engines = set(getattr(session, "binds", {}).values())
+        # Before SQLAlchemy 2.1, only an async session says what its binds are.
+        binds = getattr(session, "binds", None) or getattr(outer, "binds", {})
+        engines = {
+            getattr(each, "sync_connection", None) or getattr(each, "sync_engine", each)
+            for each in binds.values()
+        }
         if len(engines) == 1:
             return session.connection(bind_arguments={"bind": engines.pop()})
         raise InvalidDefinition(
