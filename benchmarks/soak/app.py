@@ -150,6 +150,7 @@ async def bill(key: int, payer: int) -> int:
         note("billed", receipt, key, current().attempt, began)
         await asyncio.sleep(0.02)
         await charge.settle(ACTUAL)
+        note("settled", receipt)
     return ran(key)
 
 
@@ -163,6 +164,7 @@ async def converse(key: int, payer: int) -> int:
             note("billed", receipt, key, current().attempt, began)
             await hold(0.02, uses, "permit")
             permit.settle(spend=ACTUAL)
+            note("settled", receipt)
     return ran(key)
 
 

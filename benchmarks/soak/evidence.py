@@ -50,6 +50,7 @@ class Evidence:
         self.admissions: set[tuple[float, int]] = set()
         self.charged: Counter[int] = Counter()
         self.bills: list[Bill] = []
+        self.settled: set[str] = set()
         self.wandered: dict[int, dict[int, int]] = defaultdict(dict)
         self.turns: dict[str, list[Turn]] = defaultdict(list)
         self.indexed: set[tuple[int, int]] = set()
@@ -85,6 +86,8 @@ class Evidence:
             case "billed", receipt, key, attempt, began:
                 if not self._timeline.may_be_lost(float(began), entry.at + LONGEST_DELAY):
                     self.bills.append(Bill(receipt, int(key), int(attempt), float(began)))
+            case "settled", receipt:
+                self.settled.add(receipt)
             case "wandered", key, visit, cost:
                 self.wandered[int(key)][int(visit)] = int(cost)
             case "turn", key, number:

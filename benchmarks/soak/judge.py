@@ -202,7 +202,9 @@ class Judge:
             settled, unsettled = (soak.ACTUAL, True), (soak.WORST_CASE, False)
             found = stored.get(bill.receipt)
             self._expect(found in (settled, unsettled), "a charge that returned was lost", bill)
-            if self._completing_attempts.get(bill.key) == bill.attempt:
+            # An attempt that is released before it settles gives its number to the next one.
+            has_settled = bill.receipt in self._evidence.settled
+            if has_settled and self._completing_attempts.get(bill.key) == bill.attempt:
                 self._expect(found == settled, "a job completed without its settle", bill)
         most = 0
         for account, charged, spent in await self._admin.fetch(BALANCES):

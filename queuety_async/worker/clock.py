@@ -22,12 +22,15 @@ log = logging.getLogger("queuety")
 
 READ = "SELECT * FROM queuety.read_clock($1)"
 ALLOW_FOR_STEP = "SELECT queuety.allow_for_step($1, $2, $3, $4::text::jsonb, $5)"
+NOTE_CALENDAR_LEAD = "UPDATE queuety.clock SET calendar_lead = $1"
 READ_CRONS = "SELECT name, timing::text, next_at FROM queuety.schedules WHERE timing ? 'cron'"
 TOLERANCE = 0.1
 """A smaller step is taken for drift."""
 DRIFT = 0.0002
 """How fast two sound clocks may part, in seconds a second."""
 SMALLEST_STEP_FOR_TIMERS = 1.0
+CALENDAR_TOLERANCE = 5.0
+"""How far the calendar clocks of two sound machines may differ, in seconds."""
 SLACK_HALF_LIFE = 5.0
 LONGEST_SILENCE = 1.5 * POLL
 """A live worker checks the clock at least this often."""
@@ -47,6 +50,7 @@ class ClockReading(msgspec.Struct):
     checked_at: float | None
     stepped: timedelta
     has_other_workers: bool
+    calendar_lead: float | None
 
 
 class Lead(NamedTuple):
@@ -62,7 +66,7 @@ class Clock:
         self._connection = connection
         self._lead: Lead | None = None
         self._seen_at = 0.0
-        self._own_lead = 0.0
+        self._own_lead = time.time() - time.monotonic()
         """How far this machine's own calendar clock was then ahead of the monotonic one."""
         self._slack = TOLERANCE
         """How long an exchange may take, from being sent to its end, before the time counts as unexpected."""
@@ -95,6 +99,8 @@ class Clock:
             reading, now = ClockReading(*row), time.monotonic()
             seen = Lead(reading.seconds - now, reading.seconds - sent_at)
             silence = 0.0 if reading.checked_at is None else reading.seconds - reading.checked_at
+            calendar_lead = reading.seconds - time.time()
+            gain = 0.0 if reading.calendar_lead is None else calendar_lead - reading.calendar_lead
             if self._lead is not None:
                 step = self._find_step(seen, now)
                 if step > 0 and silence < step - TOLERANCE:
@@ -104,12 +110,17 @@ class Clock:
                 # A new worker can't tell a step forward from an idle time. Older ones can, if they are alive.
                 await anyio.sleep(0.05)
                 continue
+            elif min(gain, silence) > CALENDAR_TOLERANCE:
+                # No worker saw it happen, but the database has gained this much on the workers' calendars.
+                step = min(gain, silence)
             else:
                 step = silence if silence < -TOLERANCE else 0
             if not step:
                 break
             await self._allow_for(step, reading)
             self._slack = TOLERANCE
+        if reading.calendar_lead is None or abs(gain) > CALENDAR_TOLERANCE / 2:
+            await self._connection.fetch(NOTE_CALENDAR_LEAD, calendar_lead)
         self._narrow(seen, now)
         self.needs_check = False
 

@@ -1,5 +1,6 @@
 -- What the workers have found out about the database's clock. It has one row. See sql/internal/clock/.
 CREATE TABLE queuety.clock (
+    calendar_lead double precision,     -- the seconds by which the steady clock was last seen ahead of a worker's calendar
     is_the_row boolean PRIMARY KEY DEFAULT true CHECK (is_the_row),
     stepped interval NOT NULL DEFAULT '0',  -- the sum of all its steps; a step back is negative
     checked_at timestamptz                  -- when a worker last found it steady

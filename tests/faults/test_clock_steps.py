@@ -137,6 +137,16 @@ async def test_a_worker_that_starts_after_a_step_forward_waits_for_the_word_of_a
         assert await app.worker().flush() == 0
 
 
+async def test_a_step_forward_while_no_worker_runs_passes_no_rate_and_fires_no_delay(app, clock, gates):
+    gates.open_all()
+    await app.groups.set_rate("api", Rate(1, per=600))
+    await gates.dispatch_many("call", 2, concurrency_group="api")
+    await gates.dispatch("later", delay=600)
+    assert await app.worker().flush() == 1
+    clock.step(HOUR)
+    assert await app.worker().flush() == 0
+
+
 @pytest.mark.parametrize("step", [HOUR, pytest.param(-HOUR, marks=slow)])
 async def test_running_jobs_keep_their_leases_and_their_time(app, clock, gates, noticed, step):
     async with app.worker(lease=1) as first, app.worker(lease=1) as second:

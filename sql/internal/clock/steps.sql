@@ -22,10 +22,12 @@ CREATE FUNCTION queuety.read_clock(
     OUT seconds double precision,
     OUT checked_at double precision,    -- when a worker last found the clock steady, on the same scale
     OUT stepped interval,
-    OUT has_other_workers boolean
+    OUT has_other_workers boolean,
+    OUT calendar_lead double precision
 ) LANGUAGE sql AS $$
     SELECT queuety.steady_seconds(clock_timestamp(), stepped), queuety.steady_seconds(checked_at, stepped), stepped,
-        EXISTS (SELECT FROM queuety.workers WHERE id IS DISTINCT FROM worker AND status <> 'stopped' AND NOT holds_permits)
+        EXISTS (SELECT FROM queuety.workers WHERE id IS DISTINCT FROM worker AND status <> 'stopped' AND NOT holds_permits),
+        calendar_lead
     FROM queuety.clock
 $$;
 
