@@ -17,6 +17,7 @@ from queuety_async.localdb import throwaway
 from queuety_async.store.address import Address
 from queuety_async.store.connections import DedicatedConnection
 from queuety_async.values.units import Duration, seconds
+from queuety_async.worker.claiming.sharing import digest
 
 CLOCK = """
 CREATE OR REPLACE FUNCTION queuety.now() RETURNS timestamptz
@@ -27,6 +28,8 @@ KEEP_LEASES = """
 UPDATE queuety.workers SET lease_until = lease_until + $1
 WHERE status <> 'stopped' AND backend_pid IN (SELECT pid FROM pg_stat_activity)
 """
+FIND_RATED_SCOPES = "SELECT DISTINCT scope FROM queuety.rate_spans"
+ANNOUNCE_FREED = "SELECT queuety.notify_workers('f', digest) FROM unnest($1::text[]) AS digest"
 
 
 class Environment:
@@ -52,6 +55,9 @@ class Environment:
             await connection.fetch(KEEP_LEASES, timedelta(seconds=step))
             await connection.run_script(CLOCK.format(offset=self._offset))
             await connection.fetch("SELECT queuety.notify_due(0)")
+            # Workers time their wait for a rate by their own clocks, so they must be told that it has room.
+            scopes = await connection.fetch(FIND_RATED_SCOPES)
+            await connection.fetch(ANNOUNCE_FREED, [digest(scope) for (scope,) in scopes])
 
 
 @functools.cache

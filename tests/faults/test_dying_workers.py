@@ -114,7 +114,7 @@ async def test_a_worker_frozen_before_it_reads_a_large_claim_holds_up_nobody(app
     large = remote.quick.options(concurrency_group="one", concurrency_limit=50).bind("x" * 60_000)
     async with conn.transaction():
         # Holds its next claim back, until it is frozen and the jobs are there.
-        await conn.execute("LOCK limits, jobs")
+        await conn.execute("ALTER SEQUENCE claims OWNED BY NONE")
         await eventually(lambda: _count(app, waits, "relation"))
         frozen.freeze()
         jobs = await app.jobs.dispatch_many([large] * 50, connection=conn)

@@ -17,6 +17,7 @@ LARGEST_ID = 2**53 - 1
 NOT_HELD_BY_ANY_PROCESS = {
     "clock_steps_id_seq",
     "inbox_id_seq",
+    "keys_to_pass_id_seq",
     "safe_fingerprint",
     "uncommitted_descendants_id_seq",
 }

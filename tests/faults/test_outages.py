@@ -156,8 +156,8 @@ async def test_jobs_claimed_in_a_lost_reply_are_not_stranded(far_app, network, c
         await (await work.dispatch()).result(timeout=20)
         async with conn.transaction():
             await work.options(connection=conn).dispatch()
-            # The next exchange waits here, so it is certain to be the one that claims the job.
-            await conn.execute("LOCK jobs")
+            # The next claim waits here for its token, so it is certain to be the one that takes the job.
+            await conn.execute("ALTER SEQUENCE claims OWNED BY NONE")
             await eventually(lambda: conn.fetchval("SELECT count(*) FROM pg_locks WHERE NOT granted"))
             network.silence(b".exchange_")
         await eventually(lambda: conn.fetchval("SELECT count(*) FROM jobs WHERE status = 'processing'"))
