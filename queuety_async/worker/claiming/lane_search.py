@@ -45,7 +45,6 @@ class LaneSearch:
         self._skipped = SkippedLanes(queues)
         self._hints = HeadHints()
         self._most_lanes = FEWEST_LANES
-        self._slots = 0
         self._arrivals_from = 0
         self._ranges: list[LaneRange] = []
         self._left_ranges_out = self._is_continuing = self._stopped_for_arrivals = False
@@ -79,7 +78,8 @@ class LaneSearch:
 
     def plan(self, slots: int, now: float) -> SearchPlan:
         self._apply_news()
-        self._slots = slots
+        # With fewer lanes than slots, a group would get a second job before an unseen one got its first.
+        self._most_lanes = max(self._most_lanes, min(slots, MOST_LANES_FOR_TURNS))
         skipped = self._skipped
         if not self._is_continuing:
             skipped.wake_lasting_causes()
@@ -122,9 +122,7 @@ class LaneSearch:
         if is_cut_short and not is_full:
             self._most_lanes = min(MOST_LANES, 2 * self._most_lanes)
         else:
-            # With fewer lanes than slots, a group would get a second job before an unseen one got its first.
-            fewest = min(self._slots, MOST_LANES_FOR_TURNS) if is_cut_short else 0
-            self._most_lanes = max(FEWEST_LANES, fewest, self._most_lanes * 3 // 4)
+            self._most_lanes = max(FEWEST_LANES, self._most_lanes * 3 // 4)
         return not saw_all or reply.arrivals is not None
 
     def _apply_news(self) -> None:

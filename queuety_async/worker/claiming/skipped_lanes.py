@@ -113,13 +113,17 @@ class SkippedLanes:
 
     def release(self, most: int, slots: int, now: float) -> list[str]:
         """Bring back the first lanes of each line that is awake. Returns the next of each that has more."""
+        # A rate can make room for many at once. If too few lanes came back, each would get several turns.
+        timed = {cause for cause in self._awake if cause in self._wake_times}
         while self._timers and self._timers[0][0] <= now:
             at, cause = heapq.heappop(self._timers)
             if self._wake_times.get(cause) == at:
                 del self._wake_times[cause]
                 self._awake.add(cause)
+                timed.add(cause)
         for cause in self._awake:
-            for ticket in self._lines.get(cause, [])[: slots if cause.kind == "crowd" else most]:
+            wanted = slots if cause.kind == "crowd" else max(most, slots) if cause in timed else most
+            for ticket in self._lines.get(cause, [])[:wanted]:
                 self._leave_line(ticket.key)
                 self.ranges.remove(ticket.key, end_of(ticket.key))
         self._awake &= self._lines.keys()
