@@ -20,6 +20,8 @@ from tests.dashboard.browser import chromium, double_click
 from tests.examples.programs import ROOT, new_database
 from tests.support.waiting import eventually
 
+# The example needs a newer FastAPI than the oldest Starlette that the dashboard allows can run.
+pytest.importorskip("fastapi", minversion="0.135")
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 STAFF = ("staff", "sesame")
