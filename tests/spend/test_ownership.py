@@ -168,6 +168,19 @@ async def test_a_step_can_name_an_account_of_its_own(app, ledger):
     assert sorted(await ledger("account")) == [("tenant:a",), ("tenant:b",)]
 
 
+@pytest.mark.parametrize("concurrency", [1, 100])
+async def test_a_branch_with_an_account_of_its_own_changes_no_other_branch(app, ledger, concurrency):
+    @app.step
+    async def ask(state):
+        await current().charge(1)
+
+    own = app.step(ask.function, name="own", account="guest")
+    flow = app.workflow("flow").account("house").parallel([own, ask, ask]).parallel([ask, own, ask])
+    await flow.dispatch()
+    await app.worker(concurrency=concurrency).flush()
+    assert sorted(await ledger("account")) == [("guest",)] * 2 + [("house",)] * 4
+
+
 @pytest.mark.parametrize("budget", ["max_spend", "max_tree_spend"])
 async def test_plain_jobs_and_hooks_cannot_pass_their_runs_limit(app, ledger, budget):
     @app.job

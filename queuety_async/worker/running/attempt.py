@@ -28,12 +28,16 @@ class ClaimedStep(msgspec.Struct, gc=False):
     epoch: int
     index: int | None
     cost_units: int
-    # A branch has none of the following: its run is loaded once for all the branches on a worker.
+    # Of a fan-out's branches only the first has the following, since those on one worker share their run.
     revision: int
     definition: str
     progress: str
     state: str | None
     trees: list[int] | None
+
+    @property
+    def run(self) -> Run:
+        return Run(self.run_id, self.revision, self.definition, self.progress, self.state, self.trees)
 
 
 class ClaimedJob(msgspec.Struct, gc=False):

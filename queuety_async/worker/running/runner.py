@@ -8,11 +8,11 @@ from collections.abc import Callable, Collection, Iterator
 
 from queuety_async.jobs.outcome import Outcome
 from queuety_async.memory.headroom import Headroom
+from queuety_async.values import codec
 from queuety_async.worker.children.processes import Children
 from queuety_async.worker.running.attempt import Attempt, Claim, ClaimedJob, ClaimedStep, StopReason
 from queuety_async.worker.running.batches import BatchAttempt, BatchExecutor
 from queuety_async.worker.running.services import Services
-from queuety_async.workflows.engine.run import Run
 
 log = logging.getLogger("queuety")
 
@@ -155,11 +155,13 @@ class Runner:
     def _join_run(self, attempt: Attempt, step: ClaimedStep) -> None:
         attempt.step = step
         if step.index is None:
-            attempt.run = Run(
-                step.run_id, step.revision, step.definition, step.progress, step.state, step.trees
-            )
-        else:
-            attempt.fan_out = self._services.fan_outs.join(step.run_id, step.epoch)
+            attempt.run = step.run
+            return
+        attempt.fan_out = self._services.fan_outs.join(step.run_id, step.epoch)
+        if step.state is not None:
+            job = attempt.job
+            account, tags = (None, None) if job.owner is None else (job.owner["account"], job.owner["tags"])
+            attempt.fan_out.take(step.run, job.trace, account, tags and codec.decode(tags))
 
     def _watch_memory_closely(self) -> None:
         """A handler's first jobs may take their memory and end between two of the usual samples."""

@@ -179,8 +179,8 @@ class RunUpdates:
         if move.progress.body is not None:
             update.answer_reports(move)
             self._services.bodies.moved(update.run_id, move)
-        elif (fan_out := self._services.fan_outs.by_run.get(update.run_id)) is not None:
-            fan_out.run = move.snapshot()
+        else:
+            self._services.fan_outs.moved(update.run_id, move)
 
     def refused(self, update: RunUpdate, now: float) -> None:
         """The run had moved on, or somebody's transaction holds it. It is loaded and decided again."""

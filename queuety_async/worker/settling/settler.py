@@ -200,10 +200,8 @@ class Settler:
         self._unsettled -= len(settled)
         self._settled_since_advance += len(settled)
         self._batch_size = min(MOST_JOBS, self._batch_size * 2)
-        fan_outs = self._services.fan_outs
-        for attempt in settled if fan_outs.by_run else ():
-            if attempt.fan_out is not None:
-                fan_outs.leave(attempt.fan_out)
+        if (fan_outs := self._services.fan_outs).by_run:
+            fan_outs.leave([attempt.fan_out for attempt in settled if attempt.fan_out is not None])
         self._on_settled(settled)
 
     def undo(self, own_error: Exception | None) -> None:

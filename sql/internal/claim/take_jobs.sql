@@ -1,10 +1,10 @@
--- What a job of a run has beyond a plain job. A branch has nothing from `revision` on.
+-- What a job of a run has beyond a plain job. Of branches, only the first has anything from `revision` on.
 CREATE TYPE queuety.claimed_step AS (
     run_id bigint, role text, step_name text, epoch integer, index integer, cost_units bigint,
     revision bigint, definition text, progress text, state text, trees bigint[]
 );
 
--- Whose a job is. A step has its run's account and tags here. A branch gets them when its run is loaded.
+-- Whose a job is. A step has its run's account and tags here. Later branches get them from the first, or by a load.
 -- `must_count` means that it is a plain job whose cost has yet to be added to the trees of its parent run.
 CREATE TYPE queuety.job_owner AS (account text, tags text, parent_run_id bigint, is_cleanup boolean, must_count boolean);
 
@@ -53,7 +53,7 @@ BEGIN
 END $$;
 
 -- Claims rows that the caller has locked.
--- A large payload or state is left for the job to fetch, and a fan-out's state is fetched once for all its branches.
+-- A large payload or state is left for the job to fetch, and a fan-out's state is sent once for all its branches.
 CREATE FUNCTION queuety.take_jobs(
     tids tid[], worker bigint, new_claim bigint, at timestamptz, is_limited boolean, batch bigint DEFAULT NULL
 ) RETURNS queuety.claimed_job[] LANGUAGE plpgsql AS $$
@@ -92,8 +92,10 @@ BEGIN
                 -- A job that a durable function calls has arguments of its own, and never reads the state.
                 CASE WHEN j.role <> 'call' AND octet_length(coalesce(state, initial_state)) <= queuety.largest_sent_value()
                     THEN coalesce(state, initial_state) END AS state,
-                CASE WHEN j.role <> 'call' THEN octet_length(coalesce(state, initial_state)) END AS state_bytes
-            FROM queuety.runs WHERE id = j.run_id AND j.run_id IS NOT NULL AND j.index IS NULL OFFSET 0
+                CASE WHEN j.role <> 'call' AND j.index IS NULL THEN octet_length(coalesce(state, initial_state)) END AS state_bytes
+            -- A first branch with an account of its own would hide its run's from the others.
+            FROM queuety.runs WHERE id = j.run_id AND j.run_id IS NOT NULL AND (j.index IS NULL OR j.index = 0 AND j.account IS NULL)
+            OFFSET 0
         ) AS r ON true
         ORDER BY j.place
     ) INTO v_jobs;
