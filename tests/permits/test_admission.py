@@ -149,6 +149,40 @@ async def test_a_caller_that_is_cancelled_at_any_moment_leaves_nothing_behind(ap
     assert len((await Monitor(app).permits()).oldest) == 1
 
 
+async def test_a_permit_that_gives_up_behind_a_full_request_of_endings_is_never_admitted(
+    app, ask, waiting, ledger, monkeypatch, caplog
+):
+    monkeypatch.setattr("queuety_async.permits.line.MOST_AT_ONCE", 1)
+    await app.groups.set_budget("model", 1)
+    async with app.permit(uses={"model": 1}):
+        quitter = ask(uses={"model": 1}, spend=5)
+        await waiting()
+        patient = ask(uses={"model": 1}, spend=7)
+        await waiting(2)
+        quitter.task.cancel()
+    await patient.has_entered()
+    assert await ledger() == [(7, False)]
+    assert caplog.text == ""
+
+
+async def test_the_sum_skips_permits_that_have_ended_and_never_one_that_is_held(app, conn, ask, monkeypatch):
+    monkeypatch.setattr("queuety_async.permits.line.ADVANCE_OLDEST_CLAIM_EVERY", 2)
+    await app.groups.set_budget("model", 2)
+
+    async def take_a_few():
+        for _ in range(4):
+            await (await ask(uses={"model": 1}).has_entered()).leave()
+
+    await take_a_few()
+    await ask(uses={"model": 1}).has_entered()
+    held_claim = await conn.fetchval("SELECT claim FROM jobs")
+    await take_a_few()
+    with pytest.raises(TimeoutError):
+        async with app.permit(uses={"model": 2}, timeout=0):
+            pass
+    assert await conn.fetchval("SELECT oldest_claim FROM workers WHERE holds_permits") == held_claim
+
+
 async def test_the_budget_is_freed_however_the_block_ends(app, conn):
     await app.groups.set_budget("model", 1)
     for _ in range(2):
