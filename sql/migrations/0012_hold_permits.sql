@@ -5,5 +5,6 @@ ALTER TABLE queuety.workers ADD holds_permits boolean NOT NULL DEFAULT false;
 CREATE TABLE queuety.handler_waits (
     worker_id bigint PRIMARY KEY REFERENCES queuety.workers ON DELETE CASCADE,
     waits jsonb NOT NULL,
-    stored_at timestamptz NOT NULL
+    stored_at timestamptz NOT NULL,
+    must_survey boolean NOT NULL DEFAULT false  -- another worker has found that one of these waits can never end
 );

@@ -129,6 +129,30 @@ async def test_the_newest_waiter_is_told_when_waiters_hold_all_that_their_work_n
         await older.result(20)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("surveyor", ["goes on", "stalls"])
+async def test_a_waiter_is_told_although_another_worker_makes_the_surveys(app, conn, surveyor):
+    await app.groups.pause("paused")
+
+    @app.job(queue="first")
+    async def patient() -> None:
+        async with app.permit(uses={"paused": 1}):
+            pass
+
+    @app.job(queue="second", max_attempts=1)
+    async def vain() -> None:
+        await app.jobs.get(current().job_id).result()
+
+    async with app.worker(queues=["first"], drain_timeout=0), conn.transaction():
+        await patient.dispatch()
+        await eventually(lambda: conn.fetch("SELECT FROM handler_waits"))
+        if surveyor == "stalls":
+            await conn.execute("SELECT FROM handler_waits FOR UPDATE")
+        async with app.worker(queues=["second"]):
+            with pytest.raises(JobFailed, match="would never end"):
+                await (await vain.dispatch()).result(10)
+
+
 async def test_a_circle_through_a_run_and_a_held_permit_is_found(app):
     await app.groups.set_budget("model", 1)
 

@@ -35,8 +35,8 @@ class UnfinishedJob(msgspec.Struct, frozen=True):
     """It waits for its `ordered_by` or debounce key."""
     batch: int | None = None
     """The same for the items of a running batch, which end together."""
-    reserved_by: list[int] = []
-    """The jobs whose reservations keep units from this one."""
+    yields_in: list[str] = []
+    """The scopes in which it must leave reserved units free."""
 
 
 class WaitingHandler(msgspec.Struct, frozen=True):
@@ -55,6 +55,8 @@ class Survey(msgspec.Struct, frozen=True):
 
     waiters: list[WaitingHandler]
     work: list[UnfinishedJob]
+    reservations: dict[str, list[int]]
+    """The jobs that have one, by scope."""
 
 
 class Obstacle(NamedTuple):
@@ -85,13 +87,14 @@ def find_held_back_by_reservations(survey: Survey) -> list[int]:
     """The awaited work from which units are kept for a job that can't itself start until a waiter ends."""
     work = {each.id: each for each in survey.work}
     holdings = _Holdings(survey.waiters, work)
+    in_vain = {scope: set(filter(holdings.obstacle_to, ids)) for scope, ids in survey.reservations.items()}
     awaited = _with_jobs_before(
         (id for waiter in survey.waiters for ids in waiter.awaits for id in ids), work
     )
     return [
         id
         for id in sorted(awaited)
-        if any(holdings.obstacle_to(other) for other in work[id].reserved_by if other != id)
+        if any(other != id for scope in work[id].yields_in for other in in_vain.get(scope, ()))
     ]
 
 

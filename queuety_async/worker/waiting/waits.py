@@ -20,7 +20,9 @@ from queuety_async.worker.health import Health
 from queuety_async.worker.running.attempt import Attempt
 from queuety_async.worker.waiting.deadlocks import Survey, find_deadlocks, find_held_back_by_reservations
 
-SURVEY = "SELECT queuety.survey_waits($1, $2::text::jsonb)::text"
+STORE = "SELECT queuety.store_waits($1, $2::text::jsonb)"
+SURVEY = "SELECT queuety.survey_waits()::text"
+ASK_FOR_SURVEYS = "SELECT queuety.ask_for_surveys($1)"
 SKIP_RESERVATIONS = "SELECT queuety.let_skip_reservations($1)"
 WATCHING = "Watching the handlers that wait"
 FIRST_SURVEY_AFTER = 0.25
@@ -92,7 +94,7 @@ class Waits:
         return [wait.id for attempt in lenders for wait in self._waits[attempt] if wait.kind == kind]
 
     async def run(self, worker_id: Callable[[], int | None], health: Health) -> None:
-        """While any handler waits, look each second at the waits of all workers."""
+        """While any handler waits, store the waits each second. One worker then looks at those of all."""
         has_stored_waits = False
         while True:
             if not self._waits and not has_stored_waits:
@@ -103,7 +105,8 @@ class Waits:
             if waits or has_stored_waits:
                 has_stored_waits = True
                 try:
-                    await self._survey(worker_id(), waits)
+                    if await self._store(worker_id(), waits):
+                        await self._survey(waits)
                 except DatabaseUnavailable:
                     continue  # The exchange reports an outage.
                 except asyncpg.PostgresError as error:
@@ -112,10 +115,15 @@ class Waits:
                 health.worked(WATCHING)
                 has_stored_waits = bool(waits)
 
-    async def _survey(self, worker_id: int | None, waits: dict[Attempt, set[Wait]]) -> None:
+    async def _store(self, worker_id: int | None, waits: dict[Attempt, set[Wait]]) -> bool:
+        """True if this worker is to make a survey."""
         now = time.monotonic()
         described_waits = [_describe(attempt, own, now) for attempt, own in waits.items()]
-        [(text,)] = await self._fetch(SURVEY, worker_id, codec.dump(described_waits))
+        [(must_survey,)] = await self._fetch(STORE, worker_id, codec.dump(described_waits))
+        return bool(must_survey)
+
+    async def _survey(self, waits: dict[Attempt, set[Wait]]) -> None:
+        [(text,)] = await self._fetch(SURVEY)
         survey = _read_survey(text)
         causes = dict(find_deadlocks(survey))
         for attempt, own in waits.items():
@@ -124,6 +132,8 @@ class Waits:
                 for wait in own:
                     why = f"The wait for {wait.kind} {wait.id} would never end: {causes[attempt.job.id]}"
                     wait.fail(InvalidTransition(why))
+        if elsewhere := causes.keys() - {attempt.job.id for attempt in waits}:
+            await self._fetch(ASK_FOR_SURVEYS, list(elsewhere))
         if held_back := find_held_back_by_reservations(survey):
             await self._fetch(SKIP_RESERVATIONS, held_back)
 
