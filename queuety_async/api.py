@@ -7,6 +7,7 @@ from queuety_async.durable.function import Durable, DurableHandle
 from queuety_async.errors import (
     Abort,
     BudgetExceeded,
+    DatabaseBusy,
     DatabaseUnavailable,
     InvalidDefinition,
     InvalidPayload,
@@ -55,6 +56,7 @@ __all__ = [
     "Charge",
     "Chunk",
     "Context",
+    "DatabaseBusy",
     "DatabaseUnavailable",
     "Debounce",
     "Durable",

@@ -47,7 +47,11 @@ class WorkflowFailed(QueuetyError):
 
 
 class DatabaseUnavailable(QueuetyError):
-    """PostgreSQL can't be reached, or the app is not open."""
+    """PostgreSQL can't be reached or can't do the work for now, or the app is not open."""
+
+
+class DatabaseBusy(DatabaseUnavailable):
+    """PostgreSQL gave up on a statement, as after its `statement_timeout`. The statement stored nothing."""
 
 
 class SchemaMismatch(QueuetyError):

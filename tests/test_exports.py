@@ -12,7 +12,7 @@ END SELF State StepHandler Workflow RunCall WorkflowHandle WorkflowState Workflo
 Durable DurableHandle ReplayDifference
 Event Guard Machine MachineHandle MachinePhase MachineStatus
 QueuetyError InvalidDefinition InvalidPayload NotFound InvalidTransition BudgetExceeded JobFailed
-WorkflowFailed DatabaseUnavailable SchemaMismatch NeedsOtherCode Abort RetryLater
+WorkflowFailed DatabaseUnavailable DatabaseBusy SchemaMismatch NeedsOtherCode Abort RetryLater
 """
 EXTRAS = {"jinja2", "opentelemetry", "prometheus_client", "pydantic", "pytest", "sqlalchemy", "starlette"}
 

@@ -60,8 +60,8 @@ class Judge:
         self._completing_attempts: dict[int, int] = {}
 
     async def judge_all(self, oldest: int) -> None:
-        for error in self._load.surprises:
-            self.findings["a caller got an error other than DatabaseUnavailable"].append(error)
+        for surprise in self._load.surprises:
+            self.findings["a caller got an error other than DatabaseUnavailable"].append(surprise)
         await self._jobs()
         await self._runs()
         await self._debounced_jobs()
@@ -145,7 +145,7 @@ class Judge:
             is_right = run and getattr(self, f"_is_right_{kind}")(
                 run, json.loads(run["state"] or "null"), key
             )
-            self._expect(is_right, f"a run of {kind} ended wrongly, or never", run and tuple(run)[:4])
+            self._expect(is_right, f"a run of {kind} ended wrongly, or never", (key, run and tuple(run)[:4]))
         expected = Counter(kind for kind, _ in self._load.runs.values())
         expected["part"] = expected["order"] * soak.CHILDREN
         found = Counter(run["name"] for run in runs.values())

@@ -68,7 +68,8 @@ class Load:
         """The kind and key of each run whose dispatch returned."""
         self.documents: list[int] = []
         """Those whose last edit has been dispatched."""
-        self.surprises: list[Exception] = []
+        self.surprises: list[tuple[str, int, Exception]] = []
+        """What was being started, its key, and the error at which the load gave up on it."""
         self._random = random.Random(seed)
         self._scale = scale
         self._rates = {
@@ -104,13 +105,15 @@ class Load:
                         self._burst_ends[kind].append(self.job_ids[-1])
                 for start in itertools.islice(next_start, math.ceil(len(starts) * self._scale)):
                     await room.acquire()
-                    tasks.create_task(self._noting_errors(start(next(self._run_keys)), room))
+                    tasks.create_task(self._noting_errors(start, next(self._run_keys), room))
 
-    async def _noting_errors(self, calls: Awaitable[None], room: asyncio.Semaphore) -> None:
+    async def _noting_errors(
+        self, start: Callable[[int], Awaitable[None]], key: int, room: asyncio.Semaphore
+    ) -> None:
         try:
-            await calls
+            await start(key)
         except Exception as error:
-            self.surprises.append(error)
+            self.surprises.append((start.__name__.lstrip("_"), key, error))
         finally:
             room.release()
 

@@ -13,11 +13,8 @@ from queuety_async.store.database import Session
 
 ByKind: TypeAlias = dict[str, dict[str, Value]]
 
-# Decisions are made one at a time. A process that freezes during one must not keep the others waiting.
-TAKE_TURN = """
-SELECT set_config('idle_in_transaction_session_timeout', '10s', true),
-    pg_advisory_xact_lock(hashtext('queuety.declarations'), 0)
-"""
+# Decisions are made one at a time.
+TAKE_TURN = "SELECT pg_advisory_xact_lock(hashtext('queuety.declarations'), 0)"
 DECLARE_FOR_WORKER = """
 INSERT INTO queuety.worker_declarations VALUES ($1, true, encode(sha256(convert_to($2, 'UTF8')), 'hex'), $2)
 ON CONFLICT (worker_id) DO UPDATE SET digest = excluded.digest, declared = excluded.declared

@@ -15,7 +15,7 @@ from queuety_async.jobs.options import Spec
 from queuety_async.limits.ceilings import Ceilings
 from queuety_async.spend.owner import NOBODY, Owner, current_owner
 from queuety_async.store.batcher import BATCH_BYTES, BATCH_ITEMS, Batcher
-from queuety_async.store.connections import Queries, SchemaConnection
+from queuety_async.store.connections import UNTIMED_TRANSACTION, LockTimeout, Queries, SchemaConnection
 from queuety_async.store.database import AnyConnection, Session
 from queuety_async.values import codec
 
@@ -63,7 +63,7 @@ def _shared_keyed_inserts(session: Session) -> Batcher[JobCall[Any], int | None]
     async def insert(calls: list[JobCall[Any]]) -> Sequence[int | None]:
         try:
             return await _insert(session.dedicated, calls, may_wait=False)
-        except (asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError):
+        except (LockTimeout, asyncpg.DeadlockDetectedError):
             return [None] * len(calls)
 
     return Batcher(session, insert)
@@ -146,7 +146,8 @@ async def all_or_none(
             return await insert_chunk(borrowed, first)
         handles: list[Any] = []
         chunks = chain([first, second], chunks)
-        async with borrowed.transaction():
+        # The calls may come from a slow generator of the user's.
+        async with borrowed.transaction(UNTIMED_TRANSACTION):
             for chunk in chunks:
                 if is_ours and any(map(has_key, chunk)):
                     handles += await insert_keyed(borrowed, [chunk, *chunks])

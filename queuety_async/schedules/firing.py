@@ -7,12 +7,12 @@ from datetime import datetime
 
 import msgspec
 
-from queuety_async.errors import BudgetExceeded, DatabaseUnavailable, NotFound, QueuetyError
+from queuety_async.errors import BudgetExceeded, NotFound, QueuetyError
 from queuety_async.jobs.dispatch import JobCall, dispatch_jobs
 from queuety_async.jobs.handler import Registry
 from queuety_async.schedules.stored_call import Call, read_call
 from queuety_async.schedules.timing import Timing
-from queuety_async.store.connections import SchemaConnection
+from queuety_async.store.connections import SchemaConnection, is_outage
 from queuety_async.store.paging import PAGE_BYTES
 from queuety_async.values import codec
 from queuety_async.values.text import described
@@ -22,8 +22,6 @@ log = logging.getLogger("queuety")
 
 SCHEDULES_AT_ONCE = 200
 
-# A worker that freezes must not keep the schedules that it has locked.
-BEGIN_BATCH = "SELECT queuety.now(), set_config('idle_in_transaction_session_timeout', '10s', true)"
 # A job with `unique` can wait for a user's open transaction, and the other schedules must not wait with it.
 WAIT_BRIEFLY = "SET LOCAL lock_timeout = '1s'"
 WAIT_AS_USUAL = "SET LOCAL lock_timeout TO DEFAULT"
@@ -68,7 +66,7 @@ class Firing:
         began: datetime | None = None
         while True:
             async with borrow() as connection, connection.transaction():
-                now = (await connection.fetch(BEGIN_BATCH))[0][0]
+                now = (await connection.fetch("SELECT queuety.now()"))[0][0]
                 began = began or now
                 rows = await connection.fetch(
                     LOCK_DUE, list(self._declared), list(self._failures), began, SCHEDULES_AT_ONCE, PAGE_BYTES
@@ -106,9 +104,9 @@ class Firing:
         """If they fail together, each is tried alone, so that only the one at fault misses out."""
         try:
             await self._dispatch(connection, firing)
-        except DatabaseUnavailable:
-            raise
         except Exception as error:
+            if is_outage(error):
+                raise
             if len(firing) > 1:
                 for one in firing:
                     await self._dispatch_or_split(connection, [one])

@@ -4,10 +4,8 @@ import asyncio
 import itertools
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 
-import asyncpg
 import msgspec
 
 from queuety_async.context import running
@@ -73,14 +71,12 @@ class Erasure:
         self._refuse_own_job()
         for passes in itertools.count(1):
             before = msgspec.structs.replace(self._erased)
-            # A worker can hold the same rows in another order. What was being erased is then found again.
-            with suppress(asyncpg.DeadlockDetectedError):
-                await self._fetch(ERASE_SCHEDULES)
-                running_jobs, foreign_runs = await self._erase_work()
-                await self._erase_ledger()
-                if not running_jobs and self._erased == before:
-                    break
-                await self._wait_for(running_jobs, deadline)
+            await self._fetch(ERASE_SCHEDULES)
+            running_jobs, foreign_runs = await self._erase_work()
+            await self._erase_ledger()
+            if not running_jobs and self._erased == before:
+                break
+            await self._wait_for(running_jobs, deadline)
             if passes > USUAL_PASSES and time.monotonic() > deadline:
                 raise TimeoutError("New work keeps being dispatched. Stop that, and erase again.")
         await self._pass_order_keys()

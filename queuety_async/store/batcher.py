@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Generic, TypeVar
 
 from queuety_async.errors import DatabaseUnavailable
+from queuety_async.store.connections import is_outage
 from queuety_async.store.database import Session
 from queuety_async.store.supervisor import is_cancellation
 
@@ -90,7 +91,7 @@ class Batcher(Generic[Item, Answer]):
             results = await self._send(items)
         except Exception as error:
             # After a lost connection the batch may have committed, so it is never sent again.
-            if len(items) == 1 or isinstance(error, DatabaseUnavailable):
+            if len(items) == 1 or is_outage(error):
                 _fail(answers, error)
                 return
             half = len(items) // 2

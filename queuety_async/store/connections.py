@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import anyio
 import asyncpg
 
-from queuety_async.errors import DatabaseUnavailable, SchemaMismatch
+from queuety_async.errors import DatabaseBusy, DatabaseUnavailable, SchemaMismatch
 from queuety_async.store.address import DRIVER_ERRORS, Address, Connection, close
 from queuety_async.store.sql_source import in_schema
 
@@ -30,14 +30,33 @@ OUTDATED = (
     # A prepared statement knows its parameters' types by numbers, which change when the types are made again.
     asyncpg.InternalServerError,
 )
-TRANSACTION = ("BEGIN ISOLATION LEVEL READ COMMITTED", "COMMIT", "ROLLBACK")
+# The server has ended one statement, for a timeout, a cancel or a lack of memory. The connection is sound.
+GIVEN_UP = (
+    asyncpg.QueryCanceledError,
+    asyncpg.LockNotAvailableError,
+    asyncpg.OutOfMemoryError,
+    asyncpg.ConfigurationLimitExceededError,
+)
+UNTIMED_TRANSACTION = ("BEGIN ISOLATION LEVEL READ COMMITTED", "COMMIT", "ROLLBACK")
+# A process that freezes or is cut off before its COMMIT must not keep its locks.
+TRANSACTION = (
+    f"{UNTIMED_TRANSACTION[0]}; SET LOCAL idle_in_transaction_session_timeout = '10s'",
+    *UNTIMED_TRANSACTION[1:],
+)
 SAVEPOINT = ("SAVEPOINT queuety", "RELEASE queuety", "ROLLBACK TO queuety; RELEASE queuety")
 SNAPSHOT = ("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", "COMMIT", "ROLLBACK")
-# A process that freezes before its COMMIT must not keep the statement's locks.
-ONE_STATEMENT = (f"{TRANSACTION[0]}; SET LOCAL idle_in_transaction_session_timeout = '10s'", *TRANSACTION[1:])
 ALWAYS_READ_COMMITTED = "SET default_transaction_isolation = 'read committed'"
 ROLLBACK_TIMEOUT = 5
 READ_ONLY = "The server is a standby, or the connection is read-only."
+
+
+class LockTimeout(DatabaseBusy):
+    """Another transaction held a lock for longer than the statement would wait."""
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether any other statement would have failed too. One that the server gave up on may be to blame."""
+    return isinstance(error, DatabaseUnavailable) and not isinstance(error, DatabaseBusy)
 
 
 class Queries(Protocol):
@@ -74,7 +93,7 @@ class SchemaConnection:
     async def _fetch(self, sql: str, args: tuple[Any, ...], timeout: float | None) -> list[Any]:
         try:
             if self.needs_begin and not self.connection.is_in_transaction():
-                async with self.transaction(ONE_STATEMENT):
+                async with self.transaction():
                     return await self.connection.fetch(sql, *args, timeout=timeout)
             return await self.connection.fetch(sql, *args, timeout=timeout)
         except DRIVER_ERRORS as error:
@@ -105,12 +124,14 @@ class SchemaConnection:
             # asyncpg's own transactions can't nest in one that plain SQL began.
             begin, commit, rollback = SAVEPOINT if is_nested else statements
             try:
-                await self.connection.execute(begin)
+                with self.our_errors():
+                    await self.connection.execute(begin)
                 yield
             except BaseException:
                 await self._roll_back(rollback)
                 raise
-            await self.connection.execute(commit)
+            with self.our_errors():
+                await self.connection.execute(commit)
         except DRIVER_ERRORS as error:
             # The block may have used another connection, whose errors say nothing about this one.
             if self.is_closed or isinstance(error, asyncpg.DiskFullError):
@@ -143,6 +164,13 @@ class SchemaConnection:
             raise self.address.unavailable("Can't write to", error, READ_ONLY) from error
         if isinstance(error, asyncpg.DiskFullError):
             raise self.address.unavailable("Can't write to", error, "Its disk is full.") from error
+        if isinstance(error, GIVEN_UP):
+            kind = LockTimeout if isinstance(error, asyncpg.LockNotAvailableError) else DatabaseBusy
+            is_aborted = self._is_callers and self.connection.is_in_transaction()
+            raise kind(
+                f"PostgreSQL at {self.address.host} gave up on a statement: {error.message.rstrip('.')}. It "
+                f"stored nothing. {'Roll your transaction back, and try' if is_aborted else 'Try'} again."
+            ) from error
 
     def _terminate(self) -> None:
         with suppress(asyncpg.InterfaceError):
@@ -161,7 +189,10 @@ class DedicatedConnection:
 
     @property
     def is_open(self) -> bool:
-        return self._current is not None and not self._current.is_closed
+        return self._if_open() is not None
+
+    def _if_open(self) -> SchemaConnection | None:
+        return None if self._current is None or self._current.is_closed else self._current
 
     async def open(self) -> None:
         """Connect now, before other connections can use up the server's limit."""
@@ -170,13 +201,15 @@ class DedicatedConnection:
 
     async def fetch(self, sql: str, *args: Any) -> list[Any]:
         async with self._in_use:
-            if self._current is None or self._current.is_closed:
-                self._current = SchemaConnection(self._address, await self._address.connect())
+            current = self._if_open() or SchemaConnection(self._address, await self._address.connect())
+            self._current = current
             try:
-                if self._current.needs_begin and not self._address.is_pooled:
-                    self._current.needs_begin = False
-                    await self._current.fetch(ALWAYS_READ_COMMITTED, timeout=self.timeout)
-                return await self._current.fetch(sql, *args, timeout=self.timeout)
+                if current.needs_begin and not self._address.is_pooled:
+                    # This must go outside a transaction. If it fails, the next statement tries it again.
+                    with current.our_errors():
+                        await current.connection.execute(ALWAYS_READ_COMMITTED, timeout=self.timeout)
+                    current.needs_begin = False
+                return await current.fetch(sql, *args, timeout=self.timeout)
             except asyncio.CancelledError:
                 # Its next query would wait for the cancellation, for ever if the server is silent.
                 self.cut()

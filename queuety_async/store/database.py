@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -112,7 +112,10 @@ class Session:
         if self._expected_writes:
             await asyncio.wait(self._expected_writes)
         async with self.borrow() as connection:
-            return await connection.fetch(sql, *args)
+            while True:
+                # The loser of a deadlock has stored nothing, and the winner can now finish.
+                with suppress(asyncpg.DeadlockDetectedError):
+                    return await connection.fetch(sql, *args)
 
     async def close(self) -> None:
         try:

@@ -52,6 +52,26 @@ class ClockReading(msgspec.Struct):
     has_other_workers: bool
     calendar_lead: float | None
 
+    @property
+    def silence(self) -> float:
+        """The seconds since any worker checked the clock."""
+        return 0.0 if self.checked_at is None else self.seconds - self.checked_at
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether there are other workers, which should have checked the clock by now."""
+        return self.has_other_workers and self.silence > LONGEST_SILENCE
+
+    def gain(self, calendar_lead: float) -> float:
+        """How much the database's clock has gained on the workers' calendars, if it now leads by this."""
+        return 0.0 if self.calendar_lead is None else calendar_lead - self.calendar_lead
+
+    def unwatched_step(self, calendar_lead: float) -> float:
+        """The seconds that the clock has stepped while no worker was there to see it, or 0."""
+        if (forward := min(self.gain(calendar_lead), self.silence)) > CALENDAR_TOLERANCE:
+            return forward
+        return self.silence if self.silence < -TOLERANCE else 0
+
 
 class Lead(NamedTuple):
     """Bounds on how far the database's clock is ahead of the monotonic one, as one reading shows them."""
@@ -98,31 +118,31 @@ class Clock:
             [row] = await self._connection.fetch(READ, worker_id)
             reading, now = ClockReading(*row), time.monotonic()
             seen = Lead(reading.seconds - now, reading.seconds - sent_at)
-            silence = 0.0 if reading.checked_at is None else reading.seconds - reading.checked_at
             calendar_lead = reading.seconds - time.time()
-            gain = 0.0 if reading.calendar_lead is None else calendar_lead - reading.calendar_lead
             if self._lead is not None:
-                step = self._find_step(seen, now)
-                if step > 0 and silence < step - TOLERANCE:
-                    # Another worker has seen that time pass, so this machine was suspended.
-                    self._lead, step = None, 0
-            elif silence > LONGEST_SILENCE and reading.has_other_workers and now - began < LONGEST_SILENCE:
+                step = self._step_since_own_reading(seen, now, reading)
+            elif reading.is_overdue and now - began < LONGEST_SILENCE:
                 # A new worker can't tell a step forward from an idle time. Older ones can, if they are alive.
                 await anyio.sleep(0.05)
                 continue
-            elif min(gain, silence) > CALENDAR_TOLERANCE:
-                # No worker saw it happen, but the database has gained this much on the workers' calendars.
-                step = min(gain, silence)
             else:
-                step = silence if silence < -TOLERANCE else 0
+                step = reading.unwatched_step(calendar_lead)
             if not step:
                 break
             await self._allow_for(step, reading)
             self._slack = TOLERANCE
-        if reading.calendar_lead is None or abs(gain) > CALENDAR_TOLERANCE / 2:
+        if reading.calendar_lead is None or abs(reading.gain(calendar_lead)) > CALENDAR_TOLERANCE / 2:
             await self._connection.fetch(NOTE_CALENDAR_LEAD, calendar_lead)
         self._narrow(seen, now)
         self.needs_check = False
+
+    def _step_since_own_reading(self, seen: Lead, now: float, reading: ClockReading) -> float:
+        step = self._find_step(seen, now)
+        if step > 0 and reading.silence < step - TOLERANCE:
+            # Another worker has seen that time pass, so this machine was suspended.
+            self._lead = None
+            return 0
+        return step
 
     def _lead_at(self, now: float) -> Lead:
         if self._lead is None:

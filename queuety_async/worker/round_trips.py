@@ -13,8 +13,8 @@ from typing import Any, Protocol
 
 import asyncpg
 
-from queuety_async.errors import DatabaseUnavailable, QueuetyError
-from queuety_async.store.connections import DedicatedConnection
+from queuety_async.errors import QueuetyError
+from queuety_async.store.connections import DedicatedConnection, LockTimeout, is_outage
 from queuety_async.store.listener import POLL
 from queuety_async.values.text import described
 from queuety_async.worker.alarm import Alarm
@@ -24,7 +24,7 @@ from queuety_async.worker.registration import Registration
 
 CLAIM_AT_UNEXPECTED_TIME = "QT011"
 CONNECTING = "Connecting to the database"
-CONFLICTS = (asyncpg.TransactionRollbackError, asyncpg.LockNotAvailableError)
+CONFLICTS = (asyncpg.TransactionRollbackError, LockTimeout)
 """Another transaction was in the way. That is a problem only if it keeps happening."""
 USUAL_CONFLICTS = 5
 SHORTEST_TIMEOUT = 20.0
@@ -154,10 +154,10 @@ class RoundTrips(ABC):
             if not requests:
                 return []
             reply = await self._call(requests)
-        except DatabaseUnavailable:
-            _undo(requests)
-            raise
         except Exception as error:
+            if is_outage(error):
+                _undo(requests)
+                raise
             self._blame(list(requests), error)
             return []
         if reply is None:
@@ -177,10 +177,10 @@ class RoundTrips(ABC):
     async def _prepare(self, part: Part) -> object | None:
         try:
             request = await part.prepare(time.monotonic())
-        except DatabaseUnavailable:
-            part.undo(None)
-            raise
         except Exception as error:
+            if is_outage(error):
+                part.undo(None)
+                raise
             self._blame([part], error)
             return None
         if request is None and part in self._backoffs and part.due_at(time.monotonic()) == math.inf:

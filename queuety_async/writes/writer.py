@@ -13,7 +13,7 @@ import msgspec
 
 from queuety_async.errors import DatabaseUnavailable
 from queuety_async.store.batcher import BATCH_BYTES
-from queuety_async.store.connections import DedicatedConnection
+from queuety_async.store.connections import DedicatedConnection, is_outage
 from queuety_async.store.database import Session
 from queuety_async.values import codec
 from queuety_async.writes.batch import Batch, BatchReply
@@ -171,7 +171,7 @@ class Writer:
     async def _recover(self, writes: list[Write], error: Exception) -> None:
         if self._is_closed:
             return
-        if isinstance(error, DatabaseUnavailable) or len(writes) == 1:
+        if is_outage(error) or len(writes) == 1:
             is_its_own_fault = isinstance(
                 error, asyncpg.DataError | asyncpg.IntegrityConstraintViolationError
             )

@@ -6,7 +6,7 @@ from pathlib import Path
 import asyncpg
 
 from queuety_async.errors import SchemaMismatch
-from queuety_async.store.connections import SchemaConnection
+from queuety_async.store.connections import LockTimeout, SchemaConnection
 from queuety_async.store.schema import function_sets, grants
 from queuety_async.store.schema.old_processes import refuse_beside_0_1_0
 from queuety_async.store.schema.versions import VERSION_OF_0_1_0, Installed, not_ready, read_installed
@@ -66,7 +66,7 @@ async def _install_between_transactions(connection: SchemaConnection, source: So
             async with connection.transaction():
                 await _install(connection, source)
             return
-        except (asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError) as error:
+        except (LockTimeout, asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError) as error:
             if not tries_left:
                 raise SchemaMismatch(
                     f"A long transaction keeps the schema {connection.address.schema!r} from being upgraded."

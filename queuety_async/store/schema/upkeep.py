@@ -7,7 +7,7 @@ from functools import partial
 import anyio
 import asyncpg
 
-from queuety_async.errors import DatabaseUnavailable, SchemaMismatch
+from queuety_async.errors import DatabaseBusy, DatabaseUnavailable, SchemaMismatch
 from queuety_async.store.address import close
 from queuety_async.store.connections import SchemaConnection
 from queuety_async.store.database import Session
@@ -58,7 +58,7 @@ async def _drop_unused(session: Session, checksum: str) -> None:
             if checksum in unused:
                 await connection.fetch(FORGET, checksum)
                 await function_sets.drop(connection, checksum)
-    except asyncpg.PostgresError as error:
+    except (DatabaseBusy, asyncpg.PostgresError) as error:
         # The role may not own it, or a user may have built on it. A set that stays does no harm.
         log.info("The unused function set %s stays installed: %s", checksum, error)
 

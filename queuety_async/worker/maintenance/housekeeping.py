@@ -6,11 +6,10 @@ from functools import partial
 import anyio
 from anyio.abc import TaskGroup
 
-from queuety_async.errors import DatabaseUnavailable
 from queuety_async.jobs.versions import retire_unused_versions
 from queuety_async.schedules.firing import Firing
 from queuety_async.schedules.schedule import Schedules
-from queuety_async.store.connections import SchemaConnection
+from queuety_async.store.connections import SchemaConnection, is_outage
 from queuety_async.values.retention import Retention
 from queuety_async.values.text import described
 from queuety_async.worker.declarer import Declarer
@@ -105,10 +104,9 @@ class Housekeeping:
     async def _try(self, activity: str, work: Work) -> bool:
         try:
             await work()
-        except DatabaseUnavailable:
-            return False  # The exchange reports an outage.
         except Exception as error:
-            self._health.failed(activity, described(error))
+            if not is_outage(error):  # The exchange reports an outage.
+                self._health.failed(activity, described(error))
             return False
         self._health.worked(activity)
         return True

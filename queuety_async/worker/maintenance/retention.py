@@ -7,6 +7,7 @@ from typing import Any
 
 import asyncpg
 
+from queuety_async.errors import DatabaseBusy
 from queuety_async.store.connections import Queries
 from queuety_async.values.retention import Retention
 from queuety_async.workflows.storage.deletion import delete_unneeded_runs, trim_histories
@@ -48,7 +49,7 @@ class Sweeper:
         for part in self._parts(now, is_full):
             try:
                 await part()
-            except asyncpg.PostgresError as error:
+            except (DatabaseBusy, asyncpg.PostgresError) as error:
                 errors.append(error)
         if errors:
             raise errors[0]

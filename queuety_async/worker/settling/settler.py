@@ -12,7 +12,7 @@ import asyncpg
 import msgspec
 
 from queuety_async.durable.engine.report import BodyReport
-from queuety_async.errors import Abort
+from queuety_async.errors import Abort, DatabaseBusy
 from queuety_async.store.connections import Queries
 from queuety_async.store.transactions import HandlerTransactions
 from queuety_async.values import codec
@@ -221,7 +221,7 @@ class Settler:
         is_hopeless = isinstance(error, BAD_VALUE_ERRORS)
         for run in runs:
             # A move waits for no lock, so one that keeps running out of time is too large for this server.
-            run.timeouts += isinstance(error, asyncpg.QueryCanceledError)
+            run.timeouts += isinstance(error, DatabaseBusy)
             is_hopeless = is_hopeless or run.timeouts >= MOST_TIMEOUTS
         if is_hopeless:
             for run in runs:

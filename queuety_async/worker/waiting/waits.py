@@ -13,6 +13,7 @@ import msgspec
 
 from queuety_async.context import Awaited
 from queuety_async.errors import DatabaseUnavailable, InvalidTransition
+from queuety_async.store.connections import is_outage
 from queuety_async.store.listener import POLL
 from queuety_async.values import codec
 from queuety_async.values.text import described
@@ -107,10 +108,9 @@ class Waits:
                 try:
                     if await self._store(worker_id(), waits):
                         await self._survey(waits)
-                except DatabaseUnavailable:
-                    continue  # The exchange reports an outage.
-                except asyncpg.PostgresError as error:
-                    health.failed(WATCHING, described(error))
+                except (DatabaseUnavailable, asyncpg.PostgresError) as error:
+                    if not is_outage(error):  # The exchange reports an outage.
+                        health.failed(WATCHING, described(error))
                     continue
                 health.worked(WATCHING)
                 has_stored_waits = bool(waits)

@@ -20,7 +20,7 @@ import msgspec
 from queuety_async.context import Context, ParentRun, running
 from queuety_async.errors import BudgetExceeded, InvalidTransition
 from queuety_async.spend.charges import run_was_deleted
-from queuety_async.store.connections import DedicatedConnection, Queries, SchemaConnection
+from queuety_async.store.connections import DedicatedConnection, LockTimeout, Queries, SchemaConnection
 from queuety_async.store.database import AnyConnection, Session
 from queuety_async.workflows.engine.run import read_progress
 
@@ -130,7 +130,7 @@ class _TreeIsLocked(Exception):
 async def _count_for(session: Session, trees: list[int], workflows: int, writer: str) -> None:
     try:
         _check(await session.part(_counting_connection).fetch(COUNT, trees, workflows, writer))
-    except asyncpg.LockNotAvailableError:
+    except LockTimeout:
         raise _TreeIsLocked from None
 
 
@@ -142,7 +142,7 @@ async def _wait_for_trees(session: Session, trees: list[int]) -> None:
                 "This step's open transaction holds the counters of its tree limit, so a dispatch "
                 "outside it would wait for ever. Pass that transaction as connection=, or dispatch first."
             )
-        with suppress(asyncpg.LockNotAvailableError):
+        with suppress(LockTimeout):
             await session.part(_counting_connection).fetch(AWAIT_TREES, trees)
             return
 

@@ -12,7 +12,7 @@ from queuety_async.jobs.handler import Registry
 from queuety_async.limits.ceilings import Ceilings, Need
 from queuety_async.spend.owner import NOBODY, Owner, current_owner
 from queuety_async.store.batcher import Batcher
-from queuety_async.store.connections import Queries
+from queuety_async.store.connections import LockTimeout, Queries
 from queuety_async.store.database import AnyConnection, Session
 from queuety_async.values import codec
 from queuety_async.workflows.engine.definition import Definition
@@ -105,7 +105,7 @@ def _shared_keyed_inserts(session: Session) -> Batcher[tuple[Registry, RunCall],
     async def create(items: list[tuple[Registry, RunCall]]) -> Sequence[DispatchedRun | None]:
         try:
             return await _create(items[0][0], session.dedicated, [call for _, call in items], may_wait=False)
-        except (asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError):
+        except (LockTimeout, asyncpg.DeadlockDetectedError):
             return [None] * len(items)
 
     return Batcher(session, create)

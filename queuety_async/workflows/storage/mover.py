@@ -6,7 +6,7 @@ from contextlib import suppress
 import asyncpg
 import msgspec
 
-from queuety_async.errors import NotFound
+from queuety_async.errors import DatabaseBusy, NotFound
 from queuety_async.jobs.handler import Registry
 from queuety_async.store.connections import Queries, SchemaConnection
 from queuety_async.store.database import AnyConnection
@@ -105,7 +105,8 @@ async def move_woken_runs(registry: Registry, run_ids: list[int]) -> None:
     while waiting:
         batch = sorted(waiting.pop() for _ in range(min(BATCH, len(waiting))))
         requests = [MoveRequest(id, []) for id in batch]
-        await plan(session, session.part(Definitions), registry.guards, requests)
-        if moves := [request.move for request in requests if request.move and not is_idle(request.move)]:
-            with suppress(asyncpg.DeadlockDetectedError):
+        # The caller's own move is stored, so it must not be told that nothing was.
+        with suppress(DatabaseBusy):
+            await plan(session, session.part(Definitions), registry.guards, requests)
+            if moves := [request.move for request in requests if request.move and not is_idle(request.move)]:
                 waiting.update((await commit(session, document(moves), may_wait=True)).woken)
