@@ -13,7 +13,10 @@ FIELDS = "SELECT attname FROM pg_attribute WHERE attrelid = $1::text::regclass A
 def mirrored_types():
     """Each class whose docstring opens with the name of a SQL type and a full stop or a colon."""
     for module in pkgutil.walk_packages(queuety_async.__path__, "queuety_async."):
-        if module.name.startswith("queuety_async.worker.") or module.name == "queuety_async.jobs.outcome":
+        if (
+            module.name.split(".")[1] in ("worker", "workflows")
+            or module.name == "queuety_async.jobs.outcome"
+        ):
             for value in vars(importlib.import_module(module.name)).values():
                 named = isinstance(value, type) and re.match(r"`(queuety\.\w+)`[.:]", value.__doc__ or "")
                 if named and value.__module__ == module.name:

@@ -49,7 +49,7 @@ class SettleRequest(NamedTuple):
     completed_results: list[str | None] | None
     stored_ids: list[int] | None
     outcomes: str | None
-    moves: str | None
+    moves: tuple[Any, ...] | None
     oldest_claim: int | None
 
 
@@ -174,16 +174,17 @@ class Settler:
         completed = [attempt for attempt in unstored if attempt.result is not None]
         outcomes = [attempt.outcome for attempt in unstored if attempt.result is None]
         moves = [run.request.move for run in self._runs_in_flight if run.request and run.request.move]
+        moves_row, moves_bytes = document(moves).as_row() if moves else (None, 0)
         request = SettleRequest(
             completed_ids=[attempt.job.id for attempt in completed] or None,
             completed_claims=[attempt.claim.token for attempt in completed] or None,
             completed_results=[attempt.result for attempt in completed] or None,
             stored_ids=stored or None,
             outcomes=codec.dump(outcomes) if outcomes else None,
-            moves=codec.dump(document(moves)) if moves else None,
+            moves=moves_row,
             oldest_claim=self._oldest_claim_if_due(),
         )
-        self.bytes_in_flight += len(request.outcomes or "") + len(request.moves or "")
+        self.bytes_in_flight += len(request.outcomes or "") + moves_bytes
         return request
 
     def receive(self, reply: Any, now: float) -> None:

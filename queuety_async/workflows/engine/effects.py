@@ -14,7 +14,7 @@ class InMove(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
 
 
 class HistoryEntry(InMove):
-    """A row of `queuety.history`."""
+    """`queuety.history_entry`: a row of the table `history`."""
 
     position: int
     transition: int

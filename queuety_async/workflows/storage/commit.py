@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from operator import attrgetter
+from typing import Any
 
 import msgspec
 from msgspec import UNSET
+from msgspec.structs import astuple
 
 from queuety_async.jobs.options import Spec
 from queuety_async.jobs.outcome import Outcome
@@ -15,11 +17,11 @@ from queuety_async.workflows.engine.move import Move
 MOST_WOKEN_CHILDREN = 500
 """How many new children a commit hands back to be moved. Workers find the others among the due runs."""
 
-_id_of = attrgetter("id")
+_job_id_of = attrgetter("job_id")
 
 
 class RunChange(msgspec.Struct, omit_defaults=True, gc=False):
-    """The new values of a run's row, as `queuety.run_change` reads them."""
+    """`queuety.run_change`: the new values of a run's row."""
 
     id: int | None
     revision: int
@@ -39,13 +41,22 @@ class RunChange(msgspec.Struct, omit_defaults=True, gc=False):
     sets_deadline: bool = False
     deadline_in: float | None = None
     trees: list[int] | None = None
-    job_ids: list[int] | None = None
-    """The jobs that it comes from, in order. `claims` has the claim that each must still be under."""
-    claims: list[int] | None = None
+
+
+class MoveCause(msgspec.Struct, omit_defaults=True, gc=False):
+    """`queuety.move_cause`: a job that a move comes from, and the claim that it must still be under."""
+
+    move: int
+    job_id: int
+    claim: int
+    is_completed: bool = False
+    result: str | None = None
+    other_outcome: str | None = None
+    """An `Outcome` as JSON, if it has ended in another way. A job with neither goes on running."""
 
 
 class RunJob(msgspec.Struct, gc=False):
-    """A job for `queuety.add_jobs`."""
+    """`queuety.run_job`: a job that a move adds."""
 
     spec: int
     payload: str
@@ -65,13 +76,13 @@ class TreeUse(msgspec.Struct, gc=False):
 
 
 class MovesDocument(msgspec.Struct, omit_defaults=True):
-    """Moves that commit together. Like parts are listed together, so that one statement stores them all.
+    """`queuety.moves`: those that commit together, with like parts in one list for one statement to store.
 
     A part's `move` is the place of its run in `runs`, from 1.
     """
 
     runs: list[RunChange] = []
-    outcomes: list[Outcome] = []
+    causes: list[MoveCause] = []
     entries: list[HistoryEntry] = []
     specs: list[Spec] = []
     jobs: list[RunJob] = []
@@ -81,6 +92,23 @@ class MovesDocument(msgspec.Struct, omit_defaults=True):
     effects: list[Effect] = []
     due_in: float | None = None
     """Seconds until the first thing that workers must be told to look for."""
+
+    def as_row(self) -> tuple[tuple[Any, ...], int]:
+        """For asyncpg, with about the bytes that it takes. Other drivers send the document as JSON.
+
+        PostgreSQL would spend a fifth of a step's time on reading that JSON.
+        """
+        specs, tree_uses, effects = (
+            codec.dump(parts) if parts else None for parts in (self.specs, self.tree_uses, self.effects)
+        )
+        runs, causes, entries, jobs = (
+            list(map(astuple, parts)) or None for parts in (self.runs, self.causes, self.entries, self.jobs)
+        )
+        texts = [effects, *[run.state for run in self.runs], *[run.result for run in self.runs]]
+        texts += [cause.result for cause in self.causes] + [entry.patch for entry in self.entries]
+        texts += [job.payload for job in self.jobs]
+        row = runs, causes, entries, specs, jobs, self.ended or None, tree_uses, effects, self.due_in
+        return row, sum(map(len, filter(None, texts)))
 
 
 def is_idle(move: Move) -> bool:
@@ -96,7 +124,10 @@ def document(moves: Sequence[Move]) -> MovesDocument:
     specs: dict[Spec, int] = {}
     for number, move in enumerate(moves, 1):
         result.runs.append(change := _run_change(move))
-        result.outcomes += move.outcomes
+        if move.running_job is not None:
+            result.causes.append(MoveCause(number, *move.running_job))
+        for outcome in move.outcomes:
+            result.causes.append(_cause(number, outcome))
         for entry in move.entries:
             entry.move = number
         result.entries += move.entries
@@ -116,8 +147,14 @@ def document(moves: Sequence[Move]) -> MovesDocument:
             if seconds is not None and (result.due_in is None or seconds < result.due_in):
                 result.due_in = seconds
     result.specs = list(specs)
-    result.outcomes.sort(key=_id_of)
+    result.causes.sort(key=_job_id_of)
     return result
+
+
+def _cause(move: int, outcome: Outcome) -> MoveCause:
+    if outcome.status == "completed":
+        return MoveCause(move, outcome.id, outcome.claim, True, outcome.result)
+    return MoveCause(move, outcome.id, outcome.claim, other_outcome=codec.dump(outcome))
 
 
 def _run_change(move: Move) -> RunChange:
@@ -142,15 +179,6 @@ def _run_change(move: Move) -> RunChange:
         change.sets_deadline, change.deadline_in = True, move.deadline_in
     if move.guardrails.new_tree is not None:
         change.trees = [tree.id for tree in move.guardrails.trees]
-    if move.running_job is not None:
-        claims = sorted([move.running_job, *((outcome.id, outcome.claim) for outcome in move.outcomes)])
-        change.job_ids, change.claims = [id for id, _ in claims], [claim for _, claim in claims]
-    elif move.outcomes:
-        move.outcomes.sort(key=_id_of)
-        change.job_ids, change.claims = [], []
-        for outcome in move.outcomes:
-            change.job_ids.append(outcome.id)
-            change.claims.append(outcome.claim)
     return change
 
 

@@ -1,58 +1,70 @@
--- The new values of a run's row: RunChange in storage/commit.py. A flag that is false arrives as NULL.
+-- These types are the classes in storage/commit.py. In moves that came as JSON, a flag that is false is NULL.
 CREATE TYPE queuety.run_change AS (
-    id bigint, revision bigint, status text, step_name text, progress text, state text, result text, error text,
+    id bigint, revision bigint, status text, progress text, step_name text, state text, result text, error text,
     has_ended boolean, is_overdue boolean, keeps_timer boolean, wake_in double precision,
-    sets_deadline boolean, deadline_in double precision, trees bigint[], job_ids bigint[], claims bigint[]
+    sets_deadline boolean, deadline_in double precision, trees bigint[]
 );
 
--- Commits moves of existing runs. `moves` is a MovesDocument (storage/commit.py), sorted by run.
+CREATE TYPE queuety.move_cause AS (move integer, job_id bigint, claim bigint, is_completed boolean, result text, other_outcome text);
+
+CREATE TYPE queuety.history_entry AS (
+    "position" integer, transition integer, kind text, step_name text, resume text, patch text, changes text,
+    forgotten text, detail text, refused_output text, fact text, move integer
+);
+
+CREATE TYPE queuety.run_job AS (spec integer, payload text, move integer, epoch integer, index integer);
+
+-- `causes` is sorted by job. A list that would be empty is NULL.
+CREATE TYPE queuety.moves AS (
+    runs queuety.run_change[], causes queuety.move_cause[], entries queuety.history_entry[], specs jsonb,
+    jobs queuety.run_job[], ended integer[], tree_uses jsonb, effects jsonb, due_in double precision
+);
+
+-- Commits moves of existing runs, which are sorted by run.
 --
 -- `run_ids` has each move's run, or NULL if the move was refused. Its sender then loads the run and decides
 -- again. A move is refused if its run has moved on or is locked, a job's claim is gone, the deadline has passed
 -- since it was decided, or a tree has no room. Without `may_wait`, it is also refused if it would have to wait
 -- for a caller's open transaction.
 CREATE FUNCTION queuety.commit_moves(
-    moves jsonb, may_wait boolean, in_exchange boolean, OUT run_ids bigint[], OUT woken bigint[], OUT added bigint[]
+    moves queuety.moves, may_wait boolean, in_exchange boolean, OUT run_ids bigint[], OUT woken bigint[], OUT added bigint[]
 ) LANGUAGE plpgsql AS $$
 DECLARE
     v_now timestamptz := queuety.now();
-    v_changes queuety.run_change[] := ARRAY(SELECT jsonb_populate_recordset(NULL::queuety.run_change, moves -> 'runs'));
-    v_sorted_ids bigint[];
+    v_tids tid[];
     v_stored record;
 BEGIN
-    -- width_bucket finds an id's place in a sorted array by binary search. It stands in for a join, whose
-    -- plan would depend on statistics that are always stale for a queue.
-    SELECT array_agg(c.id), array_agg((
-        SELECT r.id FROM queuety.runs AS r
-        WHERE r.id = c.id AND r.revision = c.revision AND (r.deadline_at <= v_now AND c.is_overdue IS NULL) IS NOT TRUE
-            AND cardinality(coalesce(c.job_ids, '{}')) = (
-                SELECT count(*) FROM queuety.jobs AS j WHERE j.id = ANY (c.job_ids)
-                    AND j.claim = c.claims[width_bucket(j.id, c.job_ids)] AND j.stop_reason IS NULL)
-        FOR NO KEY UPDATE SKIP LOCKED))
-    INTO v_sorted_ids, run_ids FROM unnest(v_changes) AS c;
+    -- OFFSET 0 keeps the planner from making the check of claims a join, so each is one lookup by id.
+    SELECT array_agg(r.id), array_agg(r.ctid) INTO run_ids, v_tids
+    FROM unnest(moves.runs) WITH ORDINALITY AS c LEFT JOIN LATERAL (
+        SELECT id, ctid FROM queuety.runs
+        WHERE id = c.id AND revision = c.revision AND (deadline_at <= v_now AND c.is_overdue IS NOT TRUE) IS NOT TRUE
+            AND c.ordinality <> ALL (ARRAY(
+                SELECT move FROM unnest(moves.causes) AS cause
+                WHERE NOT EXISTS (SELECT FROM queuety.live_claims WHERE job_id = cause.job_id AND claim = cause.claim OFFSET 0)))
+        FOR NO KEY UPDATE SKIP LOCKED
+    ) AS r ON true;
 
-    IF NOT may_wait AND moves ? 'effects' THEN
-        run_ids := queuety.refuse_moves_with_locked_waits(moves -> 'effects', run_ids);
+    IF NOT may_wait AND moves.effects IS NOT NULL THEN
+        run_ids := queuety.refuse_moves_with_locked_waits(moves.effects, run_ids);
     END IF;
-    IF moves ? 'tree_uses' THEN
-        run_ids := queuety.count_moves_in_trees(moves -> 'tree_uses', run_ids, may_wait);
+    IF moves.tree_uses IS NOT NULL THEN
+        run_ids := queuety.count_moves_in_trees(moves.tree_uses, run_ids, may_wait);
     END IF;
 
-    -- OFFSET 0 makes the planner fetch a run's change from the array once, and not once for each column.
+    -- The rows are found by their ctids, so that no plan can begin with the runs and search the changes for each.
     UPDATE queuety.runs AS r SET
-        revision = r.revision + 1, updated_at = v_now,
-        (status, step_name, progress, state, result, error, finished_at, wake_at, deadline_at, trees) = (
-            SELECT (c).status, (c).step_name, (c).progress, coalesce((c).state, r.state), coalesce((c).result, r.result),
-                (c).error, CASE WHEN (c).has_ended THEN coalesce(r.finished_at, v_now) END,
-                CASE WHEN (c).keeps_timer THEN r.wake_at ELSE v_now + (c).wake_in * interval '1 second' END,
-                CASE WHEN (c).sets_deadline THEN
-                    -- The deadline that a run's first move sets counts from its dispatch.
-                    CASE WHEN r.revision = 0 AND r.finished_at IS NULL THEN r.created_at ELSE v_now END
-                        + (c).deadline_in * interval '1 second'
-                ELSE r.deadline_at END,
-                coalesce((c).trees, r.trees)
-            FROM (SELECT v_changes[width_bucket(r.id, v_sorted_ids)] AS c OFFSET 0) AS change)
-    WHERE r.id = ANY (run_ids);
+        revision = r.revision + 1, updated_at = v_now, status = c.status, step_name = c.step_name, progress = c.progress,
+        state = coalesce(c.state, r.state), result = coalesce(c.result, r.result), error = c.error,
+        finished_at = CASE WHEN c.has_ended THEN coalesce(r.finished_at, v_now) END,
+        wake_at = CASE WHEN c.keeps_timer THEN r.wake_at ELSE v_now + c.wake_in * interval '1 second' END,
+        deadline_at = CASE WHEN c.sets_deadline THEN
+            -- The deadline that a run's first move sets counts from its dispatch.
+            CASE WHEN r.revision = 0 AND r.finished_at IS NULL THEN r.created_at ELSE v_now END + c.deadline_in * interval '1 second'
+        ELSE r.deadline_at END,
+        trees = coalesce(c.trees, r.trees)
+    FROM unnest(moves.runs) WITH ORDINALITY AS c
+    WHERE r.ctid = v_tids[c.ordinality] AND run_ids[c.ordinality] IS NOT NULL;
 
     v_stored := queuety.store_moves(moves, run_ids, v_now, in_exchange);
     woken := v_stored.woken;
@@ -81,6 +93,9 @@ END $$;
 CREATE FUNCTION queuety.commit_alone(moves text, may_wait boolean, OUT run_ids bigint[], OUT woken bigint[])
 LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off
 SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    v_committed record := queuety.commit_moves(jsonb_populate_record(NULL::queuety.moves, moves::jsonb), may_wait, false);
 BEGIN
-    SELECT c.run_ids, c.woken INTO run_ids, woken FROM queuety.commit_moves(moves::jsonb, may_wait, false) AS c;
+    run_ids := v_committed.run_ids;
+    woken := v_committed.woken;
 END $$;

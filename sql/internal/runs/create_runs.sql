@@ -16,9 +16,9 @@ CREATE FUNCTION queuety.create_runs(
 SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     v_now timestamptz := queuety.now();
-    v_creation jsonb := creation::jsonb;
-    v_runs jsonb := v_creation -> 'runs';
-    v_moves jsonb := v_creation -> 'moves';
+    v_creation jsonb;
+    v_runs jsonb;
+    v_moves queuety.moves;
     v_is_safe boolean := queuety.make_ids_safe();
     -- NULL for a run that is not created.
     v_new_ids bigint[];
@@ -29,6 +29,9 @@ BEGIN
     IF NOT queuety.hold_definitions(definitions) AND NOT are_just_stored THEN
         RETURN;
     END IF;
+    v_creation := creation::jsonb;
+    v_runs := v_creation -> 'runs';
+    v_moves := jsonb_populate_record(NULL::queuety.moves, v_creation -> 'moves');
     v_new_ids := ARRAY(SELECT nextval('queuety.run_ids') FROM generate_series(1, jsonb_array_length(v_runs)));
     run_ids := v_new_ids;
     are_new := array_fill(true, ARRAY[cardinality(run_ids)]);
@@ -59,10 +62,7 @@ BEGIN
     SELECT v_new_ids[ordinality], v_now, v_now, definition, status, progress, initial_state, state, step_name,
         CASE WHEN has_ended THEN v_now END, v_now + wake_in * interval '1 second', v_now + deadline_in * interval '1 second',
         coalesce(inherited_trees, trees), error, idempotency_key, account, tags, trace, parent_id, root_id
-    FROM ROWS FROM (
-        jsonb_populate_recordset(NULL::queuety.new_run, v_runs),
-        jsonb_populate_recordset(NULL::queuety.run_change, v_moves -> 'runs')
-    ) WITH ORDINALITY
+    FROM ROWS FROM (jsonb_populate_recordset(NULL::queuety.new_run, v_runs), unnest(v_moves.runs)) WITH ORDINALITY
     WHERE v_new_ids[ordinality] IS NOT NULL;
 
     IF v_runs @? '$[*].inherited_spend' THEN

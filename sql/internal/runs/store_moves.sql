@@ -1,74 +1,62 @@
--- Stores all that moves do beyond their own runs' rows. `moves` is a MovesDocument (storage/commit.py).
+-- Stores all that moves do beyond their own runs' rows.
 -- `run_ids` has the run of each move, or NULL for a move that must be left out.
 -- Returns the runs that now have something to handle, and the jobs that were added.
 CREATE FUNCTION queuety.store_moves(
-    moves jsonb, run_ids bigint[], at timestamptz, in_exchange boolean, OUT woken bigint[], OUT added bigint[]
+    moves queuety.moves, run_ids bigint[], at timestamptz, in_exchange boolean, OUT woken bigint[], OUT added bigint[]
 ) LANGUAGE plpgsql AS $$
 DECLARE
+    v_causes record;
+    v_count integer;
     v_effect jsonb;
+    v_run_id bigint;
+    v_ended bigint[];
+    v_move integer;
 BEGIN
-    IF array_position(run_ids, NULL) IS NOT NULL THEN
-        moves := queuety.without_refused_moves(moves, run_ids);
+    IF moves.causes IS NOT NULL THEN
+        SELECT array_agg(job_id) FILTER (WHERE is_completed) AS ids, array_agg(claim) FILTER (WHERE is_completed) AS claims,
+            array_agg(result) FILTER (WHERE is_completed) AS results, string_agg(other_outcome, ',') AS other_outcomes
+        INTO v_causes FROM unnest(moves.causes) WHERE run_ids[move] IS NOT NULL;
+        IF v_causes.ids IS NOT NULL THEN
+            v_count := queuety.finish_jobs(v_causes.ids, v_causes.claims, NULL, v_causes.results, NULL, NULL);
+        END IF;
+        IF v_causes.other_outcomes IS NOT NULL THEN
+            PERFORM queuety.settle_jobs(('[' || v_causes.other_outcomes || ']')::jsonb);
+        END IF;
     END IF;
-
-    IF moves ? 'outcomes' THEN
-        PERFORM queuety.settle_jobs(moves -> 'outcomes');
-    END IF;
-    IF moves ? 'entries' THEN
+    IF moves.entries IS NOT NULL THEN
         INSERT INTO queuety.history (
             run_id, at, position, transition, kind, step_name, resume, patch, changes, forgotten, detail, refused_output, fact)
         SELECT run_ids[move], at, position, transition, kind, step_name, resume, patch, changes, forgotten, detail,
             refused_output, fact
-        FROM jsonb_to_recordset(moves -> 'entries') AS entry (
-            move integer, position integer, transition integer, kind text, step_name text, resume text, patch text,
-            changes text, forgotten text, detail text, refused_output text, fact text);
+        FROM unnest(moves.entries) WHERE run_ids[move] IS NOT NULL;
     END IF;
-    IF moves ? 'effects' THEN
-        FOR v_effect IN SELECT jsonb_array_elements(moves -> 'effects') LOOP
-            woken := woken || queuety.apply_effect(run_ids[(v_effect ->> 'move')::integer], v_effect, at);
+    IF moves.effects IS NOT NULL THEN
+        FOR v_effect IN SELECT jsonb_array_elements(moves.effects) LOOP
+            v_run_id := run_ids[(v_effect -> 'move')::integer];
+            CONTINUE WHEN v_run_id IS NULL;
+            woken := woken || queuety.apply_effect(v_run_id, v_effect, at);
         END LOOP;
     END IF;
-    IF moves ? 'jobs' THEN
+    IF moves.jobs IS NOT NULL THEN
         SELECT queuety.add_jobs(
-            moves -> 'specs', array_agg(payload), array_agg(spec), run_ids => array_agg(run_ids[move]),
+            moves.specs, array_agg(payload), array_agg(spec), run_ids => array_agg(run_ids[move]),
             epochs => array_agg(epoch), indexes => array_agg(index), notifies => NOT in_exchange)
-        INTO added FROM jsonb_to_recordset(moves -> 'jobs') AS (spec integer, payload text, move integer, epoch integer, index integer);
+        INTO added FROM unnest(moves.jobs) WHERE run_ids[move] IS NOT NULL HAVING count(*) > 0;
     END IF;
-    IF moves ? 'ended' THEN
-        woken := woken || queuety.announce_endings(
-            ARRAY(SELECT run_ids[move::integer] FROM jsonb_array_elements(moves -> 'ended') AS move), in_exchange);
+    FOREACH v_move IN ARRAY coalesce(moves.ended, '{}') LOOP
+        CONTINUE WHEN run_ids[v_move] IS NULL;
+        v_ended := v_ended || run_ids[v_move];
+    END LOOP;
+    IF v_ended IS NOT NULL THEN
+        woken := woken || queuety.announce_endings(v_ended, in_exchange);
     END IF;
 
-    IF moves ? 'due_in' THEN
-        PERFORM queuety.notify_due((moves -> 'due_in')::double precision);
+    IF moves.due_in IS NOT NULL THEN
+        PERFORM queuety.notify_due(moves.due_in);
     END IF;
     IF woken <> '{}' AND NOT in_exchange THEN
         PERFORM queuety.notify_due(0);
     END IF;
-END $$;
-
--- The document less the parts of the moves that have NULL in `run_ids`. A list that becomes empty is left out.
-CREATE FUNCTION queuety.without_refused_moves(moves jsonb, run_ids bigint[])
-RETURNS jsonb LANGUAGE plpgsql AS $$
-DECLARE
-    v_list text;
-    v_kept jsonb;
-BEGIN
-    FOREACH v_list IN ARRAY '{outcomes, entries, effects, jobs, ended}'::text[] LOOP
-        CONTINUE WHEN NOT moves ? v_list;
-        IF v_list = 'outcomes' THEN
-            SELECT jsonb_agg(outcome) INTO v_kept FROM jsonb_array_elements(moves -> v_list) AS outcome
-            WHERE outcome -> 'id' NOT IN (
-                SELECT jsonb_array_elements(change -> 'job_ids')
-                FROM jsonb_array_elements(moves -> 'runs') WITH ORDINALITY AS each (change, move)
-                WHERE run_ids[move] IS NULL);
-        ELSE
-            SELECT jsonb_agg(part) INTO v_kept FROM jsonb_array_elements(moves -> v_list) AS part
-            WHERE run_ids[(CASE v_list WHEN 'ended' THEN part ELSE part -> 'move' END)::integer] IS NOT NULL;
-        END IF;
-        moves := CASE WHEN v_kept IS NULL THEN moves - v_list ELSE jsonb_set(moves, ARRAY[v_list], v_kept) END;
-    END LOOP;
-    RETURN moves;
 END $$;
 
 -- Tells the runs and the callers that wait for these runs, whose ids are sorted. Returns the runs that it told.

@@ -3,7 +3,7 @@ CREATE TYPE queuety.settle_request AS (
     completed_ids bigint[], completed_claims bigint[], completed_results text[],
     stored_ids bigint[],    -- the plain jobs that their handlers' own transactions have completed, sorted
     outcomes jsonb,         -- a list of `outcome`, for the other jobs that move no run
-    moves jsonb,            -- for commit_moves, with the outcomes that cause them
+    moves queuety.moves,    -- for commit_moves, with the outcomes that cause them
     oldest_claim bigint     -- the worker's new one, if it has changed
 );
 
@@ -28,7 +28,7 @@ DECLARE
     v_count integer;
 BEGIN
     -- plpgsql calls a function faster in an assignment than with PERFORM, which needs a query plan.
-    IF request.moves IS NOT NULL THEN
+    IF (request.moves).runs IS NOT NULL THEN
         v_moves := queuety.commit_moves(request.moves, false, true);
         v_reply := ROW(v_moves.run_ids, v_moves.woken, v_moves.added);
     END IF;
