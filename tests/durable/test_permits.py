@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from queuety_async import JobFailed, WorkflowFailed, current
+from queuety_async import BudgetExceeded, JobFailed, Rate, WorkflowFailed, current
 from tests.support.waiting import eventually
 
 
@@ -19,6 +19,34 @@ async def test_a_permit_is_refused_in_a_body_and_takes_nothing(app, conn, flush)
     with pytest.raises(WorkflowFailed, match=r"can't take a permit.*test_permits.py, line \d+.*step\("):
         await run.result()
     assert await conn.fetchval("SELECT count(*) FROM spend_ledger") == 0
+
+
+@pytest.mark.parametrize("where", ["a job", "a step"])
+@pytest.mark.parametrize(
+    ("group", "budget"), [("tokens", "group_rate_limit"), ("model", "group_cost_budget")]
+)
+async def test_a_permit_that_could_never_fit_is_tried_once(app, flush, made, where, group, budget):
+    await app.groups.set_rate("tokens", Rate(10, per=60))
+    await app.groups.set_budget("model", 10)
+
+    @app.job(backoff=[0])
+    async def ask() -> None:
+        made.append(current().attempt)
+        async with app.permit(uses={group: 11}):
+            pass
+
+    @app.durable
+    async def asks() -> list[object]:
+        try:
+            await (ask() if where == "a job" else current().step("ask", ask.function, backoff=[0]))
+        except BudgetExceeded as refusal:
+            return [refusal.budget, refusal.limit, refusal.needed, f"group {group!r}" in str(refusal)]
+        return []
+
+    run, job = await asks.dispatch(), await ask.dispatch()
+    await flush()
+    assert await run.result(timeout=0) == [budget, 10, 11, True]
+    assert ((await job.status()).status, made) == ("buried", [1, 1])
 
 
 async def test_steps_side_by_side_keep_to_a_budget_and_spend_for_their_run(app, conn, flush):

@@ -33,7 +33,7 @@ def failure_of(event: events.JobEnded) -> Failure | None:
     if event.output is not None:
         return None
     if (exceeded := event.exceeded) is not None:
-        detail = f"in job {event.outcome.id}"
+        detail = f"{exceeded.detail} (in job {event.outcome.id})".lstrip()
         return Failure("BudgetExceeded", detail, exceeded.budget, exceeded.limit, exceeded.needed)
     return Failure("JobFailed", f"Job {event.outcome.id} was buried: {event.outcome.error}")
 

@@ -38,12 +38,14 @@ def record_failure(attempt: Attempt, error: BaseException, schema: str, *, logs:
     """Give the attempt its outcome, and log that. If deciding raises, that error fails the attempt."""
     try:
         cause = deciding_error(error)
-        outcome, exceeded = _outcome(attempt, cause, schema), exceeded_run_limit(cause)
+        outcome = _outcome(attempt, cause, schema)
+        exceeded = ExceededLimit.of(cause) if isinstance(cause, BudgetExceeded) else None
     except Exception as own_error:
         outcome, exceeded, error = _failed(attempt, own_error), None, own_error
     if outcome.status in ("buried", "retry"):
         outcome.traceback = traceback_of(error)
-    attempt.end_with(outcome, fails_run=exceeded is not None, exceeded=exceeded)
+    fails_run = exceeded is not None and exceeded.budget in RUN_LIMITS
+    attempt.end_with(outcome, fails_run=fails_run, exceeded=exceeded)
     if logs:
         log_outcome(attempt, outcome, error)
 
@@ -99,7 +101,7 @@ def _outcome(attempt: Attempt, cause: BaseException, schema: str) -> Outcome:
 
 def _failed(attempt: Attempt, cause: BaseException) -> Outcome:
     job = attempt.job
-    if job.attempt >= job.max_attempts or isinstance(cause, Abort) or exceeded_run_limit(cause):
+    if job.attempt >= job.max_attempts or isinstance(cause, Abort | BudgetExceeded):
         return _burial(attempt, described(cause))
     backoff: Backoff = msgspec.json.decode(job.backoff or "null") or "exponential"
     delay = delay_after(job.attempt, backoff)

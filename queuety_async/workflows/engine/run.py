@@ -35,16 +35,17 @@ class Ending(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     """Whether `on_failure` or `on_cancel` is still to run, after those steps."""
 
 
-class ExceededLimit(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class ExceededLimit(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """The figures of a `BudgetExceeded`, in a form that can be stored."""
 
     budget: str
     limit: int
     needed: int
+    detail: str = ""
 
     @classmethod
     def of(cls, error: BudgetExceeded) -> Self:
-        return cls(error.budget, error.limit, error.needed)
+        return cls(error.budget, error.limit, error.needed, error.detail)
 
 
 class BodyProgress(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
