@@ -162,7 +162,10 @@ class Context(ABC):
     @overload
     async def wait_for_signal(self, name: str, *, type: type[T]) -> T: ...
     async def wait_for_signal(self, name: str, *, type: Any = None) -> Any:
-        """In the body of a durable function: take the oldest signal of that name, or wait for one."""
+        """In the body of a durable function: take the oldest signal of that name, or wait for one.
+
+        Two waits for one name at once fail the run, so give each question a name of its own.
+        """
         raise only_in_a_body("wait_for_signal()", "In a workflow, add a wait_for_signal step.")
 
     @overload

@@ -4,7 +4,7 @@ import asyncio
 import sys
 from collections.abc import Callable
 from contextvars import copy_context
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
@@ -18,6 +18,7 @@ from queuety_async.durable.replay.body import Body
 from queuety_async.durable.replay.calls import Call
 from queuety_async.durable.replay.mistakes import USE_A_STEP, calling_line, refusal
 from queuety_async.durable.requests import Attempts, ChildRequest, JobRequest, RunWait, StepRequest
+from queuety_async.durable.shared_wait import SharedWait
 from queuety_async.errors import InvalidDefinition, InvalidPayload
 from queuety_async.jobs.dispatch import JobCall, dispatch_jobs
 from queuety_async.jobs.handle import JobHandle
@@ -55,6 +56,11 @@ class BodyContext(Context):
         self.name = name
         self.function = function
         self._body = body
+
+    @cached_property
+    def credit_wait(self) -> SharedWait:
+        """For the steps of agents that an allowance has refused."""
+        return SharedWait()
 
     @property
     def error(self) -> str | None:  # type: ignore[override]

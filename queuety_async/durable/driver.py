@@ -78,8 +78,7 @@ class Driver:
         """Why the run must be held, if this code would repeat a call of its record."""
         self._twin = Twin(self.body, make_body(self.began_at)) if has_twin else None
         self._to_start: dict[CallId, Call[Any]] = {}
-        self._signal_waits: dict[str, dict[CallId, None]] = {}
-        """By name, the oldest first."""
+        self._signal_waits: dict[str, CallId] = {}
         self._signals: dict[str, deque[SentSignal]] = {}
         self._facts: list[AnyFact] = []
         self._given_up: list[int] = []
@@ -147,7 +146,7 @@ class Driver:
 
     def _hand_over(self, signal: SentSignal, now: float) -> None:
         """A signal that doesn't fit its wait's type is its sender's mistake, so the body goes on waiting."""
-        id = next(iter(self._signal_waits[signal.name]))
+        id = self._signal_waits[signal.name]
         try:
             self.body.waiting[id].decode(signal.payload)
         except InvalidPayload as error:
@@ -250,7 +249,7 @@ class Driver:
                 if call.kind in RUN_BY_WORKER:
                     self.steps[call.id] = call
                 elif call.kind == "signal":
-                    self._signal_waits.setdefault(call.name, {})[call.id] = None
+                    self._signal_waits[call.name] = call.id
                 else:
                     self._to_start[call.id] = call
             body.fresh.clear()
@@ -269,10 +268,8 @@ class Driver:
         if id.kind in RUN_BY_WORKER:
             self.steps.pop(id, None)
         elif id.kind == "signal":
-            waits = self._signal_waits.get(id.name, {})
-            waits.pop(id, None)
-            if not waits:
-                self._signal_waits.pop(id.name, None)
+            if self._signal_waits.get(id.name) == id:
+                del self._signal_waits[id.name]
         else:
             self._to_start.pop(id, None)
 

@@ -5,10 +5,12 @@ import secrets
 import zlib
 from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
 from datetime import timedelta
+from functools import partial
 from typing import Any, ClassVar, Literal, TypeVar
 
 from queuety_async.app import Queuety
 from queuety_async.context import DurableStepOptions, current, running
+from queuety_async.durable.context import BodyContext
 from queuety_async.durable.replay.loop import InlineInBodies
 from queuety_async.durable.requests import FailedWithDetails
 from queuety_async.errors import BudgetExceeded, InvalidPayload, JobFailed
@@ -39,7 +41,8 @@ class QueuetyDurability(durable_exec.BaseDurabilityCapability[Deps]):
         tool_steps: The same for tools. A tool's `metadata={"queuety": {...}}` overrides them, and with
             `metadata={"queuety": False}` it runs in the body, where it can call jobs and wait for signals.
         wait_for_credit: An async function that is called, in the body, with the `BudgetExceeded` of a step
-            that the account's allowance refuses. When it returns, that step is tried again.
+            that the account's allowance refuses. When it returns, that step is tried again. Steps that
+            are refused side by side share one call of it.
         models: Further models that a run may ask for by name.
     """
 
@@ -168,13 +171,18 @@ class _Steps(durable_exec.JournalCallableOperationBackend[DurableStepOptions]):
     async def _step_when_paid_for(
         self, name: str, make: Callable[[], Awaitable[object]], options: DurableStepOptions
     ) -> object:
+        context = current()
+        assert isinstance(context, BodyContext)
         while True:
+            times_ended = context.credit_wait.times_ended
             try:
-                return await current().step(name, make, **options)
+                return await context.step(name, make, **options)
             except BudgetExceeded as refusal:
                 if self.wait_for_credit is None or refusal.budget != "allowance":
                     raise
-                await self.wait_for_credit(refusal)
+                await context.credit_wait.join(
+                    partial(self.wait_for_credit, refusal), times_ended=times_ended
+                )
 
 
 class _Signals(durable_exec.ExternalEventWaiter):

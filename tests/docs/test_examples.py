@@ -4,6 +4,7 @@ import ast
 import asyncio
 import importlib.util
 import inspect
+import os
 import re
 import secrets
 import subprocess
@@ -13,6 +14,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import asyncpg
+import openai
 import pytest
 from prometheus_client import REGISTRY, CollectorRegistry
 
@@ -55,7 +57,7 @@ def provider(monkeypatch):
     with provider_in_thread() as provider:
         monkeypatch.setenv("OPENAI_BASE_URL", f"{provider.url}/v1")
         monkeypatch.setenv("OPENAI_API_KEY", "none")
-        yield
+        yield provider
 
 
 def run(coroutine):
@@ -79,7 +81,11 @@ def test_the_examples_do_what_they_say(page, database, monkeypatch, request):
     if any("app.blocking(" in source for source in examples(page)):
         # That keeps the app open until its process exits.
         subprocess.run([sys.executable, "-c", "".join(examples(page))], check=True)
-        return
+    else:
+        run_page(page, monkeypatch)
+
+
+def run_page(page, monkeypatch):
     # Each page is a program of its own, so its metrics must not meet those of another.
     monkeypatch.setattr(REGISTRY, "register", CollectorRegistry().register)
     module = types.ModuleType("example")
@@ -88,6 +94,39 @@ def test_the_examples_do_what_they_say(page, database, monkeypatch, request):
         code = compile(source, str(page), "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
         if inspect.iscoroutine(outcome := eval(code, vars(module))):
             run(outcome)
+    return module
+
+
+def test_each_refund_of_the_tool_loop_gets_its_own_answer(database, provider, monkeypatch):
+    page = run_page(ROOT / "docs/how-to/tool-loop.md", monkeypatch)
+    app, calls = page.app, [("refund", {"order": order}) for order in "ABA"]
+    calls += [("search", {"query": 5}), ("search", {"words": "x"}), ("no such tool", {})]
+
+    def model(body):
+        results = [message["content"] for message in body["messages"] if message["role"] == "tool"]
+        return "|".join(results) or calls
+
+    async def main():
+        page.client = openai.AsyncOpenAI(http_client=page.metered_client(app))
+        first, second = [await asyncpg.connect(os.environ["QUEUETY_DSN"]) for _ in range(2)]
+        async with app, page.client:
+            chat = await page.agent.options(account="acme").dispatch("Refund A, B and A.")
+            await app.worker().flush()
+            asked = await page.open_questions(first, "acme")
+            assert sorted(question for _, question in asked) == ["Refund A?", "Refund A?", "Refund B?"]
+            assert await page.open_questions(first, "globex") == []
+            for id, question in reversed(asked):
+                assert not await page.decide(first, "globex", id, True)
+                clicks = (page.decide(each, "acme", id, "B" in question) for each in (first, second))
+                assert sorted(await asyncio.gather(*clicks)) == [False, True]
+                await app.worker().flush()
+            results = (await chat.result(timeout=0)).split("|")
+        await asyncio.gather(first.close(), second.close())
+        assert results[:3] == ["A person refused to refund A", "Refunded B", "A person refused to refund A"]
+        assert [result.partition(":")[0] for result in results[3:]] == ["The tool failed"] * 3
+
+    provider.model = model
+    run(main())
 
 
 def test_the_quickstart_gets_its_results_from_a_worker_process(database):

@@ -26,6 +26,7 @@ class Interpreter:
     def __init__(self, job, child, scale=1.0):
         self.job, self.child, self.scale = job, child, scale
         self.seen = []
+        self.turns = {name: asyncio.Lock() for name in "ab"}
 
     async def main(self, parts):
         for part in parts:
@@ -51,8 +52,9 @@ class Interpreter:
                 await asyncio.sleep((1 + len(self.seen) % 3) * self.scale)
                 return "slept"
             case "signal":
-                async with asyncio.timeout(30 * self.scale):
-                    return await current().wait_for_signal("ab"[len(self.seen) % 2])
+                name = "ab"[len(self.seen) % 2]
+                async with asyncio.timeout(30 * self.scale), self.turns[name]:
+                    return await current().wait_for_signal(name)
         raise ValueError(len(self.seen))
 
     async def compound(self, kind, inner):

@@ -64,6 +64,11 @@ async def with_another_amount(reserve, pay):
     return await pay(11)
 
 
+async def with_one_more_payment(reserve, pay):
+    await pay(5)
+    return await first(reserve, pay)
+
+
 async def renamed(reserve, charge):
     return await first(reserve, charge)
 
@@ -85,6 +90,7 @@ async def test_adding_or_removing_a_call_is_safe(deploy, made, run, body, names,
     ("body", "names", "why"),
     [
         (with_another_amount, ("reserve", "pay"), "the job 'pay' ("),
+        (with_one_more_payment, ("reserve", "pay"), "has inserted this call before a recorded one"),
         (renamed, ("reserve", "charge"), "where its record has the job 'pay'"),
     ],
 )

@@ -139,6 +139,31 @@ async def test_an_agent_outlasts_a_mistyped_approval_and_a_spent_allowance(app, 
     assert made == ["model", "refund", "model"]
 
 
+async def test_tools_that_are_refused_side_by_side_share_one_wait_for_credit(
+    app, flush, note, made, calling, dispatch
+):
+    async def search() -> int:
+        return (await current().charge(10)).amount
+
+    async def wait_for_credit(_):
+        await note("capped")
+        await current().wait_for_signal("topped up")
+
+    durability = QueuetyDurability(wait_for_credit=wait_for_credit)
+    agent = Agent(calling(*["search"] * 3), name="helper", tools=[search], capabilities=[durability])
+    await app.accounts.set_allowance("acme", Allowance(0))
+    with app.acting_for("acme"):
+        run = await dispatch(agent)
+    for credit in (10, 20):
+        await flush()
+        assert (await run.status()).status == "waiting_for_signal"
+        await app.accounts.credit("acme", credit)
+        await run.signal("topped up")
+    await flush()
+    assert await run.result(timeout=0) == "10 10 10"
+    assert made == ["model", "capped", "capped", "model"]
+
+
 async def test_a_tool_in_the_body_starts_a_child_whose_spend_counts_against_the_tree(
     app, flush, calling, dispatch
 ):

@@ -57,6 +57,61 @@ async def test_signals_are_taken_in_order_also_those_sent_for_a_later_wait(app, 
         assert await run.result(timeout=20) == [1, 2, 3]
 
 
+@pytest.mark.parametrize("are_early", [False, True])
+async def test_two_waits_for_one_name_fail_the_run_until_each_has_its_own(app, flush, note, made, are_early):
+    names = dict.fromkeys("AB", "approval")
+
+    async def ask(order):
+        await note(order)
+        return (await current().wait_for_signal(names[order]))["for"]
+
+    @app.durable
+    async def refunds() -> list[object]:
+        if are_early:
+            waits = map(current().wait_for_signal, names.values())
+            return [answer["for"] for answer in await asyncio.gather(*waits)]
+        return await asyncio.gather(ask("A"), ask("B"), return_exceptions=True)
+
+    run = await refunds.dispatch()
+    for order in "BA" * are_early:
+        await run.signal("approval", {"for": order})
+    await flush()
+    with pytest.raises(WorkflowFailed, match=r"'approval' \(.*line \d+\) while it already.*name of its own"):
+        await run.result(timeout=0)
+
+    names.update(A="approval:A", B="approval:B")
+    await run.retry()
+    for order in "BA":
+        await run.signal(f"approval:{order}", {"for": order})
+    await flush()
+    assert await run.result(timeout=0) == ["A", "B"]
+    assert sorted(made) == ([] if are_early else ["A", "B"])
+
+
+async def test_a_wait_that_timed_out_or_was_cancelled_frees_its_name(app, env, flush, note):
+    async def in_a_group():
+        async with asyncio.TaskGroup() as group:
+            group.create_task(current().wait_for_signal("go"))
+
+    @app.durable
+    async def patient() -> list[object]:
+        with anyio.move_on_after(60):
+            await current().wait_for_signal("go")
+        earlier = asyncio.create_task(in_a_group())
+        await note("asked")
+        earlier.cancel()  # Its wait ends only after the next one has begun.
+        return [await current().wait_for_signal("go") for _ in range(2)]
+
+    run = await patient.dispatch()
+    await flush()
+    await env.advance(60)
+    await flush()
+    for number in (1, 2):
+        await run.signal("go", {"n": number})
+        await flush()
+    assert await run.result(timeout=0) == [{"n": 1}, {"n": 2}]
+
+
 async def test_a_timeout_cancels_its_job_and_frees_what_that_held(app, env, flush, note):
     @app.job(cost_units=4)
     async def slow() -> None: ...
@@ -171,9 +226,9 @@ async def test_a_run_that_never_began_is_cancelled_at_once_and_an_ended_one_is_n
 async def test_leaving_memory_starts_nothing_and_is_no_cancel(app, flush, made, note, caplog):
     @app.durable
     async def guarded() -> None:
-        async def branch():
+        async def branch(name):
             try:
-                await current().wait_for_signal("never")
+                await current().wait_for_signal(name)
             except asyncio.CancelledError:
                 made.append("cancelled")
                 raise
@@ -181,8 +236,8 @@ async def test_leaving_memory_starts_nothing_and_is_no_cancel(app, flush, made, 
                 await note("finally")
 
         async with asyncio.timeout(DAY), asyncio.TaskGroup() as group, anyio.create_task_group() as other:
-            group.create_task(branch())
-            other.start_soon(branch)
+            group.create_task(branch("one"))
+            other.start_soon(branch, "other")
 
     run = await guarded.dispatch()
     await flush()

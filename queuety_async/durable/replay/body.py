@@ -59,6 +59,8 @@ class Body:
         self._counts: dict[tuple[str, str, str], int] = {}
         self._answerable: list[tuple[int, CallId]] = []
         self._unclaimed = Unclaimed(is_registered)
+        self._new_signal_waits: list[Call[Any]] = []
+        self._last_signal_waits: dict[str, CallId] = {}
         self._stored_length = self._replayed_to = 0
         self._outcome: Ending | None = None
         self._has_seen_timer = False
@@ -153,6 +155,8 @@ class Body:
         if call.kind in HAS_EFFECTS:
             self._effects += 1
             self._last_seen.clear()
+        elif call.kind == "signal":
+            self._new_signal_waits.append(call)
         if (recorded := self.record.results.get(call.id)) is None:
             self.fresh.append(call)
         else:
@@ -227,6 +231,24 @@ class Body:
                 "never go on. It may be a connection, a lock or a queue that was made outside the body. "
                 "Use that in a job, or in `await current().step(name, make)`."
             )
+        elif self._new_signal_waits:
+            self._check_signal_waits()
+
+    def _check_signal_waits(self) -> None:
+        """This is done when the body is idle, since a cancelled wait may take a few rounds to end."""
+        calls, self._new_signal_waits = self._new_signal_waits, []
+        for call in calls:
+            if call.id not in self.waiting:
+                continue
+            if (last := self._last_signal_waits.get(call.name)) in self.waiting:
+                self._refuse(
+                    f"The body waits for the signal {call.name!r} ({call.line}) while it already waits "
+                    f"for it ({self.waiting[last].line}), so one wait could get the answer to the other. "
+                    "Give each wait a name of its own, such as f'approval:{id}', "
+                    "or let one task wait and tell the others."
+                )
+                return
+            self._last_signal_waits[call.name] = call.id
 
     async def _run(self, function: Callable[[], Awaitable[str]]) -> None:
         try:

@@ -49,7 +49,9 @@ class Unclaimed:
                 return (
                     f"The body calls {new.id} ({new.line}) with other arguments than those in its record. "
                     f"{_arguments_of(new)}{_OF_A_FORK if is_fork else ''}"
-                    f"If they come from a clock or a random number, make them in a step. If not: {_CURE}"
+                    "If they come from a clock or a random number, make them in a step. Otherwise the "
+                    "code has changed them, or has inserted this call before a recorded one of the same "
+                    f"name. {_CURE}"
                 )
             if (old := renamed.get((new.kind, new.id.digest))) is not None:
                 return (
