@@ -71,17 +71,16 @@ class Gauge:
             size = min(size, max(profile.sure_bytes, profile.suspected_bytes))
         drops.append(drop)
         if self.grew_at < started and drop <= NOISE:
-            profile.suspected_bytes = profile.dropped_bytes = 0
+            profile.suspect_at_most(0)
+            profile.judge_by_drops(0)
         else:
-            profile.dropped_bytes = median_low([each for each in drops if each > NOISE] or [0])
+            profile.judge_by_drops(median_low([each for each in drops if each > NOISE] or [0]))
         if size > NOISE:
             profile.measure(size)
             left = max(0, self._unexplained(self.rss) + profile.sure_bytes)
             for other in self._undeclared():
                 if other is not profile:
-                    other.suspected_bytes = min(
-                        other.suspected_bytes, other.sure_bytes + left // other.running
-                    )
+                    other.suspect_at_most(other.sure_bytes + left // other.running)
 
     def _add_children(self, children: ChildProcesses, now: float) -> None:
         for handler, size in children.memory():

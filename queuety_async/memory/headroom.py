@@ -27,13 +27,15 @@ Deferral = tuple[str, str]
 
 
 class Offer(NamedTuple):
-    """For `queuety.claim_jobs`. The lists run beside the handlers' names."""
+    """What a claim may take."""
 
     room: int
-    caps: list[int | None] | None = None
-    needs: list[int | None] | None = None
-    memory: int | None = None
-    is_contended: bool = False
+    caps: dict[str, int]
+    """The most jobs of each handler that is limited so."""
+    needs: dict[str, int]
+    """The bytes that a job takes, for each handler whose jobs must be counted against `memory`."""
+    memory: int | None
+    is_contended: bool
     """Whether a neighbor's claim had memory set aside, so that another offer is worth making in a moment."""
 
 
@@ -105,7 +107,8 @@ class Headroom:
     def offer(self, room: int, is_idle: bool, seconds_left: float | None, now: float) -> Offer:
         """What the next claim may take. Call `end_claim` once its jobs have started, or it has failed."""
         self.refresh(now, IDLE_EVERY if is_idle else 0)
-        share = self._reserve(room, now)
+        peaks = {profile.peak_bytes for profile in self.profiles.values()}
+        share = self._reserve(peaks, room, now)
         own = self._ceiling - self._gauge.projected()
         free = min(own, share.left, share.for_claim)
         # A neighbor that froze during its claim must not keep this worker trying.
@@ -113,11 +116,22 @@ class Headroom:
         is_contended = 0 < self._contended_offers <= MOST_CONTENDED_OFFERS
         if is_idle and own < 0:
             room = min(room, 1)
+        # A need far too small to matter is left out, which lets the claim take such jobs in bulk.
+        small = free / (8 * max(1, room))
+        unmetered = max([peak for peak in peaks if peak <= small], default=0)
+        # Most handlers need no closer look, and a worker may have hundreds.
+        doubtful = [
+            profile
+            for profile in self.profiles.values()
+            if profile.peak_bytes > small
+            or not profile.is_known
+            or profile.too_large_since is not None
+            or seconds_left is not None
+        ]
         self.deferrals = {}
-        caps: list[int | None] = []
-        needs: list[int | None] = []
-        unmetered = 0
-        for profile in self.profiles.values():
+        caps: dict[str, int] = {}
+        needs: dict[str, int] = {}
+        for profile in doubtful:
             need, cap = _need_and_cap(profile, share.left, is_idle, now)
             deferral = _deferral(profile, need, math.inf if is_idle else own, share.left, seconds_left)
             if deferral is None and self._is_watching and not profile.is_known:
@@ -126,28 +140,25 @@ class Headroom:
                     deferral = "ramp", f"runs {profile.running} of its jobs while it learns their memory"
             if deferral is not None:
                 self.deferrals[profile.name], cap = deferral, 0
-            caps.append(cap)
-            # A need far too small to matter is left out, which lets the claim take such jobs in bulk.
-            if need * room * 8 <= free:
-                unmetered = max(unmetered, need * room)
-                needs.append(None)
+            if cap is not None:
+                caps[profile.name] = cap
+            if need > small:
+                needs[profile.name] = need
             else:
-                needs.append(need)
-        memory = None if free == math.inf else max(1, int(free) - unmetered)
-        if memory is None or not any(need is not None for need in needs):
-            return Offer(
-                room, caps if any(cap is not None for cap in caps) else None, None, memory, is_contended
-            )
-        # With nothing running, one job is admitted whatever it needs, so that none waits for ever.
-        needs = [min(need, memory) if need and is_idle else need for need in needs]
+                unmetered = max(unmetered, need)
+        memory = None if free == math.inf else max(1, int(free) - unmetered * room)
+        if memory is not None and is_idle:
+            # With nothing running, one job is admitted whatever it needs, so that none waits for ever.
+            needs = {name: min(need, memory) for name, need in needs.items()}
         return Offer(room, caps, needs, memory, is_contended)
 
-    def _reserve(self, room: int, now: float) -> MemoryShare:
+    def _reserve(self, peaks: set[int], room: int, now: float) -> MemoryShare:
         if self._container is None:
             return MemoryShare(math.inf, math.inf)
-        needs = {profile.peak_bytes for profile in self.profiles.values()}
-        needs.update(each.peak_bytes - each.kept_bytes for each in self.profiles.values() if each.kept_bytes)
-        return self._container.reserve(needs, room, now)
+        after_loading = {
+            each.peak_bytes - each.kept_bytes for each in self.profiles.values() if each.kept_bytes
+        }
+        return self._container.reserve(peaks | after_loading, room, now)
 
     def end_claim(self) -> None:
         """Give the other workers back the memory that the last offer set aside, and its jobs don't need."""

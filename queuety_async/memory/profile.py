@@ -24,6 +24,8 @@ class Profile:
         """How far the process's memory fell as each of its latest jobs ended."""
         self.dropped_bytes = 0
         """What those drops suggest that a job takes."""
+        self.peak_bytes = self.sure_bytes
+        """What a job is expected to take. Every claim reads it for every handler, so it is kept ready."""
         self.seconds = 0.0
         self.ramp = 1
         """Until its memory is known, the most of its jobs that may run at once."""
@@ -39,19 +41,30 @@ class Profile:
         self.completed = self.failed = 0
         self.total = self.longest = self.waited = 0.0
 
-    @property
-    def peak_bytes(self) -> int:
-        return self.declared_bytes or max(self.sure_bytes, self.suspected_bytes, self.dropped_bytes)
+    def _update_peak(self) -> None:
+        self.peak_bytes = self.declared_bytes or max(
+            self.sure_bytes, self.suspected_bytes, self.dropped_bytes
+        )
 
     def suspect(self, size: int) -> None:
         if self.declared_bytes is None:
             self.suspected_bytes = max(self.suspected_bytes, size)
+            self._update_peak()
+
+    def suspect_at_most(self, size: int) -> None:
+        self.suspected_bytes = min(self.suspected_bytes, size)
+        self._update_peak()
+
+    def judge_by_drops(self, size: int) -> None:
+        self.dropped_bytes = size
+        self._update_peak()
 
     def measure(self, size: int) -> None:
         """One of its jobs was seen to take this much."""
         self.measured_bytes = max(self.measured_bytes, size)
         if self.declared_bytes is None:
             self.sure_bytes = max(self.sure_bytes, size)
+            self._update_peak()
 
     def take_report(self) -> dict[str, Any] | None:
         """What its jobs did since the last report, as a row of `handler_minutes`."""
@@ -84,3 +97,4 @@ class Profile:
         elif not self.running and not self.completed:
             self.is_known, self.sure_bytes = False, self.measured_bytes
             self.ramp, self.ramp_at, self.watched_since = 1, None, None
+        self._update_peak()

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from queuety_async import Rate
+from queuety_async.worker.claiming.claimer import Claimer
 from queuety_async.worker.claiming.lane_search import LaneSearch
 from tests.resources.gates import waits_for
 from tests.support.waiting import eventually
@@ -79,6 +80,26 @@ async def test_blocked_groups_are_looked_at_once_and_a_new_one_among_them_starts
     assert sum(lanes_seen) < 100
 
 
+@pytest.mark.parametrize("queue", ["default", "other"])
+async def test_a_new_job_does_not_wait_until_every_blocked_group_has_been_found(
+    app, gates, start_worker, no_polls, monkeypatch, queue
+):
+    await app.groups.pause("held:*")
+    await app.jobs.dispatch_many(in_groups(gates, "held", (f"held:{n}" for n in range(3000))))
+    claims, prepare = [], Claimer.prepare
+
+    async def arriving_during_the_search(self, now):
+        claims.append("new" in gates.started)
+        if len(claims) == 5:
+            await gates.dispatch("new", concurrency_group="new", queue=queue)
+        return await prepare(self, now)
+
+    monkeypatch.setattr(Claimer, "prepare", arriving_during_the_search)
+    await start_worker()
+    await gates.running("new")
+    assert claims.count(False) <= 8
+
+
 async def test_a_skipped_group_goes_on_when_another_worker_frees_its_units(
     app, gates, start_worker, no_polls
 ):
@@ -145,7 +166,7 @@ async def test_the_oldest_goes_first_among_hundreds_of_handlers_without_all_bein
     await start_worker(concurrency=concurrency)
     await eventually(lambda: len(ran) == 400, 12)
     assert ran == list(range(400))
-    assert sum(lanes_seen) < 400 * 5
+    assert sum(lanes_seen) < 400 * 3
 
 
 async def test_a_job_that_a_worker_has_declined_waits_for_another_and_delays_nothing(

@@ -36,7 +36,7 @@ def test_the_ramp_of_a_light_handler_reaches_full_concurrency_within_a_second(co
     for tick in range(int(0.9 / SAMPLE_EVERY)):
         if headroom.sample(tick * SAMPLE_EVERY) or not tick:
             offer = headroom.offer(concurrency - profile.running, not tick, None, tick * SAMPLE_EVERY)
-            profile.running += min(offer.room, offer.caps[0])
+            profile.running += min(offer.room, offer.caps["light"])
             counts.append(profile.running)
     assert counts[:2] == [1, 2]
     assert profile.running == concurrency
@@ -45,11 +45,11 @@ def test_the_ramp_of_a_light_handler_reaches_full_concurrency_within_a_second(co
 def test_with_ample_memory_a_new_handler_gets_every_slot_after_one_look_at_its_first_job():
     headroom = Headroom(100, process_memory() + 12_000 * MB, 0, None)
     profile = headroom.profiles["light"] = Profile("light", None)
-    assert headroom.offer(100, True, None, 0).caps == [1]
+    assert headroom.offer(100, True, None, 0).caps == {"light": 1}
     profile.running = 1
     headroom.glance(0.002)
     assert headroom.sample(SAMPLE_EVERY)
-    assert headroom.offer(99, False, None, SAMPLE_EVERY).caps == [99]
+    assert headroom.offer(99, False, None, SAMPLE_EVERY).caps == {"light": 99}
 
 
 async def test_workers_in_one_container_share_its_free_memory(app, start_worker, host_has):
@@ -117,9 +117,9 @@ def test_a_learned_peak_that_never_fits_is_put_to_the_test_after_an_hour(host_ha
         }
         headroom.profiles["learned"].adopt(None, 500 * MB)
         assert [headroom.offer(10, True, None, now).caps for now in (0, 3500, 3600)] == [
-            [0, 0],
-            [0, 0],
-            [1, 0],
+            {"learned": 0, "declared": 0},
+            {"learned": 0, "declared": 0},
+            {"learned": 1, "declared": 0},
         ]
 
 
@@ -287,4 +287,4 @@ def test_what_a_thread_takes_is_not_forgotten_when_samples_see_it_freed_before_i
             headroom.sample(second + 0.2)
         headroom.ended(profile, second, True, True, second + 0.3)
         offer = headroom.offer(11, False, None, second + 0.3)
-        assert offer.caps == [0], "a sixth job doesn't fit"
+        assert offer.caps == {profile.name: 0}, "a sixth job doesn't fit"

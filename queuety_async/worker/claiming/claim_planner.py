@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 from queuety_async.store.listener import POLL
 from queuety_async.worker.alarm import Alarm
 from queuety_async.worker.claiming.keys import FIRST_KEY, LAST_KEY, end_of
-from queuety_async.worker.claiming.lane_search import MOST_LANES, RESERVE_FOR, LaneSearch
+from queuety_async.worker.claiming.lane_search import RESERVE_FOR, LaneSearch
 from queuety_async.worker.claiming.messages import ClaimReply, ClaimRequest, LaneRange, LaneReport, WorkerRoom
 from queuety_async.worker.claiming.sharing import Sharing
 from queuety_async.worker.running.attempt import ClaimedJob
+
+MOST_AWAITED_LANES = 256
 
 
 class Claimed(NamedTuple):
@@ -62,7 +64,7 @@ class ClaimPlanner:
         self._sharing.announce(worker_id)
 
     def request(self, room: WorkerRoom, handlers: list[str], now: float) -> ClaimRequest:
-        """`receive` or `undo` must follow."""
+        """`handlers` are sorted. `receive` or `undo` must follow."""
         self.due_at = now + POLL
         if len(handlers) != self._handler_count:
             self._handler_count = len(handlers)
@@ -71,7 +73,7 @@ class ClaimPlanner:
             self._recheck_at = now + POLL * 0.9
             self._search.recheck()
         plan = self._search.plan(room.slots, now)
-        self._in_flight = ClaimRequest(room, handlers, *plan, self._sharing.waits_for_locks)
+        self._in_flight = ClaimRequest(room, "\x01".join(handlers), *plan, self._sharing.waits_for_locks)
         return self._in_flight
 
     def request_awaited(
@@ -82,13 +84,14 @@ class ClaimPlanner:
         own_queues = [LaneRange(queue + "\x01", end_of(queue)) for queue in self._queues or ()]
         self._in_flight = ClaimRequest(
             room=room,
-            handlers=handlers,
+            handlers="\x01".join(handlers),
             ranges=own_queues or [LaneRange(FIRST_KEY, LAST_KEY)],
-            most_lanes=MOST_LANES,
+            most_lanes=MOST_AWAITED_LANES,
             is_in_order=False,
             recently_served=[],
             arrivals_from=None,
             stops_for_arrivals=False,
+            wants_next_heads=False,
             reserve_for=RESERVE_FOR,
             waits_for_locks=True,
             awaited_jobs=job_ids,

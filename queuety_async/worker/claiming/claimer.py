@@ -86,23 +86,23 @@ class Claimer:
             self._headroom.end_claim()
             return None
         self._is_contended = offer.is_contended
+        handlers = self._status.handlers
         own_room = WorkerRoom(
             slots=offer.room,
-            caps=offer.caps,
-            needs=offer.needs,
+            caps=handlers.beside_names(offer.caps),
+            needs=handlers.beside_names(offer.needs),
             memory=offer.memory and offer.memory - self._memory_of_large_values(),
             takes_suspect=runner.suspects == sum(each.job.is_suspect for each in lenders)
             and not runner.starting,
             takes_any_size=is_idle,
-            batch_sizes=self._status.handlers.batch_sizes,
-            batch_waits=self._status.handlers.batch_waits,
+            batch_sizes=handlers.batch_sizes,
+            batch_waits=handlers.batch_waits,
         )
-        handlers = self._status.handlers.names
         if lenders:
             jobs, runs = self._waits.awaited_ids(lenders, "job"), self._waits.awaited_ids(lenders, "run")
-            self._in_flight = self._planner.request_awaited(own_room, handlers, jobs, runs, now)
+            self._in_flight = self._planner.request_awaited(own_room, handlers.names, jobs, runs, now)
         else:
-            self._in_flight = self._planner.request(own_room, handlers, now)
+            self._in_flight = self._planner.request(own_room, handlers.names, now)
         return self._in_flight
 
     def receive(self, reply: Any, now: float) -> None:

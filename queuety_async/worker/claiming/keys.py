@@ -82,6 +82,7 @@ class KeyRanges:
     def _set(self, start: str, end: str, parity_of_new_bounds: int) -> None:
         if start < end:
             first, last = bisect_left(self._bounds, start), bisect_right(self._bounds, end)
-            self._bounds[first:last] = [
-                key for key, position in ((start, first), (end, last)) if position % 2 == parity_of_new_bounds
-            ]
+            new_bounds = [start] if first % 2 == parity_of_new_bounds else []
+            if last % 2 == parity_of_new_bounds:
+                new_bounds.append(end)
+            self._bounds[first:last] = new_bounds

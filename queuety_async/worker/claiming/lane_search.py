@@ -5,6 +5,7 @@ priority, or a later queue of the worker's list, only if it has seen every lane 
 are left out of the ranges, which is what lets the claims get past any number of them.
 """
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from operator import attrgetter
@@ -17,9 +18,11 @@ from queuety_async.worker.claiming.skipped_lanes import WORTH_SKIPPING, SkippedL
 from queuety_async.worker.claiming.turns import Turns
 
 FEWEST_LANES = 16
-MOST_LANES = 256
+MOST_LANES = 96
+"""A claim that looks at this many takes a few milliseconds, which a new job and all outcomes must wait."""
 MOST_LANES_FOR_TURNS = 64
 """Each lane takes time to look at, so a claim for more slots than this gives each group several jobs."""
+MOST_NEWCOMERS = 16
 RESERVE_FOR = 3.0
 """Three polls."""
 MOST_ARRIVALS = 200_000
@@ -35,6 +38,7 @@ class SearchPlan(NamedTuple):
     recently_served: list[str]
     arrivals_from: int | None
     stops_for_arrivals: bool
+    wants_next_heads: bool
     reserve_for: float
 
 
@@ -47,6 +51,7 @@ class LaneSearch:
         self._most_lanes = FEWEST_LANES
         self._arrivals_from = 0
         self._ranges: list[LaneRange] = []
+        self._newcomers: deque[str] = deque(maxlen=MOST_NEWCOMERS)
         self._left_ranges_out = self._is_continuing = self._stopped_for_arrivals = False
         # News waits for the next plan, because the claim that is under way may not have seen it.
         self._lowest_new_place: int | None = None
@@ -95,6 +100,7 @@ class LaneSearch:
             self._turns.recently_served,
             self._arrivals_from if skipped.ranges else None,
             not self._stopped_for_arrivals,
+            skipped.has_crowds,
             RESERVE_FOR + skipped.polls_to_recheck_all,
         )
 
@@ -110,20 +116,35 @@ class LaneSearch:
         self._hints.learn(lanes, reply.search_seconds, now)
         is_cut_short = reply.stop_key is not None
         saw_all = not is_cut_short and not self._left_ranges_out
+        next_heads = (
+            dict(zip([lane.key for lane in lanes], reply.next_heads, strict=True)) if reply.next_heads else {}
+        )
         if len(lanes) > 1:
             lanes.sort(key=attrgetter("range_number", "key"))
         if len(lanes) >= WORTH_SKIPPING or not saw_all or not self._skipped.is_empty:
-            self._skipped.learn(
-                self._searched(reply, lanes), not saw_all and not (reply.jobs or reply.items), now
-            )
+            is_stuck = not saw_all and not (reply.jobs or reply.items)
+            self._skipped.learn(self._searched(reply, lanes), next_heads, is_stuck, now)
         self._turns.learn(lanes, saw_all, self._skipped.ranges)
 
         self._is_continuing = not saw_all and not is_full
+        self._turn_to_newcomers(reply, lanes)
         if is_cut_short and not is_full:
             self._most_lanes = min(MOST_LANES, 2 * self._most_lanes)
         else:
             self._most_lanes = max(FEWEST_LANES, self._most_lanes * 3 // 4)
         return not saw_all or reply.arrivals is not None
+
+    def _turn_to_newcomers(self, reply: ClaimReply, lanes: list[LaneReport]) -> None:
+        """A new job need not wait while claims with free slots work their way through blocked lanes."""
+        if not self._is_continuing:
+            self._newcomers.clear()
+            return
+        self._newcomers += reply.newcomers or ()
+        seen = {lane.key for lane in lanes} if self._newcomers else ()
+        while self._newcomers:
+            if (key := self._newcomers.popleft()) not in seen and key not in self._skipped.ranges:
+                self._turns.start_at(key)
+                return
 
     def _apply_news(self) -> None:
         if (place := self._lowest_new_place) is not None:

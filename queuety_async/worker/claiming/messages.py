@@ -30,13 +30,15 @@ class ClaimRequest(NamedTuple):
     """`queuety.claim_request`. `LaneSearch` chooses the fields from `ranges` to `reserve_for`."""
 
     room: WorkerRoom
-    handlers: list[str]
+    handlers: str
+    """Their sorted names, divided by \\x01. asyncpg would take half a microsecond for each one in a list."""
     ranges: list[LaneRange]
     most_lanes: int
     is_in_order: bool
     recently_served: list[str]
     arrivals_from: int | None
     stops_for_arrivals: bool
+    wants_next_heads: bool
     reserve_for: float
     waits_for_locks: bool
     awaited_jobs: list[int] | None = None
@@ -69,7 +71,9 @@ class ClaimReply(msgspec.Struct):
     stop_range: int | None
     stop_key: str | None
     search_seconds: float
+    next_heads: list[int | None] | None
     arrivals: list[str] | None
+    newcomers: list[str] | None
     arrivals_until: int
     next_place: int
     has_more: bool

@@ -14,6 +14,8 @@ from collections.abc import Iterable, Sequence
 from itertools import count
 from typing import NamedTuple
 
+import msgspec
+
 from queuety_async.worker.claiming.keys import (
     FIRST_KEY,
     LAST_KEY,
@@ -40,13 +42,14 @@ class Cause(NamedTuple):
     name: str
 
 
-class PlaceInLine(NamedTuple):
-    """A lane's place in the line for its cause."""
+class Entry(msgspec.Struct, order=True, gc=False):
+    """A lane in the line for its cause. Entries sort by their fields, in this order."""
 
-    queue_rank: int
-    priority: str
+    level_rank: tuple[int, str]
+    """Its queue's rank, and its priority."""
     number: int
     key: str
+    cause: Cause
 
 
 def _cause_of(lane: LaneReport, reason: str) -> Cause:
@@ -59,11 +62,11 @@ class SkippedLanes:
     def __init__(self, queues: Sequence[str] | None) -> None:
         self.ranges = KeyRanges()
         self._queue_ranks = {queue: rank for rank, queue in enumerate(queues or ())}
-        self._tickets: dict[str, tuple[Cause, PlaceInLine]] = {}
-        """A lane keeps its ticket while it is back in the claims, until it is served."""
+        self._entries: dict[str, Entry] = {}
+        """A lane keeps its entry while it is back in the claims, until it is served."""
         self._keys: list[str] = []
-        """Those of `_tickets`, sorted."""
-        self._lines: dict[Cause, list[PlaceInLine]] = {}
+        """Those of `_entries`, sorted."""
+        self._lines: dict[Cause, list[Entry]] = {}
         self._awake: set[Cause] = set()
         self._lasting_causes: set[Cause] = set()
         """The lines that are woken for every new search: those of the kinds worker and crowd."""
@@ -74,7 +77,11 @@ class SkippedLanes:
 
     @property
     def is_empty(self) -> bool:
-        return not (self._tickets or self.ranges or self._timers)
+        return not (self._entries or self.ranges or self._timers)
+
+    @property
+    def has_crowds(self) -> bool:
+        return any(cause.kind == "crowd" for cause in self._lasting_causes)
 
     @property
     def polls_to_recheck_all(self) -> int:
@@ -96,9 +103,9 @@ class SkippedLanes:
     def note_arrivals(self, keys: Iterable[str]) -> None:
         """A new lane must be looked at. A further job in a skipped lane matters only to a batch."""
         for key in keys:
-            if key not in self._tickets:
+            if key not in self._entries:
                 self.ranges.remove(key, end_of(key))
-            elif (cause := self._tickets[key][0]).kind == "batch":
+            elif (cause := self._entries[key].cause).kind == "batch":
                 self._awake.add(cause)
 
     def recheck_some(self) -> None:
@@ -108,12 +115,15 @@ class SkippedLanes:
         end = self._keys[last] if last < len(self._keys) else LAST_KEY
         self.ranges.remove(self._recheck_from, end)
         for key in self._keys[first:last]:
-            self._leave_line(key)
+            entry = self._entries[key]
+            line = self._lines.get(entry.cause, [])
+            position = bisect_left(line, entry)
+            if position < len(line) and line[position].key == key:
+                self._take_from_line(entry.cause, position, 1)
         self._recheck_from = FIRST_KEY if end == LAST_KEY else end
 
     def release(self, most: int, slots: int, now: float) -> list[str]:
         """Bring back the first lanes of each line that is awake. Returns the next of each that has more."""
-        # A rate can make room for many at once. If too few lanes came back, each would get several turns.
         timed = {cause for cause in self._awake if cause in self._wake_times}
         while self._timers and self._timers[0][0] <= now:
             at, cause = heapq.heappop(self._timers)
@@ -121,82 +131,103 @@ class SkippedLanes:
                 del self._wake_times[cause]
                 self._awake.add(cause)
                 timed.add(cause)
-        for cause in self._awake:
-            wanted = slots if cause.kind == "crowd" else max(most, slots) if cause in timed else most
-            for ticket in self._lines.get(cause, [])[:wanted]:
-                self._leave_line(ticket.key)
-                self.ranges.remove(ticket.key, end_of(ticket.key))
+        for cause in self._awake & self._lines.keys():
+            wanted = most
+            if cause.kind == "crowd":
+                wanted = slots
+            elif cause in timed:
+                # A rate can make room for many at once. If too few came back, each would get several turns.
+                wanted = max(most, slots)
+            for entry in self._take_from_line(cause, 0, wanted):
+                self.ranges.remove(entry.key, end_of(entry.key))
         self._awake &= self._lines.keys()
         return [self._lines[cause][0].key for cause in self._awake]
 
-    def learn(self, seen: list[tuple[str, str, list[LaneReport]]], is_stuck: bool, now: float) -> None:
+    def learn(
+        self,
+        seen: list[tuple[str, str, list[LaneReport]]],
+        next_heads: dict[str, int | None],
+        is_stuck: bool,
+        now: float,
+    ) -> None:
         """`seen` has each range that a claim searched, and its lanes in the order of their keys.
 
         If the claim `is_stuck` among blocked lanes, even a single one is worth skipping.
         """
-        causes = self._find_causes([lane for _, _, lanes in seen for lane in lanes], now)
+        all_lanes = [lane for _, _, lanes in seen for lane in lanes]
+        waiting = self._enter_refused(all_lanes, now) | self._enter_crowds(all_lanes, next_heads)
+        kept = waiting | {lane.key for lane in all_lanes if lane.last_served is None}
+        keys = self._keys
         for start, end, lanes in seen:
-            gone = set(self._keys[bisect_left(self._keys, start) : bisect_left(self._keys, end)])
+            for key in keys[bisect_left(keys, start) : bisect_left(keys, end)]:
+                if key not in kept:
+                    self._drop_entry(key)
             blocked: list[str] = []
             for lane in lanes:
-                if (cause := causes.get(lane.key)) is not None:
-                    gone.discard(lane.key)
-                    self._give_ticket(lane, cause)
+                if lane.key in waiting:
                     blocked.append(lane.key)
-                    continue
-                if lane.last_served is None:
-                    gone.discard(lane.key)
-                self._skip(start, lane.key, blocked, is_stuck)
-                start, blocked = end_of(lane.key), []
+                else:
+                    self._skip(start, lane.key, blocked, is_stuck)
+                    start, blocked = end_of(lane.key), []
             self._skip(start, end, blocked, is_stuck)
-            for key in gone:
-                self._drop_ticket(key)
 
-    def _find_causes(self, lanes: list[LaneReport], now: float) -> dict[str, Cause]:
-        """Why each lane that got nothing must wait. It also puts the lines of those causes to sleep."""
-        causes: dict[str, Cause] = {}
-        by_group: defaultdict[str, list[LaneReport]] = defaultdict(list)
+    def _enter_refused(self, lanes: list[LaneReport], now: float) -> set[str]:
+        """Put the lines of the refusals' causes to sleep. Returns the refused lanes that got nothing."""
+        waiting = set()
         for lane in lanes:
-            by_group[group_of(lane.key)].append(lane)
             if lane.reason is None or lane.reason.startswith("oversized"):
                 continue
             cause = _cause_of(lane, lane.reason)
             self._awake.discard(cause)
             if lane.last_served is None:
-                causes[lane.key] = cause
+                waiting.add(lane.key)
+                self._enter(lane.key, cause, self._number_in_line(lane, cause))
             if (
                 lane.frees_in is not None
                 and (at := now + lane.frees_in) < self._wake_times.get(cause, math.inf) - 0.001
             ):
                 self._wake_times[cause] = at
                 heapq.heappush(self._timers, (at, cause))
+        return waiting
+
+    def _enter_crowds(self, lanes: list[LaneReport], next_heads: dict[str, int | None]) -> set[str]:
+        """Returns the lanes of crowded groups that wait only for older jobs, and whose heads are known."""
+        by_group: defaultdict[str, list[LaneReport]] = defaultdict(list)
+        for lane in lanes:
+            by_group[group_of(lane.key)].append(lane)
+        waiting = set()
         for group, members in by_group.items():
             crowd = Cause("crowd", group)
-            if len(members) > CROWDED or crowd in self._lines:
-                causes.update(
-                    (lane.key, crowd) for lane in members if lane.reason is None and lane.last_served is None
-                )
-        return causes
+            if len(members) <= CROWDED and crowd not in self._lines:
+                continue
+            for lane in members:
+                head = lane.head if lane.last_served is None else next_heads.get(lane.key)
+                if lane.reason is None and head is not None:
+                    waiting.add(lane.key)
+                    self._enter(lane.key, crowd, head)
+        return waiting
 
-    def _give_ticket(self, lane: LaneReport, cause: Cause) -> None:
-        key = lane.key
-        old_cause, old = self._tickets.get(key, (None, None))
-        if old is None:
-            insort(self._keys, key)
+    def _number_in_line(self, lane: LaneReport, cause: Cause) -> int:
         if lane.has_reservation:
-            number = 0  # The others can't start before it has.
-        elif cause.kind == "crowd" or lane.scope == "group:" + group_of(key)[len(level_of(key)) :]:
-            number = lane.head  # Within a group, the oldest goes first.
-        else:
-            number = old.number if old is not None and old_cause == cause else next(self._numbers)
-        rank = self._queue_ranks.get(queue_of(key), 0)
-        self._tickets[key] = cause, PlaceInLine(rank, level_of(key)[-1], number, key)
+            return 0  # The others can't start before it has.
+        if lane.scope == "group:" + group_of(lane.key)[len(level_of(lane.key)) :]:
+            return lane.head  # Within a group, the oldest goes first.
+        old = self._entries.get(lane.key)
+        return old.number if old is not None and old.cause == cause else next(self._numbers)
 
-    def _drop_ticket(self, key: str) -> None:
-        cause, ticket = self._tickets.pop(key)
+    def _enter(self, key: str, cause: Cause, number: int) -> None:
+        if (old := self._entries.get(key)) is not None:
+            level_rank = old.level_rank
+        else:
+            level_rank = self._queue_ranks.get(queue_of(key), 0), level_of(key)[-1]
+            insort(self._keys, key)
+        self._entries[key] = Entry(level_rank, number, key, cause)
+
+    def _drop_entry(self, key: str) -> None:
+        entry = self._entries.pop(key)
         del self._keys[bisect_left(self._keys, key)]
-        if ticket.number == 0:
-            self._awake.add(cause)  # Its reservation has ended.
+        if entry.number == 0:
+            self._awake.add(entry.cause)  # Its reservation has ended.
 
     def _skip(self, start: str, end: str, blocked: list[str], is_stuck: bool) -> None:
         """Skip a stretch that has no open lane, if that is worth it, and join it to its neighbors."""
@@ -205,24 +236,23 @@ class SkippedLanes:
             if joins_before and joins_after:
                 self.ranges.add(start, end)
             return
-        is_crowd = self._tickets[blocked[0]][0].kind == "crowd"
+        is_crowd = self._entries[blocked[0]].cause.kind == "crowd"
         if not (joins_before or joins_after or is_stuck or is_crowd or len(blocked) >= WORTH_SKIPPING):
             return
         self.ranges.add(start if joins_before else blocked[0], end if joins_after else end_of(blocked[-1]))
         for key in blocked:
-            cause, ticket = self._tickets[key]
-            insort(self._lines.setdefault(cause, []), ticket)
-            if cause.kind in ("worker", "crowd"):
-                self._lasting_causes.add(cause)
-            if cause.kind == "crowd":
-                self._awake.add(cause)
+            entry = self._entries[key]
+            insort(self._lines.setdefault(entry.cause, []), entry)
+            if entry.cause.kind in ("worker", "crowd"):
+                self._lasting_causes.add(entry.cause)
+            if entry.cause.kind == "crowd":
+                self._awake.add(entry.cause)
 
-    def _leave_line(self, key: str) -> None:
-        cause, ticket = self._tickets[key]
-        line = self._lines.get(cause, [])
-        position = bisect_left(line, ticket)
-        if position < len(line) and line[position] == ticket:
-            del line[position]
-            if not line:
-                del self._lines[cause]
-                self._lasting_causes.discard(cause)
+    def _take_from_line(self, cause: Cause, first: int, most: int) -> list[Entry]:
+        line = self._lines[cause]
+        taken = line[first : first + most]
+        del line[first : first + most]
+        if not line:
+            del self._lines[cause]
+            self._lasting_causes.discard(cause)
+        return taken

@@ -4,6 +4,7 @@ The database serves the lanes that one claim sees in the order in which they wer
 are more than one claim sees, a cursor says where the next claim starts to look.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
 
@@ -55,11 +56,17 @@ class Turns:
                     start = end_of_level(level)
             yield start, end
 
+    def start_at(self, key: str) -> None:
+        """Have the next claim reach this lane as early as its priority and the queues' order allow."""
+        self._queue_cursor = queue_of(key) + "\x01"
+        self._group_cursors[level_of(key)] = group_of(key) + "\x01"
+
     def learn(self, lanes: list[LaneReport], saw_all: bool, skipped: KeyRanges) -> None:
         """`lanes` are those that a claim saw, in the order in which it found them."""
         served = [lane for lane in lanes if lane.last_served is not None]
-        for lane in sorted(served, key=attrgetter("last_served")):
-            for name in (group_of(lane.key), queue_of(lane.key)):
+        latest_first = sorted(served, key=attrgetter("last_served"), reverse=True)
+        for group in reversed(dict.fromkeys([group_of(lane.key) for lane in latest_first])):
+            for name in (group, queue_of(group)):
                 self._served.pop(name, None)
                 self._served[name] = None
         if len(self._served) > MOST_REMEMBERED:
@@ -69,17 +76,16 @@ class Turns:
             self._queue_cursor, self._group_cursors = FIRST_KEY, {}
         elif served:
             self._queue_cursor = end_of(queue_of(served[-1].key))
-            self._move_group_cursors(lanes, served, saw_all, skipped)
+            self._move_group_cursors(lanes, saw_all, skipped)
 
-    def _move_group_cursors(
-        self, lanes: list[LaneReport], served: list[LaneReport], saw_all: bool, skipped: KeyRanges
-    ) -> None:
-        counts: dict[str, int] = {}
-        for lane in lanes:
-            level = level_of(lane.key)
-            counts[level] = counts.get(level, 0) + 1
-        unfinished = None if saw_all else level_of(lanes[-1].key)
-        for level, key in {level_of(lane.key): lane.key for lane in served}.items():
+    def _move_group_cursors(self, lanes: list[LaneReport], saw_all: bool, skipped: KeyRanges) -> None:
+        levels = [level_of(lane.key) for lane in lanes]
+        counts = Counter(levels)
+        last_served = {
+            level: lane.key for level, lane in zip(levels, lanes, strict=True) if lane.last_served is not None
+        }
+        unfinished = None if saw_all else levels[-1]
+        for level, key in last_served.items():
             self._group_cursors.pop(level, None)
             if (
                 counts[level] > NEEDS_NO_CURSOR

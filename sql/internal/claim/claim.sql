@@ -1,13 +1,14 @@
 -- What a worker asks for. `ClaimRequest` is its twin, and explains how the worker chooses the ranges.
 CREATE TYPE queuety.claim_request AS (
     room queuety.worker_room,
-    handlers text[],
+    handlers text,                  -- the names of the worker's handlers, sorted and divided by \x01
     ranges queuety.lane_range[],    -- where to look for lanes, in the order in which they are served
     most_lanes integer,
     is_in_order boolean,            -- whether each queue goes strictly before the next
     recently_served text[],         -- names of queues and keys of groups, the latest last
     arrivals_from bigint,           -- if given, lanes outside the ranges with jobs from this place on are reported
     stops_for_arrivals boolean,     -- whether to claim nothing if there are any
+    wants_next_heads boolean,       -- whether to report where each lane goes on after the claim
     reserve_for double precision,   -- the seconds that its reservations last
     waits_for_locks boolean,
     awaited_jobs bigint[], awaited_runs bigint[]    -- if given, only their work is claimed, for slots that are lent
@@ -31,7 +32,9 @@ CREATE TYPE queuety.claim_reply AS (
     lanes queuety.lane_report[],    -- NULL if no claim was made, for the sake of arrivals or of another claim's lock
     stop_range integer, stop_key text,  -- as in find_lanes
     search_seconds double precision,
+    next_heads bigint[],            -- beside `lanes`, if they were wanted; NULL for a lane that is now empty
     arrivals text[],
+    newcomers text[],               -- a few lanes with new jobs, if the claim had room left and stopped before the end
     arrivals_until bigint,          -- the place from which to look for arrivals next time
     next_place bigint,              -- the place that the next job will get
     has_more boolean                -- another claim may find more in the same lanes
@@ -49,12 +52,14 @@ CREATE FUNCTION queuety.claim(worker bigint, request queuety.claim_request)
 RETURNS queuety.claim_reply LANGUAGE plpgsql AS $$
 DECLARE
     v_most_arrivals constant integer := 5000;
+    v_most_newcomers constant integer := 16;
     v_reply queuety.claim_reply;
     v_began timestamptz;
     v_found record;
     v_only_places bigint[];
     v_lanes queuety.lane[];
     v_scopes queuety.scope[];
+    v_handlers text[];
     v_handler integer;
     v_tids tid[];
     v_served record;
@@ -85,10 +90,11 @@ BEGIN
     IF cardinality(v_lanes) = 0 THEN
         v_reply.lanes := '{}';
         RETURN v_reply;
-    ELSIF cardinality(v_lanes) > 1 THEN
+    ELSIF queuety.group_key(v_lanes[1]) <> queuety.group_key(v_lanes[cardinality(v_lanes)]) THEN
         v_lanes := queuety.sort_lanes(v_lanes, request.recently_served, request.is_in_order);
     END IF;
 
+    v_handlers := string_to_array(request.handlers, E'\x01');
     v_scopes := queuety.find_limited_scopes(v_lanes);
     IF v_scopes IS NOT NULL THEN
         IF NOT queuety.lock_scopes(queuety.keys_of(v_scopes), request.waits_for_locks) THEN
@@ -96,7 +102,7 @@ BEGIN
         END IF;
         v_scopes := queuety.find_usage(v_scopes, queuety.now());
     ELSIF cardinality(v_lanes) = 1 AND v_only_places IS NULL THEN
-        v_handler := array_position(request.handlers, (v_lanes[1]).handler);
+        v_handler := array_position(v_handlers, (v_lanes[1]).handler);
         v_tids := CASE WHEN (request.room).batch_sizes[v_handler] IS NULL THEN queuety.lock_unlimited_jobs(v_lanes[1], request.room, v_handler) END;
         IF v_tids IS NOT NULL THEN
             v_reply.jobs := queuety.take_jobs(v_tids, worker, v_reply.token, queuety.now(), false);
@@ -107,7 +113,7 @@ BEGIN
     END IF;
 
     v_now := queuety.now();
-    v_served := queuety.serve_lanes(worker, v_reply.token, v_now, request, v_lanes, v_only_places, v_scopes);
+    v_served := queuety.serve_lanes(worker, v_reply.token, v_now, request, v_lanes, queuety.find_rules(v_lanes, v_scopes, v_handlers), v_only_places, v_scopes);
     IF v_scopes IS NOT NULL THEN
         PERFORM queuety.record_starts(v_served.scopes),
             queuety.store_reservations(v_served.scopes, worker, v_now, request.reserve_for);
@@ -118,23 +124,28 @@ BEGIN
     v_reply.batch_sizes := v_served.batch_sizes;
     v_reply.has_more := v_reply.has_more OR v_served.has_more;
     v_reply.lanes := queuety.report_lanes(v_lanes, v_served.scopes, v_served.last_served, v_served.refusals, v_served.batch_waits, v_now);
+    IF request.wants_next_heads THEN
+        v_reply.next_heads := queuety.find_heads(v_lanes, v_served.next_places);
+    END IF;
+    IF v_served.has_room AND v_reply.stop_key IS NOT NULL AND request.arrivals_from < v_reply.next_place THEN
+        v_reply.newcomers := (queuety.find_arrivals('{}', request.arrivals_from, v_reply.arrivals_until - 1))[:v_most_newcomers];
+    END IF;
     v_reply.database_time := date_part('epoch', queuety.now());
     RETURN v_reply;
 END $$;
 
 -- Takes jobs from the lanes, which are in serving order, round by round until the room is full or no lane is open.
 CREATE FUNCTION queuety.serve_lanes(
-    worker bigint, token bigint, at timestamptz, request queuety.claim_request, lanes queuety.lane[], only_places bigint[],
+    worker bigint, token bigint, at timestamptz, request queuety.claim_request, lanes queuety.lane[],
+    rules queuety.lane_rules[], only_places bigint[],
     INOUT scopes queuety.scope[], OUT jobs queuety.claimed_job[], OUT last_served integer[],
-    OUT refusals queuety.refusal[], OUT has_more boolean,
+    OUT next_places bigint[], OUT refusals queuety.refusal[], OUT has_more boolean, OUT has_room boolean,
     OUT items queuety.claimed_job[], OUT batch_sizes integer[], OUT batch_waits double precision[]
 ) LANGUAGE plpgsql AS $$
 DECLARE
     v_most_rounds constant integer := 40;
-    v_rules queuety.lane_rules[] := queuety.find_rules(lanes, scopes, request.handlers);
     v_room queuety.worker_room := request.room;
     v_is_open boolean[];
-    v_next_places bigint[];
     v_turns queuety.turn[];
     v_offered record;
     v_batched record;
@@ -145,8 +156,8 @@ DECLARE
 BEGIN
     has_more := false;
     FOR k IN 1 .. cardinality(lanes) LOOP
-        v_next_places[k] := (lanes[k]).head;
-        v_is_open[k] := (v_rules[k]).handler_number IS NOT NULL AND NOT coalesce(worker = ANY ((lanes[k]).declined_by), false);
+        next_places[k] := (lanes[k]).head;
+        v_is_open[k] := (rules[k]).handler_number IS NOT NULL AND NOT coalesce(worker = ANY ((lanes[k]).declined_by), false);
         CONTINUE WHEN v_is_open[k];
         refusals := refusals || ROW(k, NULL, 'other_code', NULL, NULL, NULL)::queuety.refusal;
     END LOOP;
@@ -155,14 +166,14 @@ BEGIN
         EXIT WHEN v_room.slots <= 0 OR true <> ALL (v_is_open);
         has_more := has_more OR round = v_most_rounds;
         IF cardinality(lanes) = 1 AND only_places IS NULL THEN
-            v_offered := queuety.list_oldest((lanes[1]).key, v_next_places[1], least(v_room.slots, (v_rules[1]).most_jobs));
+            v_offered := queuety.list_oldest((lanes[1]).key, next_places[1], least(v_room.slots, (rules[1]).most_jobs));
         ELSE
-            v_turns := queuety.plan_round(lanes, v_rules, v_is_open, v_room.slots, request.is_in_order, round = 1);
-            v_offered := queuety.list_candidates(v_turns, lanes, v_next_places, only_places, v_is_open);
+            v_turns := queuety.plan_round(lanes, rules, v_is_open, v_room.slots, request.is_in_order, round = 1);
+            v_offered := queuety.list_candidates(v_turns, lanes, next_places, only_places, v_is_open);
         END IF;
         v_is_open := v_offered.is_open;
         IF (request.room).batch_sizes IS NOT NULL AND v_offered.candidates IS NOT NULL THEN
-            v_batched := queuety.form_batches(v_offered.candidates, lanes, v_rules, (request.room).batch_sizes, (request.room).batch_waits, at);
+            v_batched := queuety.form_batches(v_offered.candidates, lanes, rules, (request.room).batch_sizes, (request.room).batch_waits, at);
             v_offered.candidates := v_batched.candidates;
             has_more := has_more OR v_batched.has_more;
             FOR k IN 1 .. cardinality(lanes) LOOP
@@ -174,17 +185,17 @@ BEGIN
         CONTINUE WHEN v_offered.candidates IS NULL;
 
         v_decided := queuety.admit_jobs(
-            v_offered.candidates, v_rules, worker, v_admitted, scopes, v_room, v_next_places, last_served);
+            v_offered.candidates, rules, worker, v_admitted, scopes, v_room, next_places, last_served);
         scopes := v_decided.scopes;
         v_room := v_decided.room;
-        v_next_places := v_decided.next_places;
+        next_places := v_decided.next_places;
         last_served := v_decided.last_served;
         FOREACH v_refusal IN ARRAY coalesce(v_decided.refusals, '{}') LOOP
             v_is_open[v_refusal.lane_number] := false;
             refusals := refusals || v_refusal;
             CONTINUE WHEN NOT starts_with(v_refusal.reason, 'oversized');
             -- The jobs behind the oversized ones must not be overtaken, so the next claim starts afresh.
-            PERFORM queuety.park_oversized(lanes[v_refusal.lane_number], v_rules[v_refusal.lane_number], scopes);
+            PERFORM queuety.park_oversized(lanes[v_refusal.lane_number], rules[v_refusal.lane_number], scopes);
             has_more := true;
         END LOOP;
 
@@ -205,6 +216,7 @@ BEGIN
         END IF;
         EXIT WHEN has_more;
     END LOOP;
+    has_room := v_room.slots > 0;
 END $$;
 
 -- Takes the jobs that need more than a whole budget or rate out of their lane, a batch at a time.

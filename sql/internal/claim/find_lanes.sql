@@ -27,6 +27,12 @@ RETURNS queuety.lane_range LANGUAGE sql IMMUTABLE AS $$
     SELECT ROW(first_key, repeat(chr(1114111), 256), 0)::queuety.lane_range
 $$;
 
+-- A pending job with the columns of `lane`. It describes its lane if it is the first there.
+CREATE VIEW queuety.lane_heads AS
+SELECT lane, place, queue, priority, handler, concurrency_group, concurrency_limit, uses_groups, is_suspect, declined_by,
+    skips_reservations, batch_key
+FROM queuety.pending_jobs;
+
 -- The first `most` lanes in these ranges, range by range. It skips from lane to lane in the index, and so reads one
 -- job of each. The nested loops keep the order, and the LIMIT stops the recursion.
 CREATE FUNCTION queuety.list_lanes(ranges queuety.lane_range[], most integer)
@@ -35,16 +41,13 @@ BEGIN
     RETURN ARRAY(
         SELECT ROW(heads.*, r.ordinality)::queuety.lane FROM unnest(ranges) WITH ORDINALITY AS r, LATERAL (
             WITH RECURSIVE heads AS (
-                (SELECT lane, place, queue, priority, handler, concurrency_group, concurrency_limit, uses_groups,
-                    is_suspect, declined_by, skips_reservations, batch_key
-                FROM queuety.pending_jobs WHERE (lane, place) >= (r.first_key, r.first_place) AND lane < r.end_key
+                (SELECT * FROM queuety.lane_heads WHERE (lane, place) >= (r.first_key, r.first_place) AND lane < r.end_key
                 ORDER BY lane, place LIMIT 1)
                 UNION ALL
                 SELECT next.* FROM heads, LATERAL (
-                    SELECT lane, place, queue, priority, handler, concurrency_group, concurrency_limit, uses_groups,
-                        is_suspect, declined_by, skips_reservations, batch_key
-                    FROM queuety.pending_jobs WHERE lane > heads.lane AND lane < r.end_key ORDER BY lane, place LIMIT 1
+                    SELECT * FROM queuety.lane_heads WHERE lane > heads.lane AND lane < r.end_key ORDER BY lane, place LIMIT 1
                 ) AS next
+                WHERE heads.lane || E'\x02' < r.end_key     -- A range that ends with this lane needs no further lookup.
             )
             SELECT * FROM heads
         ) AS heads
@@ -65,9 +68,7 @@ BEGIN
     -- Most claims find one lane or none, which two plain lookups tell sooner than a recursive query can.
     IF cardinality(ranges) = 1 THEN
         v_range := ranges[1];
-        SELECT lane, place, queue, priority, handler, concurrency_group, concurrency_limit, uses_groups, is_suspect,
-            declined_by, skips_reservations, batch_key, 1
-        INTO v_next FROM queuety.pending_jobs
+        SELECT *, 1 INTO v_next FROM queuety.lane_heads
         WHERE (lane, place) >= (v_range.first_key, v_range.first_place) AND lane < v_range.end_key ORDER BY lane, place LIMIT 1;
         IF NOT FOUND THEN
             lanes := '{}';
@@ -106,6 +107,15 @@ BEGIN
         lanes := lanes || v_next;
     END LOOP;
     stop_range := stop_range + cardinality(v_rest) - 1;
+END $$;
+
+-- The place of each lane's oldest job from `next_places` on, or NULL if it has none.
+CREATE FUNCTION queuety.find_heads(lanes queuety.lane[], next_places bigint[])
+RETURNS bigint[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT (SELECT place FROM queuety.pending_jobs WHERE lane = (lanes[k]).key AND place >= next_places[k] ORDER BY place LIMIT 1)
+        FROM generate_subscripts(lanes, 1) AS k);
 END $$;
 
 -- The lanes outside `ranges` in which jobs have become pending, at places from `first_place` to `last_place`.

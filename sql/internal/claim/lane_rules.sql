@@ -77,7 +77,7 @@ BEGIN
     RETURN v_limited;
 END $$;
 
--- The rules of each lane, given its limited scopes and their use.
+-- The rules of each lane, given its limited scopes and their use, and the worker's sorted handlers.
 --
 -- The narrowest scopes are asked first, because a job reserves units only in the first scope that refuses it. So a
 -- full tenant reserves nothing of a provider. Groups that a pattern limits count as the narrowest. Then come the
@@ -96,9 +96,9 @@ DECLARE
     v_wider queuety.demand[];
 BEGIN
     FOREACH v_lane IN ARRAY lanes LOOP
-        v_rules := ROW(v_lane.priority, array_position(handlers, v_lane.handler), v_lane.is_suspect,
-            v_lane.skips_reservations, NULL, false,
-            v_lane.concurrency_limit, NULL, NULL);
+        v_number := width_bucket(v_lane.handler, handlers);     -- This is a binary search.
+        v_rules := ROW(v_lane.priority, CASE WHEN handlers[v_number] = v_lane.handler THEN v_number END, v_lane.is_suspect,
+            v_lane.skips_reservations, NULL, false, v_lane.concurrency_limit, NULL, NULL);
         IF scopes IS NOT NULL THEN
             v_wider := NULL;
             -- The first entry is always the concurrency group, and is NULL if the lane has none.

@@ -28,48 +28,55 @@ DECLARE
     v_lane queuety.lane;
     v_queue text;
     v_priority smallint;
-    v_group text;
+    v_group_prefix text;
     v_queue_count integer := 0;
-    v_turn_count integer := 0;
-    v_turn queuety.turn;
-    v_turns queuety.turn[];
-    v_queue_of_turn integer[];
     v_turns_in_queue integer[];
+    -- These arrays have an entry for each turn.
+    t integer := 0;
+    v_first_lanes integer[];
+    v_last_lanes integer[];
+    v_most_jobs integer[];
+    v_queue_numbers integer[];
+    v_positions integer[];
+    v_stride integer;
+    v_wanted integer;
+    v_last_place bigint;
+    v_turns queuety.turn[];
 BEGIN
     FOR k IN 1 .. cardinality(lanes) LOOP
         CONTINUE WHEN NOT is_open[k];
-        v_lane := lanes[k];
-        IF v_queue_count = 0 OR v_lane.queue <> v_queue THEN
-            EXIT WHEN is_in_order AND v_queue_count > 0;
-            v_queue := v_lane.queue;
-            v_priority := v_lane.priority;
-            v_queue_count := v_queue_count + 1;
-            v_turns_in_queue[v_queue_count] := 0;
-        END IF;
-        CONTINUE WHEN v_lane.priority <> v_priority;
-        IF queuety.group_key(v_lane) IS DISTINCT FROM v_group THEN
-            v_group := queuety.group_key(v_lane);
-            v_turn_count := v_turn_count + 1;
-            v_queue_of_turn[v_turn_count] := v_queue_count;
+        IF t = 0 OR NOT starts_with((lanes[k]).key, v_group_prefix) THEN
+            v_lane := lanes[k];
+            IF t = 0 OR v_lane.queue <> v_queue THEN
+                EXIT WHEN is_in_order AND t > 0;
+                v_queue := v_lane.queue;
+                v_priority := v_lane.priority;
+                v_queue_count := v_queue_count + 1;
+                v_turns_in_queue[v_queue_count] := 0;
+            END IF;
+            CONTINUE WHEN v_lane.priority <> v_priority;
+            t := t + 1;
+            v_group_prefix := queuety.group_key(v_lane) || E'\x01';
             v_turns_in_queue[v_queue_count] := v_turns_in_queue[v_queue_count] + 1;
-            v_turn := ROW(k, k, 0, NULL, v_turns_in_queue[v_queue_count], NULL);
+            v_first_lanes[t] := k;
+            v_queue_numbers[t] := v_queue_count;
+            v_positions[t] := v_turns_in_queue[v_queue_count];
         END IF;
-        v_turn.last_lane := k;
-        v_turn.wanted := greatest(v_turn.wanted, least(room, (rules[k]).most_jobs));
-        v_turns[v_turn_count] := v_turn;
+        v_last_lanes[t] := k;
+        v_most_jobs[t] := greatest(v_most_jobs[t], least(room, (rules[k]).most_jobs));
     END LOOP;
 
-    FOR k IN 1 .. v_turn_count LOOP
-        v_turn := v_turns[k];
-        v_turn.stride := v_turns_in_queue[v_queue_of_turn[k]];
-        v_turn.wanted := least(v_turn.wanted, 1 + (room - 1) / (v_queue_count * v_turn.stride));
+    FOR k IN 1 .. t LOOP
+        v_stride := v_turns_in_queue[v_queue_numbers[k]];
+        v_wanted := least(v_most_jobs[k], 1 + (room - 1) / (v_queue_count * v_stride));
+        v_last_place := NULL;
         -- A group's n oldest jobs are no newer than the nth oldest of its lanes' heads. With that bound, lanes whose
         -- heads are newer read nothing. Working it out pays only if the group has more than about 8 lanes.
-        IF is_first_round AND v_turn.last_lane - v_turn.first_lane >= greatest(v_turn.wanted, 8) THEN
-            SELECT (lanes[n]).head INTO v_turn.last_place FROM generate_series(v_turn.first_lane, v_turn.last_lane) AS n
-            WHERE is_open[n] ORDER BY 1 OFFSET v_turn.wanted - 1 LIMIT 1;
+        IF is_first_round AND v_last_lanes[k] - v_first_lanes[k] + 1 >= greatest(v_wanted, 9) THEN
+            SELECT (lanes[n]).head INTO v_last_place FROM generate_series(v_first_lanes[k], v_last_lanes[k]) AS n
+            WHERE is_open[n] ORDER BY 1 OFFSET v_wanted - 1 LIMIT 1;
         END IF;
-        v_turns[k] := v_turn;
+        v_turns[k] := ROW(v_first_lanes[k], v_last_lanes[k], v_wanted, v_last_place, v_positions[k], v_stride)::queuety.turn;
     END LOOP;
     RETURN v_turns;
 END $$;
