@@ -82,6 +82,11 @@ PAGES = [
     *("runs/3", "runs/3/children", "charges?run=3", "workflows?account=tenant:9", "accounts?sort=name"),
     *("all/jobs/retry?status=buried&before=9999999", "all/jobs/cancel?before=9999999"),
     *("all/jobs/cancel?group=tenant:9&before=9999999", "all/workflows/cancel?before=9999999"),
+    *(
+        f"all/jobs/cancel?{filter}&before=9999999"
+        for filter in ("name=absent", "account=tenant:9", "tag=tenant=t7", "key=tenant:9", "status=scheduled")
+    ),
+    "all/jobs/cancel?status=pending&name=nothing&queue=default&group=absent&before=9999999",
 ]
 COMMANDS = [
     *("--version", "job list", "job list --status buried", "job show 1", "job explain {waiting}"),

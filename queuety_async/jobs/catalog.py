@@ -7,24 +7,23 @@ from typing import Any, TypeVar, Unpack
 
 import msgspec
 
-from queuety_async.errors import InvalidDefinition, InvalidPayload, NotFound
+from queuety_async.errors import InvalidPayload, NotFound
 from queuety_async.jobs.dispatch import JobCall, dispatch_job, dispatch_jobs
-from queuety_async.jobs.filters import JobFilters, select_jobs
+from queuety_async.jobs.filters import JobFilters, select_jobs, select_to_act_on
 from queuety_async.jobs.handle import JobHandle
 from queuety_async.jobs.handler import Registry
 from queuety_async.jobs.job import DispatchOptions, Job, Recipe
-from queuety_async.jobs.options import Options, one_of
-from queuety_async.jobs.status import LIST_STATUSES, JobState, JobStatus, job_status
+from queuety_async.jobs.options import Options
+from queuety_async.jobs.status import LIST_STATUSES, JobStatus, job_status
 from queuety_async.jobs.versions import refuse_if_no_version_fits, refuse_unless_it_may_fit
 from queuety_async.recording import recorded_in_bodies
 from queuety_async.store.database import AnyConnection
-from queuety_async.store.paging import OnProgress, Selection, checked_id
+from queuety_async.store.paging import OnProgress, checked_id
 from queuety_async.values import codec
 from queuety_async.values.text import checked_name
 from queuety_async.values.units import Duration
 
 R = TypeVar("R")
-ENDED = (JobState.COMPLETED, JobState.BURIED, JobState.CANCELLED)
 
 FIND_HANDLER = "SELECT options::text, defaults FROM queuety.handlers WHERE name = $1 AND NOT is_step"
 RETRY = "SELECT queuety.retry_jobs($1)"
@@ -91,7 +90,7 @@ class Jobs:
 
     async def retry_all(self, *, on_progress: OnProgress = None, **filters: Unpack[JobFilters]) -> int:
         """Retry the buried jobs that match, or with that `status` the cancelled ones. Returns how many."""
-        jobs = self._plain_jobs(filters, "retry", (JobState.BURIED, JobState.CANCELLED))
+        jobs = select_to_act_on(self._db, filters, "retry")
         return await jobs.apply(partial(self._call, RETRY), BATCH, on_progress)
 
     async def retry_buried(
@@ -102,28 +101,15 @@ class Jobs:
 
     async def cancel_all(self, *, on_progress: OnProgress = None, **filters: Unpack[JobFilters]) -> int:
         """Cancel the unfinished jobs that match, also those that are running. Returns how many."""
-        jobs = self._plain_jobs(filters, "cancel", (None, *(each for each in JobState if each not in ENDED)))
-        unfinished = jobs.where("finished_at IS NULL")
-        return await unfinished.apply(self._cancel, BATCH // 4, on_progress)
+        jobs = select_to_act_on(self._db, filters, "cancel")
+        return await jobs.apply(self._cancel, BATCH // 4, on_progress)
 
     async def purge(
         self, *, older_than: Duration = 0, on_progress: OnProgress = None, **filters: Unpack[JobFilters]
     ) -> int:
         """Delete the jobs that match and have one final `status`, by default completed. Returns how many."""
-        jobs = await self._plain_jobs(filters, "purge", ENDED).ended_before(older_than)
+        jobs = await select_to_act_on(self._db, filters, "purge").ended_before(older_than)
         return await jobs.apply(partial(self._call, DELETE), BATCH, on_progress)
-
-    def _plain_jobs(self, filters: JobFilters, verb: str, statuses: tuple[JobState | None, ...]) -> Selection:
-        """Those that match and are no part of a run. The first of `statuses` is the default."""
-        if (run_id := filters.get("workflow_id")) is not None:
-            raise InvalidDefinition(
-                f"The steps of a run go only with it. To {verb} them, {verb} run {run_id}."
-            )
-        if (status := filters.get("status")) is None:
-            status = statuses[0]
-        else:
-            status = one_of(status, f"the status to {verb}", tuple(filter(None, statuses)))
-        return select_jobs(self._db, filters | {"status": status}).where("workflow_id IS NULL")
 
     async def _cancel(self, ids: builtins.list[int]) -> int:
         [reply] = await self._db.fetch(CANCEL_UNLOCKED, ids, CANCELLED)

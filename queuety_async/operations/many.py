@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from queuety_async.app import Queuety
 from queuety_async.errors import InvalidTransition
-from queuety_async.jobs.filters import select_jobs
+from queuety_async.jobs.filters import STATUSES_TO, select_to_act_on
 from queuety_async.machines.handle import MachinePhase
 from queuety_async.monitoring import Count
 from queuety_async.operations.result import ActionResult, counted
@@ -20,8 +20,8 @@ MOST_COUNTED = 100_000
 DONE = {"retry": "Retried", "cancel": "Cancelled"}
 NOUNS = {"jobs": "job", "workflows": "run", "machines": "machine"}
 STATUSES: dict[tuple[Section, Verb], tuple[str, ...]] = {
-    ("jobs", "retry"): ("buried", "cancelled"),
-    ("jobs", "cancel"): ("scheduled", "pending", "processing"),
+    ("jobs", "retry"): STATUSES_TO["retry"],
+    ("jobs", "cancel"): STATUSES_TO["cancel"],
     ("workflows", "retry"): ("failed",),
     ("workflows", "cancel"): tuple(each for each in WorkflowState if each not in (*ENDED, "compensating")),
     ("machines", "cancel"): tuple(each for each in MachinePhase if each not in ENDED),
@@ -57,10 +57,7 @@ class Many:
     async def count(self) -> Count:
         """How many the action would touch."""
         if self.section == "jobs":
-            jobs = select_jobs(self._app.db, self._filters).where("workflow_id IS NULL")
-            if self.verb == "cancel":
-                jobs = jobs.where("finished_at IS NULL AND status <> 'cancelled'")
-            count = await jobs.count(MOST_COUNTED + 1)
+            count = await select_to_act_on(self._app.db, self._filters, self.verb).count(MOST_COUNTED + 1)
         else:
             given = self._filters["status"]
             count = 0

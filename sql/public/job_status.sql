@@ -11,23 +11,7 @@ SELECT id, handler AS name, status, queue, (queuety.priorities())[priority] AS p
     CASE WHEN uses_groups IS NOT NULL THEN (
         SELECT jsonb_object_agg(name, units) FROM unnest(uses_groups, uses_units) AS used (name, units)) END AS uses,
     queuety.ordered_by(order_key) AS ordered_by, batch_id
-FROM (
-    SELECT id, handler,
-        CASE WHEN stop_reason IS NOT NULL THEN 'cancelled'
-            WHEN status = 'blocked' OR status IN ('scheduled', 'in_line') AND (after_id IS NOT NULL OR run_at > (SELECT queuety.stable_now())) THEN 'scheduled'
-            WHEN status = 'processing' THEN status ELSE 'pending' END AS status,
-        queue, priority, concurrency_group, concurrency_limit, cost_units, rate_units,
-        least(attempts, max_attempts) AS attempts, max_attempts, coalesce(stop_reason, error) AS error, traceback, run_id,
-        step_name, index, after_id, worker_id, created_at, run_at, started_at, NULL::timestamptz AS finished_at, payload,
-        NULL::text AS result, account, tags, parent_run_id, uses_groups, uses_units, order_key,
-        CASE WHEN status = 'processing' THEN batch_id END AS batch_id, false AS is_finished
-    FROM queuety.jobs
-    UNION ALL
-    SELECT id, handler, status, queue, priority, concurrency_group, concurrency_limit, cost_units, rate_units, attempts,
-        max_attempts, error, traceback, run_id, step_name, index, after_id, NULL::bigint, created_at, NULL::timestamptz,
-        started_at, finished_at, payload, result, account, tags, parent_run_id, uses_groups, uses_units, order_key, NULL::bigint, true
-    FROM queuety.finished_jobs
-) AS j
+FROM queuety.all_jobs AS j
 -- Always true. It lets the planner leave the unfinished jobs out of a list of completed or buried ones.
 WHERE is_finished OR status NOT IN ('completed', 'buried');
 
