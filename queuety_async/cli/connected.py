@@ -1,7 +1,9 @@
 """Make a command of an async function that takes an open app and returns a report."""
 
 import asyncio
+import atexit
 import dataclasses
+import gc
 import inspect
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, TypeVar
@@ -35,6 +37,8 @@ def run(app: Queuety, work: Callable[[], Awaitable[T]]) -> T:
         async with app:
             return await work()
 
+    # The app is closed by then, so the collections that Python makes as it exits would only cost time.
+    atexit.register(gc.freeze)
     try:
         return asyncio.run(opened())
     except asyncpg.PostgresError as error:  # such as a role that may only read

@@ -1,5 +1,6 @@
 """Find the command that was typed, and import only that one."""
 
+import gc
 import importlib
 import io
 import os
@@ -38,7 +39,11 @@ COMMANDS = {
 
 def load(name: str) -> Any:
     """The command or group called `name`."""
-    module = importlib.import_module(f"queuety_async.cli.commands.{name}")
+    gc.disable()  # Imports make many objects and no garbage, so collecting meanwhile only slows the start.
+    try:
+        module = importlib.import_module(f"queuety_async.cli.commands.{name}")
+    finally:
+        gc.enable()
     command = typer.main.get_command(module.cli)
     command.name, command.help = name, command.help or COMMANDS[name]
     return command

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime, timedelta
+from functools import cached_property
 from typing import Any
 
 import anyio
@@ -124,11 +125,16 @@ def table(
 
 class _Columns:
     def __init__(self, columns: Sequence[tuple[str, Sequence[object]]], spare: Sequence[str]) -> None:
-        self._cells = {name: [cell(value, LONGEST_CELL) for value in values] for name, values in columns}
+        self._columns = columns
         self._numbers = {
             name for name, values in columns if all(value is None or type(value) is int for value in values)
         }
         self._spare = spare
+
+    @cached_property
+    def _cells(self) -> dict[str, list[Text]]:
+        """Made only when the table is shown, which it is not with `--json`."""
+        return {name: [cell(value, LONGEST_CELL) for value in values] for name, values in self._columns}
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         widths = {
