@@ -14,8 +14,8 @@ from queuety_async.durable.replay.record import Failure, Result
 from queuety_async.errors import DatabaseUnavailable, JobFailed, NotFound
 from queuety_async.jobs.handle import JobHandle
 from queuety_async.jobs.outcome import Outcome
+from queuety_async.worker.collector import Collector
 from queuety_async.worker.durable.body_job import BodyJob
-from queuety_async.worker.durable.collector import Collector
 from queuety_async.worker.durable.host import Host
 from queuety_async.worker.durable.kept import KeptBodies
 from queuety_async.worker.running.attempt import Attempt
@@ -24,6 +24,7 @@ from queuety_async.workflows.engine.move import Move
 log = logging.getLogger("queuety")
 
 COUNT_NEWS = "SELECT id, news FROM queuety.count_news($1)"
+OBJECTS_OF_A_BODY = 70
 
 
 class Bodies:
@@ -32,7 +33,7 @@ class Bodies:
         self._jobs: dict[int, BodyJob] = {}
         """By run."""
         self._kept = KeptBodies(slots)
-        self._collector = Collector()
+        self._collector = Collector(OBJECTS_OF_A_BODY)
         self._fitted_to = 0
         self._maintained_at = 0.0
         self._may_have_news = asyncio.Event()

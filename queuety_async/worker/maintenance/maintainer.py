@@ -140,7 +140,7 @@ class Maintainer:
         if found.cancelled_jobs:
             self._runner.stop("cancelled", set(found.cancelled_jobs))
         self._bodies.maintain(found.database_time, now)
-        self._runner.stop_overdue(found.database_time)
+        self._runner.maintain(found.database_time)
         if found.next_due_in is not None and not found.failures:
             self.hurry(max(found.next_due_in, 0.002))
         if not self._status.is_draining:

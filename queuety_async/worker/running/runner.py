@@ -10,6 +10,7 @@ from queuety_async.jobs.outcome import Outcome
 from queuety_async.memory.headroom import Headroom
 from queuety_async.values import codec
 from queuety_async.worker.children.processes import Children
+from queuety_async.worker.collector import Collector
 from queuety_async.worker.running.attempt import Attempt, Claim, ClaimedJob, ClaimedStep, StopReason
 from queuety_async.worker.running.batches import BatchAttempt, BatchExecutor
 from queuety_async.worker.running.services import Services
@@ -19,6 +20,7 @@ log = logging.getLogger("queuety")
 SLOW_TO_STOP = 1.0
 GLANCE_EVERY = 0.002
 GLANCE_FOR = 0.1
+OBJECTS_OF_A_JOB = 30
 
 
 class Runner:
@@ -35,6 +37,7 @@ class Runner:
         headroom.count_children(self.children)
         self._executor = BatchExecutor(services, self.children, self._ended)
         self._not_started: list[tuple[list[ClaimedJob], Claim]] = []
+        self._collector = Collector(OBJECTS_OF_A_JOB)
         self._next_timeout = math.inf
         self._database_time = 0.0
         self._glance_until: float | None = None
@@ -46,6 +49,7 @@ class Runner:
     def start(self, jobs: list[ClaimedJob], claim: Claim) -> None:
         handlers, profiles = self._services.registry.handlers, self._headroom.profiles
         execute, create_task = self._executor.execute, asyncio.get_running_loop().create_task
+        self._collector.fit(len(self.running) + len(jobs))
         shortest, has_unknown = math.inf, False
         for job in jobs:
             profile = profiles[job.handler]
@@ -99,8 +103,9 @@ class Runner:
                 attempt.stop(reason, now)
                 self._next_timeout = min(self._next_timeout, now + SLOW_TO_STOP)
 
-    def stop_overdue(self, database_time: float) -> None:
+    def maintain(self, database_time: float) -> None:
         """Timeouts follow the database's clock too, which a test can move."""
+        self._collector.fit(len(self.running))
         last, self._database_time = self._database_time, database_time
         overdue = {attempt.job.id for attempt in self.running if attempt.is_overdue(database_time, last)}
         if overdue:
@@ -126,6 +131,7 @@ class Runner:
             self._next_timeout = min(self._next_timeout, due)
 
     async def close(self) -> None:
+        self._collector.fit(0)
         self._headroom.close()
         await self.children.close()
 
