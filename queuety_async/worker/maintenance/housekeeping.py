@@ -10,6 +10,7 @@ from queuety_async.jobs.versions import retire_unused_versions
 from queuety_async.schedules.firing import Firing
 from queuety_async.schedules.schedule import Schedules
 from queuety_async.store.connections import SchemaConnection, is_outage
+from queuety_async.store.database import Session
 from queuety_async.values.retention import Retention
 from queuety_async.values.text import described
 from queuety_async.worker.declarer import Declarer
@@ -25,6 +26,16 @@ RETRY_AFTER = 1.0
 RELEASE_OWNERLESS = "SELECT queuety.release_ownerless_jobs()"
 
 Work = Callable[[], Awaitable[None]]
+
+
+class LastDone:
+    """When the last sweep and renewal that any worker of an app finished had begun, by the database's clock.
+
+    The next worker goes on from there, so a program that calls `flush()` often doesn't repeat them each time.
+    """
+
+    def __init__(self, _: Session) -> None:
+        self.swept_at = self.versions_renewed_at = 0.0
 
 
 class Housekeeping:
@@ -47,7 +58,8 @@ class Housekeeping:
         self._declarer = declarer
         self._health = health
         self._on_task_end = on_task_end
-        self._purged_at = self._versions_renewed_at = 0.0
+        self._last_done = services.session.part(LastDone)
+        self._purged_at, self._versions_renewed_at = 0.0, self._last_done.versions_renewed_at
         self._tasks: TaskGroup | None = None
         self._under_way: set[str] = set()
 
@@ -123,7 +135,11 @@ class Housekeeping:
         session = self._services.session
         await self._services.registry.publish_versions(session)
         await retire_unused_versions(session)
+        self._last_done.versions_renewed_at = self._versions_renewed_at
 
     async def _purge(self) -> None:
+        began_at = self._purged_at
         await self._services.fetch(RELEASE_OWNERLESS)
-        await self._sweeper.sweep()
+        if abs(began_at - self._last_done.swept_at) >= PURGE_EVERY:
+            await self._sweeper.sweep()
+            self._last_done.swept_at = began_at

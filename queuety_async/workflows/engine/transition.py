@@ -12,7 +12,7 @@ from queuety_async.workflows.engine.definition import TREE_LIMITS, Definition, S
 from queuety_async.workflows.engine.effects import CancelDescendants, DeleteMessages, LimitTree, StoreSignal
 from queuety_async.workflows.engine.events import RunEvent
 from queuety_async.workflows.engine.move import Guards, Move
-from queuety_async.workflows.engine.run import NO_FACTS, ExceededLimit, InboxMessage, Run
+from queuety_async.workflows.engine.run import NO_FACTS, ExceededLimit, Run
 from queuety_async.workflows.engine.step import Done, Step
 
 INBOX_PAGE = 5000
@@ -66,14 +66,15 @@ def _waiting_events(move: Move) -> list[RunEvent]:
     facts = move.run.facts
     found: list[RunEvent] = []
     for message in facts.inbox or ():
-        match message:
-            case InboxMessage(kind="ended", epoch=int(epoch), other_id=int(id), other_status=str(status)):
-                found.append(events.RunEnded(epoch, id, status))
-            case InboxMessage(kind="cancel" | "cancel_tree" as kind):
+        match message.kind:
+            case "ended":
+                assert message.epoch is not None and message.other_id and message.other_status
+                found.append(events.RunEnded(message.epoch, message.other_id, message.other_status))
+            case "cancel" | "cancel_tree" as kind:
                 found.append(events.Cancel(CANCELLED_FROM_ABOVE, kind == "cancel_tree", is_direct=False))
-            case InboxMessage(kind="retry"):
+            case "retry":
                 found.append(events.Retry(is_direct=False))
-            case InboxMessage(kind="tell_waiters"):
+            case "tell_waiters":
                 pass  # Every move of an ended run does that.
             case _:
                 raise NeedsOtherCode(f"A later release has sent it a message of the kind {message.kind!r}.")
