@@ -50,6 +50,7 @@ class RunOptions(Limits, total=False):
     connection: AnyConnection
     priority: Priority
     delay: Duration
+    must_complete_within: Duration
 
 
 class DurableHandle(WorkflowHandle, Generic[R_co]):
@@ -82,7 +83,9 @@ class DurableWithOptions(Generic[P, R]):
             priority=None if priority is None else one_of(priority, "priority", PRIORITIES),
             delay=None if delay is None else seconds(delay, "delay", allow_zero=True) or None,
         )
-        self._progress = codec.dump(Progress(limits=self._limits or None, body=body))
+        self._progress = codec.dump(
+            Progress(limits=self._limits or None, deadline=_deadline(given), body=body)
+        )
 
     def options(self, **options: Unpack[RunOptions]) -> "DurableWithOptions[P, R]":
         """Return this function with further options, which override those that it has."""
@@ -145,7 +148,7 @@ class Durable(Handler, DurableWithOptions[P, R]):
         """The name of its runs."""
         owner = f"The durable function {self.run_name!r}"
         refuse_unknown(given, owner, DurableOptions)
-        version, deadline = given.get("version"), given.get("must_complete_within")
+        version = given.get("version")
         self.version = None if version is None else checked_name(version, "version")
         work: Any = {name: value for name, value in given.items() if name in ("queue", "priority")}
         name = handler_name(self.run_name, self.version)
@@ -166,7 +169,7 @@ class Durable(Handler, DurableWithOptions[P, R]):
                 steps=(step,),
                 is_durable=True,
                 limits=self.limits,
-                deadline=None if deadline is None else seconds(deadline, "must_complete_within"),
+                deadline=_deadline(given),
             )
         )
         DurableWithOptions.__init__(self, self, {})
@@ -212,6 +215,11 @@ class Durable(Handler, DurableWithOptions[P, R]):
 
 def handler_name(name: str, version: str | None) -> str:
     return name if version is None else f"{name}@{version}"
+
+
+def _deadline(given: Mapping[str, Any]) -> float | None:
+    duration = given.get("must_complete_within")
+    return None if duration is None else seconds(duration, "must_complete_within")
 
 
 def _checked_limits(given: Mapping[str, Any]) -> dict[str, int | None]:

@@ -113,6 +113,35 @@ async def test_a_deadline_and_a_loop_of_sleeps_end_a_run(app, env, flush):
     assert "must_complete_within" in (await overdue.status()).error
 
 
+@pytest.mark.parametrize("declared", [{}, {"must_complete_within": 10}, {"must_complete_within": 9000}])
+async def test_a_run_has_its_own_deadline_as_a_child_after_a_retry_and_in_a_fork(app, env, flush, declared):
+    @app.durable(**declared)
+    async def patient() -> None:
+        await current().wait_for_signal("go")
+
+    @app.durable
+    async def parent() -> None:
+        await patient.options(must_complete_within=600)()
+
+    async def all_run_out_in_time(*runs):
+        await flush()
+        await env.advance(500)
+        await flush()
+        assert [(await run.status()).error for run in runs] == [None] * len(runs)
+        await env.advance(101)
+        await flush()
+        for run in runs:
+            assert "must_complete_within is 600 seconds" in (await run.status()).error
+
+    run, finished = [await patient.options(must_complete_within=600).dispatch() for _ in range(2)]
+    await finished.signal("go")
+    await all_run_out_in_time(run, await parent.dispatch())
+    assert ((status := await finished.status()).status, status.deadline_at) == ("completed", None)
+    fork = await run.fork()
+    await run.retry()
+    await all_run_out_in_time(run, fork)
+
+
 @pytest.fixture
 def flaky(app, made):
     @app.job(max_attempts=1)

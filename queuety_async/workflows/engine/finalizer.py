@@ -23,7 +23,7 @@ def finish(move: Move, outcome: str, cause: str | None = None) -> None:
         definition.steps[0].stop(move, reason)
     move.leave_step(reason)
     progress.phase, progress.is_paused, progress.trigger = "ended", False, None
-    if definition.deadline is not None:
+    if move.deadline is not None:
         move.deadline_in = None
     if cause is None:
         progress.outcome = outcome

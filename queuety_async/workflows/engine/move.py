@@ -92,6 +92,11 @@ class Move:
         return self.step.status(progress) if progress.phase == "active" else "running"
 
     @property
+    def deadline(self) -> float | None:
+        """The seconds that the run may take."""
+        return self.progress.deadline or self.definition.deadline
+
+    @property
     def changes_timers(self) -> bool:
         return self.wake_in is not UNSET or self.deadline_in is not UNSET
 

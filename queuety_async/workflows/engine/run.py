@@ -108,6 +108,8 @@ class Progress(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     started_workflows: int = 0
     limits: dict[str, int | None] | None = None
     """The limits in which it differs from its definition."""
+    deadline: float | None = None
+    """Its own `must_complete_within` in seconds, which overrides its definition's."""
     is_paused: bool = False
     signals: int = 0
     """How many signals it has received, which is also the number of the newest."""

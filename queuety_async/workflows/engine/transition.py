@@ -145,7 +145,7 @@ def _start(move: Move, _: events.Start) -> None:
     if move.progress.transitions:
         move.record_transition("forked", move.progress.position, None)
     _create_own_tree(move)
-    move.deadline_in = move.definition.deadline
+    move.deadline_in = move.deadline
     _check_state_and_proceed(move)
 
 
@@ -201,8 +201,7 @@ def _overdue(move: Move, _: events.Overdue) -> None:
     move.deadline_in = None
     if move.progress.phase != "ended":
         raise StepFailed(
-            f"must_complete_within is {move.definition.deadline:g} seconds, "
-            f"and they ran out at {move.step_name!r}."
+            f"must_complete_within is {move.deadline:g} seconds, and they ran out at {move.step_name!r}."
         )
 
 
@@ -263,7 +262,7 @@ def _retry(move: Move, event: events.Retry) -> None:
         )
     progress.phase = "ready"
     progress.outcome = progress.error = progress.exceeded = None
-    move.deadline_in = move.definition.deadline
+    move.deadline_in = move.deadline
     move.record("retried")
     _check_state_and_proceed(move)
 

@@ -116,7 +116,8 @@ async def fork_at(connection: Queries, run_id: int, number: int) -> RunCall:
 async def _keep_record(connection: Queries, run_id: int, position: int, run: Any, fork: Progress) -> None:
     """Give a fork the facts of a durable function up to `position`. `copy_record` stores them."""
     [record] = await connection.fetch(MEASURE_RECORD, run_id, position)
-    source = read_progress(run["progress"]).body or BodyProgress()
+    progress = read_progress(run["progress"])
+    source, fork.deadline = progress.body or BodyProgress(), progress.deadline
     fork.entries, fork.transitions = record["through"], record["transitions"]
     fork.body = BodyProgress(
         calls=source.calls,
