@@ -75,11 +75,13 @@ async def test_tools_run_side_by_side_and_plain_ones_in_threads(flush, made, cal
     assert made == ["model"] * 4
 
 
-async def test_a_tool_waits_days_for_an_approval_and_nothing_is_asked_again(
-    app, env, flush, made, calling, dispatch
-):
-    tokens = []
+@pytest.fixture
+def tokens():
+    return []
 
+
+@pytest.fixture
+def asking_agent(made, calling, tokens):
     async def refund() -> str:
         made.append("refund")
         return "refunded"
@@ -87,13 +89,35 @@ async def test_a_tool_waits_days_for_an_approval_and_nothing_is_asked_again(
     async def ask(ctx, requests, token):
         tokens.append((token, requests.approvals[0].tool_call_id))
 
-    agent = Agent(
+    return Agent(
         calling("refund"),
         name="helper",
         tools=[Tool(refund, requires_approval=True)],
         capabilities=[HandleDeferredToolCalls(ask, id="approvals"), QueuetyDurability()],
     )
-    run = await dispatch(agent)
+
+
+async def test_a_fork_asks_again_after_an_answer_that_does_not_fit(
+    app, flush, made, tokens, asking_agent, dispatch
+):
+    run = await dispatch(asking_agent)
+    await flush()
+    await resolve_external_event(app, tokens[0][0], DeferredToolResults(approvals={"mistyped": True}))
+    await flush()
+    assert "not valid" in (await run.status()).error
+
+    fork = await run.fork(at=(await run.status()).budget.transitions - 2)
+    await flush()
+    [_, (token, call_id)] = tokens
+    await resolve_external_event(app, token, DeferredToolResults(approvals={call_id: True}))
+    await flush()
+    assert (await fork.result(timeout=0), made) == ("refunded", ["model", "refund", "model"])
+
+
+async def test_a_tool_waits_days_for_an_approval_and_nothing_is_asked_again(
+    app, env, flush, made, tokens, asking_agent, dispatch
+):
+    run = await dispatch(asking_agent)
     await flush()
     await env.advance(3 * 86_400)
     assert (await run.status()).status == "waiting_for_signal"
