@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from queuety_async.values.readers import is_pydantic
+from queuety_async.values.shapes import Shape, dropped_fields, shape_of
 
 JSON_KINDS = {
     type(None): "null",
@@ -25,6 +26,7 @@ class ParameterType(msgspec.Struct, frozen=True):
     kinds: list[str] | None
     """The kinds of JSON value that it can be read from, or `None` if it may be any."""
     is_required: bool
+    shape: Shape = []
 
     def takes_kind_of(self, value: object) -> bool:
         kind = JSON_KINDS[type(value)]
@@ -38,6 +40,14 @@ class Interface(msgspec.Struct, frozen=True):
     @property
     def digest(self) -> str:
         return digest_of(self)
+
+    def dropped_fields(self, arguments: Mapping[str, Any]) -> set[str]:
+        """The paths of the fields inside these arguments that this version would not read."""
+        return {
+            name + path
+            for name, parameter in self.parameters.items()
+            for path in dropped_fields(parameter.shape, arguments.get(name))
+        }
 
     def find_fault(self, arguments: Mapping[str, Any]) -> str | None:
         """Why these arguments can't fit. It checks only their names and their outermost kinds of value."""
@@ -59,7 +69,9 @@ def parameter_type(annotation: Any, *, is_required: bool) -> ParameterType:
         schema = msgspec.json.schema(annotation, schema_hook=_schema_of_other)
     except Exception:  # No worker can read such a type either, and that is reported where it is used.
         schema = {}
-    return ParameterType(digest_of(schema), _kinds(schema, schema.get("$defs", {})), is_required)
+    return ParameterType(
+        digest_of(schema), _kinds(schema, schema.get("$defs", {})), is_required, shape_of(annotation)
+    )
 
 
 def _schema_of_other(kind: Any) -> dict[str, Any]:

@@ -74,6 +74,10 @@ class Signature:
         return Interface(parameters, self.takes_any_name)
 
     @cached_property
+    def may_drop_fields(self) -> bool:
+        return any(parameter.shape for parameter in self.interface.parameters.values())
+
+    @cached_property
     def _annotated_classes(self) -> dict[str, Any]:
         """The annotation of each parameter that doesn't take just anything."""
         hints = {name: self.hints.get(name, Any) for name in self.named}

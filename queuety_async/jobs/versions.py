@@ -75,6 +75,19 @@ async def may_fit_other_version(session: Session, name: str, own: Signature, pay
     )
 
 
+async def leave_if_another_reads_more(session: Session, name: str, own: Signature, payload: str) -> None:
+    """For a payload that fits `own`. A field inside an argument is dropped only if no version reads it."""
+    arguments = codec.decode(payload)
+    if not (dropped := own.interface.dropped_fields(arguments)):
+        return
+    for version in await session.part(_reader).submit(name):
+        # Only one that drops less counts, or two versions could each leave a job to the other.
+        if version.find_fault(arguments) is None and (theirs := version.dropped_fields(arguments)) < dropped:
+            raise NeedsOtherVersion(
+                f"it needs another version of its handler. This one has no field {min(dropped - theirs)!r}."
+            )
+
+
 async def has_other_version(session: Session, name: str, own: Signature) -> bool:
     """For a step, whose state and item don't fit `own`."""
     return any(version != own.interface for version in await session.part(_reader).submit(name))

@@ -1,13 +1,13 @@
 """Two versions of an app's handlers share one schema, as they do in a rolling deploy."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 from datetime import timedelta
 from decimal import Decimal
 from typing import Literal
 
 import msgspec
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, create_model
 
 from queuety_async import InvalidPayload, NotFound
 from tests.support.waiting import eventually, reaches
@@ -193,3 +193,52 @@ async def test_a_new_field_of_a_class_that_forbids_unknown_ones_waits(app, open_
     await old.worker().flush()
     await app.worker().flush()
     assert await job.result(0) == 7
+
+
+def order_types(kind, *new_fields):
+    """An order with lines, as one version of an app declares it."""
+    if kind == "pydantic":
+        line = create_model("Line", sku=(str, ...), **dict.fromkeys(new_fields, (int, 0)))
+        return create_model("Order", lines=(list[line], ...), discount=(int, 0))
+    make = make_dataclass if kind == "dataclass" else msgspec.defstruct
+    line = make("Line", [("sku", str), *((name, int, 0) for name in new_fields)])
+    return make("Order", [("lines", list[line]), ("discount", int, 0)])
+
+
+@pytest.mark.parametrize("kind", ["dataclass", "struct", "pydantic"])
+async def test_a_new_field_inside_an_argument_waits_for_a_worker_that_reads_it(app, open_app, kind):
+    old = await open_app()
+
+    @old.job(name="bill", max_attempts=1)
+    async def old_bill(order: order_types(kind)) -> str:
+        return "old"
+
+    @app.job(max_attempts=1)
+    async def bill(order: order_types(kind, "discount")) -> str:
+        return f"{order.lines[0].discount} off"
+
+    newer = await app.jobs.dispatch("bill", {"order": {"lines": [{"sku": "a", "discount": 5}]}})
+    unknown_to_all = await app.jobs.dispatch("bill", {"order": {"lines": [{"sku": "a", "colour": "red"}]}})
+    async with old.worker():
+        assert await unknown_to_all.result(20) == "old"
+        assert "order.lines[].discount" in (await waits_for_other_code(newer)).detail
+    await app.worker().flush()
+    assert (await newer.result(0), (await newer.status()).attempts) == ("5 off", 1)
+
+
+async def test_a_durable_function_with_a_new_field_waits_for_a_worker_that_reads_it(app, open_app):
+    old, new_order = await open_app(), order_types("struct", "discount")
+
+    @old.durable(name="bill")
+    async def old_bill(order: order_types("struct")) -> str:
+        return "old"
+
+    @app.durable
+    async def bill(order: new_order) -> str:
+        return f"{order.lines[0].discount} off"
+
+    run = await bill.dispatch(msgspec.convert({"lines": [{"sku": "a", "discount": 5}]}, new_order))
+    await old.worker().flush()
+    assert (await run.status()).status == "running"
+    await app.worker().flush()
+    assert await run.result(0) == "5 off"

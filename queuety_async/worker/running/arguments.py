@@ -8,7 +8,12 @@ import msgspec
 
 from queuety_async.durable.function import Durable
 from queuety_async.errors import Abort, DatabaseUnavailable, InvalidDefinition, InvalidPayload, RetryLater
-from queuety_async.jobs.versions import NeedsOtherVersion, has_other_version, may_fit_other_version
+from queuety_async.jobs.versions import (
+    NeedsOtherVersion,
+    has_other_version,
+    leave_if_another_reads_more,
+    may_fit_other_version,
+)
 from queuety_async.machines.state import Event
 from queuety_async.spend.charges import job_was_lost
 from queuety_async.values import codec
@@ -17,6 +22,7 @@ from queuety_async.worker.running.context import JobContext
 from queuety_async.worker.running.services import Services
 from queuety_async.worker.running.tree_costs import count_in_trees
 from queuety_async.workflows.building.step_handler import SECOND_PARAMETER, AnyStep, StepHandler
+from queuety_async.workflows.engine.run import read_progress
 
 READ_PAYLOAD = "SELECT queuety.read_payload($1)"
 READ_STATE = "SELECT queuety.read_state($1)"
@@ -31,6 +37,8 @@ async def bind_arguments(attempt: Attempt, context: JobContext, services: Servic
             await count_in_trees(services.session, job.id)
         payload = payload or await _load(services, READ_PAYLOAD, job.id, attempt)
         if isinstance(handler, Durable):
+            if handler.signature.may_drop_fields and _is_new_body(attempt):
+                await _check_fields(attempt, await read_state(attempt, services), services)
             return partial(services.bodies.handle, attempt, context)
         if attempt.step is not None and attempt.step.role != "call":
             return partial(
@@ -38,13 +46,27 @@ async def bind_arguments(attempt: Attempt, context: JobContext, services: Servic
             )
         if handler.loads_arguments:
             return partial(handler.function, **await handler.job_arguments(payload))
-        return partial(handler.function, **handler.signature.decode_arguments(payload))
+        arguments = handler.signature.decode_arguments(payload)
+        if handler.signature.may_drop_fields:
+            await _check_fields(attempt, payload, services)
+        return partial(handler.function, **arguments)
     except InvalidPayload as error:
         raise await _after_misfit(attempt, payload, error, services) from None
     except InvalidDefinition as error:
         raise Abort(str(error)) from None
     except DatabaseUnavailable:
         raise RetryLater(1) from None
+
+
+def _is_new_body(attempt: Attempt) -> bool:
+    """A body that has begun, or is being cancelled, must not wait for a version that may have gone."""
+    body = None if attempt.run is None else read_progress(attempt.run.progress).body
+    return body is not None and body.began_at is None and body.cancel_reason is None
+
+
+async def _check_fields(attempt: Attempt, payload: str, services: Services) -> None:
+    handler = attempt.handler
+    await leave_if_another_reads_more(services.session, handler.name, handler.signature, payload)
 
 
 async def _after_misfit(
