@@ -203,7 +203,8 @@ async def _insert(connection: Queries, calls: list[JobCall[Any]], may_wait: bool
     spec_numbers = [numbers.setdefault(call.spec, len(numbers) + 1) for call in calls]
     payloads = [call.payload for call in calls]
     if not any(spec.unique_key or spec.order_key for spec in numbers):
-        rows = await connection.fetch(ADD_JOBS, codec.dump(list(numbers)), payloads, spec_numbers, None)
+        needed_numbers = spec_numbers if len(numbers) > 1 else None
+        rows = await connection.fetch(ADD_JOBS, codec.dump(list(numbers)), payloads, needed_numbers, None)
     else:
         specs, spec_numbers = _share_specs(calls)
         arguments = codec.dump(specs), payloads, spec_numbers, [call.spec.order_key for call in calls]

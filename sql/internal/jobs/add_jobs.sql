@@ -30,6 +30,7 @@ DECLARE
     v_has_pending boolean := false;
     v_order_keys text[];
     v_ids bigint[];
+    v_lowest_id bigint;
 BEGIN
     FOR k IN 1 .. jsonb_array_length(specs) LOOP
         v_spec := jsonb_populate_record(NULL::queuety.job_spec, specs -> (k - 1));
@@ -46,27 +47,31 @@ BEGIN
         v_specs[k] := v_spec;
     END LOOP;
 
-    WITH added AS (
-        INSERT INTO queuety.jobs (
-            id, created_at, status, payload, run_id, epoch, index,
-            handler, queue, priority, max_attempts, timeout, cost_units, rate_units, backoff, concurrency_group,
-            concurrency_limit, uses_groups, uses_units, run_at, after_id, unique_key, role, step_name, trace,
-            account, tags, parent_run_id, is_cleanup, requested_run_at, order_key, is_debounced, batch_key)
-        SELECT coalesce(ids[k], nextval('queuety.job_ids')), v_now,
-            CASE WHEN (s).is_unfilled THEN 'unfilled' WHEN (s).order_key IS NOT NULL THEN 'in_line'
-                WHEN (s).run_at IS NULL THEN 'pending' ELSE 'scheduled' END,
-            payloads[k], run_ids[k], epochs[k], indexes[k],
-            (s).handler, (s).queue, (s).priority, (s).max_attempts, (s).timeout, (s).cost_units, (s).rate_units,
-            (s).backoff, (s).concurrency_group, (s).concurrency_limit, (s).uses_groups, (s).uses_units, (s).run_at,
-            (s).after_id, coalesce(unique_keys[k], (s).unique_key), (s).role, (s).step_name, (s).trace,
-            (s).account, (s).tags::jsonb, (s).parent_run_id, (s).is_cleanup, CASE WHEN (s).delay IS NULL THEN (s).run_at END,
-            coalesce(order_keys[k], (s).order_key), (s).is_debounced, queuety.batch_key(s, run_ids[k])
-        -- OFFSET 0 keeps the subquery apart, so that a job's spec is looked up once, and not once for each column.
-        FROM (SELECT k, v_specs[coalesce(spec_numbers[k], 1)] AS s FROM generate_subscripts(payloads, 1) AS k OFFSET 0) AS given
-        RETURNING id
-    )
-    SELECT array_agg(id), CASE WHEN notifies AND v_has_pending AND count(*) > 0 THEN queuety.notify_workers('j', min(id)::text) END
-    INTO v_ids FROM added;
+    FOR k IN 1 .. coalesce(cardinality(payloads), 0) LOOP
+        v_ids[k] := coalesce(ids[k], nextval('queuety.job_ids'));
+        v_lowest_id := least(v_lowest_id, v_ids[k]);
+    END LOOP;
+
+    INSERT INTO queuety.jobs (
+        id, created_at, status, payload, run_id, epoch, index,
+        handler, queue, priority, max_attempts, timeout, cost_units, rate_units, backoff, concurrency_group,
+        concurrency_limit, uses_groups, uses_units, run_at, after_id, unique_key, role, step_name, trace,
+        account, tags, parent_run_id, is_cleanup, requested_run_at, order_key, is_debounced, batch_key)
+    SELECT v_ids[k], v_now,
+        CASE WHEN (s).is_unfilled THEN 'unfilled' WHEN (s).order_key IS NOT NULL THEN 'in_line'
+            WHEN (s).run_at IS NULL THEN 'pending' ELSE 'scheduled' END,
+        payloads[k], run_ids[k], epochs[k], indexes[k],
+        (s).handler, (s).queue, (s).priority, (s).max_attempts, (s).timeout, (s).cost_units, (s).rate_units,
+        (s).backoff, (s).concurrency_group, (s).concurrency_limit, (s).uses_groups, (s).uses_units, (s).run_at,
+        (s).after_id, coalesce(unique_keys[k], (s).unique_key), (s).role, (s).step_name, (s).trace,
+        (s).account, (s).tags::jsonb, (s).parent_run_id, (s).is_cleanup, CASE WHEN (s).delay IS NULL THEN (s).run_at END,
+        coalesce(order_keys[k], (s).order_key), (s).is_debounced, queuety.batch_key(s, run_ids[k])
+    -- OFFSET 0 keeps the subquery apart, so that a job's spec is looked up once, and not once for each column.
+    FROM (SELECT k, v_specs[coalesce(spec_numbers[k], 1)] AS s FROM generate_subscripts(payloads, 1) AS k OFFSET 0) AS given;
+
+    IF notifies AND v_has_pending AND v_ids IS NOT NULL THEN
+        PERFORM queuety.notify_workers('j', v_lowest_id::text);
+    END IF;
     IF v_order_keys IS NOT NULL THEN
         PERFORM queuety.note_keys(coalesce(order_keys, v_order_keys));
     END IF;
