@@ -9,12 +9,10 @@ from typing import Any, NamedTuple
 from queuety_async.store.listener import POLL
 from queuety_async.worker.alarm import Alarm
 from queuety_async.worker.claiming.keys import FIRST_KEY, LAST_KEY, end_of
-from queuety_async.worker.claiming.lane_search import RESERVE_FOR, LaneSearch
+from queuety_async.worker.claiming.lane_search import MOST_LANES, RESERVE_FOR, LaneSearch
 from queuety_async.worker.claiming.messages import ClaimReply, ClaimRequest, LaneRange, LaneReport, WorkerRoom
 from queuety_async.worker.claiming.sharing import Sharing
 from queuety_async.worker.running.attempt import ClaimedJob
-
-MOST_AWAITED_LANES = 256
 
 
 class Claimed(NamedTuple):
@@ -86,7 +84,7 @@ class ClaimPlanner:
             room=room,
             handlers="\x01".join(handlers),
             ranges=own_queues or [LaneRange(FIRST_KEY, LAST_KEY)],
-            most_lanes=MOST_AWAITED_LANES,
+            most_lanes=MOST_LANES,
             is_in_order=False,
             recently_served=[],
             arrivals_from=None,

@@ -18,8 +18,9 @@ from queuety_async.worker.claiming.skipped_lanes import WORTH_SKIPPING, SkippedL
 from queuety_async.worker.claiming.turns import Turns
 
 FEWEST_LANES = 16
-MOST_LANES = 96
-"""A claim that looks at this many takes a few milliseconds, which a new job and all outcomes must wait."""
+MOST_LANES = 256
+MOST_BLOCKED_LANES = 96
+"""The most while claims find only blocked lanes, since a new job waits for the claim under way."""
 MOST_LANES_FOR_TURNS = 64
 """Each lane takes time to look at, so a claim for more slots than this gives each group several jobs."""
 MOST_NEWCOMERS = 16
@@ -116,20 +117,20 @@ class LaneSearch:
         self._hints.learn(lanes, reply.search_seconds, now)
         is_cut_short = reply.stop_key is not None
         saw_all = not is_cut_short and not self._left_ranges_out
+        is_stuck = not saw_all and not (reply.jobs or reply.items)
         next_heads = (
             dict(zip([lane.key for lane in lanes], reply.next_heads, strict=True)) if reply.next_heads else {}
         )
         if len(lanes) > 1:
             lanes.sort(key=attrgetter("range_number", "key"))
         if len(lanes) >= WORTH_SKIPPING or not saw_all or not self._skipped.is_empty:
-            is_stuck = not saw_all and not (reply.jobs or reply.items)
             self._skipped.learn(self._searched(reply, lanes), next_heads, is_stuck, now)
         self._turns.learn(lanes, saw_all, self._skipped.ranges)
 
         self._is_continuing = not saw_all and not is_full
         self._turn_to_newcomers(reply, lanes)
         if is_cut_short and not is_full:
-            self._most_lanes = min(MOST_LANES, 2 * self._most_lanes)
+            self._most_lanes = min(MOST_BLOCKED_LANES if is_stuck else MOST_LANES, 2 * self._most_lanes)
         else:
             self._most_lanes = max(FEWEST_LANES, self._most_lanes * 3 // 4)
         return not saw_all or reply.arrivals is not None

@@ -28,6 +28,12 @@ RETURNS integer LANGUAGE sql IMMUTABLE AS $$ SELECT 65536 $$;
 CREATE FUNCTION queuety.memory_for(bytes bigint)
 RETURNS bigint LANGUAGE sql IMMUTABLE AS $$ SELECT CASE WHEN bytes > queuety.largest_sent_value() THEN 3 * bytes END $$;
 
+-- Whether a worker has a limit of its own, beyond its slots, for a lane's jobs.
+CREATE FUNCTION queuety.worker_limits_apply(room queuety.worker_room, handler_number integer, is_suspect boolean)
+RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
+    SELECT is_suspect OR coalesce(room.caps[handler_number], room.needs[handler_number]) IS NOT NULL
+$$;
+
 -- Decides which of the candidates can start, one after the other. This is the only place that does, for claims and
 -- explanations alike. A lane's first refusal ends it, so no job overtakes an older one of its lane.
 --
@@ -73,8 +79,7 @@ BEGIN
         IF v_job.lane_number <> v_lane_number THEN
             v_lane_number := v_job.lane_number;
             v_lane := rules[v_lane_number];
-            v_worker_limits_apply := v_lane.is_suspect
-                OR coalesce(room.caps[v_lane.handler_number], room.needs[v_lane.handler_number]) IS NOT NULL;
+            v_worker_limits_apply := queuety.worker_limits_apply(room, v_lane.handler_number, v_lane.is_suspect);
         END IF;
 
         -- The worker's own limits come first, since it must reserve nothing for a job that it couldn't start.

@@ -39,8 +39,8 @@ RETURNS tid[] LANGUAGE plpgsql AS $$
 DECLARE
     v_tids tid[];
 BEGIN
-    IF handler_number IS NULL OR from_lane.is_suspect
-        OR num_nonnulls(from_lane.declined_by, room.caps[handler_number], room.needs[handler_number]) > 0
+    IF handler_number IS NULL OR from_lane.declined_by IS NOT NULL
+        OR queuety.worker_limits_apply(room, handler_number, from_lane.is_suspect)
     THEN
         RETURN NULL;
     END IF;
