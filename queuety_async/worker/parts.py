@@ -70,6 +70,7 @@ class Parts:
             health,
             self._held_jobs,
             self.bodies,
+            planner.pacing,
         )
         self.exchange = Exchange(
             connection,

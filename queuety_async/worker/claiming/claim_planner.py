@@ -11,7 +11,8 @@ from queuety_async.worker.alarm import Alarm
 from queuety_async.worker.claiming.keys import FIRST_KEY, LAST_KEY, end_of
 from queuety_async.worker.claiming.lane_search import MOST_LANES, RESERVE_FOR, LaneSearch
 from queuety_async.worker.claiming.messages import ClaimReply, ClaimRequest, LaneRange, LaneReport, WorkerRoom
-from queuety_async.worker.claiming.sharing import Sharing
+from queuety_async.worker.claiming.pacing import Pacing
+from queuety_async.worker.claiming.sharing import Sharing, digest
 from queuety_async.worker.running.attempt import ClaimedJob
 
 
@@ -29,6 +30,7 @@ class Claimed(NamedTuple):
 class ClaimPlanner:
     def __init__(self, queues: Sequence[str] | None, sharing: Sharing, alarm: Alarm) -> None:
         self.due_at = 0.0
+        self.pacing = Pacing()
         self._queues = queues
         self._sharing = sharing
         self._alarm = alarm
@@ -36,6 +38,8 @@ class ClaimPlanner:
         self._handler_count = 0
         self._recheck_at = 0.0
         self._in_flight: ClaimRequest | None = None
+        self._hinted_in = math.inf
+        """When hints that came during the claim under way want the next. Its reply may add a rest."""
 
     def hurry(self, within: float = 0) -> None:
         self.due_at = min(self.due_at, time.monotonic() + within if within else 0)
@@ -43,7 +47,7 @@ class ClaimPlanner:
 
     def hear_of_jobs(self, lowest_place: int) -> None:
         self._search.note_jobs(lowest_place)
-        self.hurry()
+        self._claim_after_rest(0)
 
     def hear_of_own_jobs(self, lowest_place: int) -> None:
         """The claim that came with them has seen them, unless it skipped their lanes."""
@@ -54,7 +58,7 @@ class ClaimPlanner:
         # A claim that is under way may yet turn out to be blocked.
         is_under_way = self._in_flight is not None
         if self._search.note_freed(digests, is_under_way) or self._sharing.is_blocked or is_under_way:
-            self.hurry()
+            self._claim_after_rest(self.pacing.delay_in_line(digests))
 
     def announce_freed_units(self, worker_id: int) -> None:
         if self._search.skips_lanes and self._search.note_freed(self._sharing.freed_scopes(), False):
@@ -99,6 +103,16 @@ class ClaimPlanner:
 
     def receive(self, reply: Any, now: float) -> Claimed | None:
         """`None` if no claim was made."""
+        claimed = self._take_reply(reply, now)
+        hinted_in, self._hinted_in = self._hinted_in, math.inf
+        if hinted_in < math.inf:
+            self._claim_after_rest(hinted_in)
+        return claimed
+
+    def undo(self) -> None:
+        self.due_at, self._in_flight = 0.0, None
+
+    def _take_reply(self, reply: Any, now: float) -> Claimed | None:
         request, self._in_flight = self._in_flight, None
         if reply is None or request is None:
             return None  # The database holds that the lease has ended, or doubts its clock.
@@ -106,7 +120,10 @@ class ClaimPlanner:
         if is_ordinary:
             self._search.learn_arrivals(answer)
         if answer.lanes is None:
-            self.hurry(0 if answer.arrivals else self._sharing.give_way())
+            if answer.arrivals:
+                self.hurry()
+            else:
+                self._give_way(now)
             return None
         jobs = [ClaimedJob(*row) for row in answer.jobs or ()]
         items = (ClaimedJob(*row) for row in answer.items or ())
@@ -123,10 +140,24 @@ class ClaimPlanner:
         has_more = (is_ordinary and self._search.learn(answer, lanes, is_full, now)) or bool(answer.has_more)
         if is_full or has_more or (holders and any(lane.reason == "worker" for lane in refused)):
             self.hurry()
-        waits = [lane.frees_in for lane in refused if lane.frees_in is not None]
+        if is_ordinary:
+            self.pacing.learn(refused, bool(holders), now)
+        waits = [
+            lane.frees_in + self.pacing.delay_in_line([digest(lane.scope)] if lane.scope else [])
+            for lane in refused
+            if lane.frees_in is not None
+        ]
         if (frees_in := min([self._search.next_wake - now if is_ordinary else math.inf, *waits])) < math.inf:
-            self.hurry(max(frees_in, 0.001))
+            self._claim_after_rest(max(frees_in, 0.001))
         return Claimed(answer.token, answer.database_time, jobs, batches, len(holders), has_more)
 
-    def undo(self) -> None:
-        self.due_at, self._in_flight = 0.0, None
+    def _give_way(self, now: float) -> None:
+        """Another claim holds a lock that this one needed."""
+        self.pacing.rest(now)
+        self.hurry(self._sharing.give_way(max(self.pacing.rest_left(now), self.pacing.delay_in_line())))
+
+    def _claim_after_rest(self, within: float) -> None:
+        if self._in_flight is None:
+            self.hurry(max(within, self.pacing.rest_left(time.monotonic())))
+        else:
+            self._hinted_in = min(self._hinted_in, within)

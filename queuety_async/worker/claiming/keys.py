@@ -10,6 +10,8 @@ from collections.abc import Iterator
 FIRST_KEY = "\x02"
 """The lanes before it belong to no queue."""
 LAST_KEY = chr(0x10FFFF) * 256
+PERMIT_KEYS = "(permits ", "(permits!"
+"""The range that has the queues of all holders of permits."""
 
 
 def queue_of(key: str) -> str:

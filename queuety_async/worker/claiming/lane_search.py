@@ -11,8 +11,9 @@ from itertools import islice
 from operator import attrgetter
 from typing import NamedTuple
 
+from queuety_async.jobs.options import PERMIT_HANDLER
 from queuety_async.worker.claiming.head_hints import HeadHints
-from queuety_async.worker.claiming.keys import end_of, end_of_level, level_of, queue_of
+from queuety_async.worker.claiming.keys import PERMIT_KEYS, end_of, end_of_level, level_of, queue_of
 from queuety_async.worker.claiming.messages import ClaimReply, LaneRange, LaneReport
 from queuety_async.worker.claiming.skipped_lanes import WORTH_SKIPPING, SkippedLanes
 from queuety_async.worker.claiming.turns import Turns
@@ -115,6 +116,7 @@ class LaneSearch:
     def learn(self, reply: ClaimReply, lanes: list[LaneReport], is_full: bool, now: float) -> bool:
         """True if the claim left lanes unseen. It `is_full` if it took all the jobs that it had room for."""
         self._hints.learn(lanes, reply.search_seconds, now)
+        self._leave_out_permits(lanes)
         is_cut_short = reply.stop_key is not None
         saw_all = not is_cut_short and not self._left_ranges_out
         is_stuck = not saw_all and not (reply.jobs or reply.items)
@@ -146,6 +148,17 @@ class LaneSearch:
             if (key := self._newcomers.popleft()) not in seen and key not in self._skipped.ranges:
                 self._turns.start_at(key)
                 return
+
+    def _leave_out_permits(self, lanes: list[LaneReport]) -> None:
+        """A claim locks the scopes of every lane that it sees, even of a permit, which no worker can take.
+
+        One range is quicker to search than two, so the permits are left out only once some have been met.
+        """
+        if self._queues is not None or self._turns.left_out:
+            return
+        if any(lane.handler == PERMIT_HANDLER for lane in lanes):
+            self._turns.left_out.add(*PERMIT_KEYS)
+            self.note_jobs(0)
 
     def _apply_news(self) -> None:
         if (place := self._lowest_new_place) is not None:

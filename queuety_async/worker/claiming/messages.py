@@ -57,6 +57,7 @@ class LaneReport(msgspec.Struct, gc=False):
     scope: str | None
     has_reservation: bool
     frees_in: float | None
+    reservations_ahead: int | None
 
 
 class ClaimReply(msgspec.Struct):

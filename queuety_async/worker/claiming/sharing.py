@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
@@ -47,7 +48,7 @@ class Sharing:
         self._freed: list[str] = []
         self._reused: list[str | None] = []
         self._refunded: set[str] = set()
-        self._is_giving_way = False
+        self._will_retry_soon = False
 
     @property
     def waits_for_locks(self) -> bool:
@@ -68,21 +69,22 @@ class Sharing:
         return _digests(set(self._freed))
 
     def claimed(self, jobs: list[ClaimedJob]) -> None:
+        self._pauses = 0
         if self._freed:
             self._reused += [job.units_key for job in jobs]
 
-    def give_way(self) -> float:
-        """The seconds until the next try."""
-        self._is_giving_way = True
-        self._pauses += 1
-        return PAUSES[self._pauses - 1]
+    def give_way(self, at_least: float) -> float:
+        """The seconds until the next try. After a long pause, that try waits for the lock."""
+        pause = max(at_least, PAUSES[self._pauses])
+        self._pauses = bisect_right(PAUSES, pause)
+        self._will_retry_soon = pause <= PAUSES[-1]
+        return pause
 
     def announce(self, worker_id: int) -> None:
         """After an exchange: tell the other workers of units that this one freed and did not use again."""
-        if self._is_giving_way:
-            self._is_giving_way = False
+        if self._will_retry_soon:
+            self._will_retry_soon = False
             return
-        self._pauses = 0
         freed, reused, self._freed, self._reused = self._freed, self._reused, [], []
         left, self._refunded = self._refunded, set()
         if freed and freed != reused:

@@ -29,6 +29,7 @@ NEEDS_NO_CURSOR = 8
 class Turns:
     def __init__(self, queues: Sequence[str] | None) -> None:
         self._queues = queues
+        self.left_out = KeyRanges()
         self._served: dict[str, None] = {}
         self._queue_cursor = FIRST_KEY
         self._group_cursors: dict[str, str] = {}
@@ -40,12 +41,13 @@ class Turns:
 
     @property
     def most_ranges(self) -> int:
-        return len(self._queues or ()) + 2 + 3 * len(self._group_cursors)
+        return len(self._queues or ()) + 3 + 3 * len(self._group_cursors)
 
     def ranges(self) -> Iterator[tuple[str, str]]:
         """All the keys that the worker serves, in the order in which to search them."""
         if self._queues is None:
-            spans = [(self._queue_cursor, LAST_KEY), (FIRST_KEY, self._queue_cursor)]
+            gaps = self.left_out.gaps
+            spans = [*gaps(self._queue_cursor, LAST_KEY), *gaps(FIRST_KEY, self._queue_cursor)]
         else:
             spans = [(queue + "\x01", end_of(queue)) for queue in self._queues]
         cursors = sorted(self._group_cursors.items())

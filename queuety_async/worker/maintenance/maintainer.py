@@ -8,6 +8,7 @@ import msgspec
 
 from queuety_async.store.listener import POLL
 from queuety_async.worker.alarm import Alarm
+from queuety_async.worker.claiming.pacing import Pacing
 from queuety_async.worker.durable.bodies import Bodies
 from queuety_async.worker.health import Health
 from queuety_async.worker.maintenance.housekeeping import Housekeeping
@@ -51,6 +52,7 @@ class MaintenanceReply(msgspec.Struct):
     workers_have_changed: bool
     has_unfilled_jobs: bool
     next_due_in: float | None
+    rivals: int
     profiles: list[Any] | None
     failures: list[Any] | None
 
@@ -70,7 +72,9 @@ class Maintainer:
         health: Health,
         held_jobs: Callable[[], HeldJobs],
         bodies: Bodies,
+        pacing: Pacing,
     ) -> None:
+        self._pacing = pacing
         self._bodies = bodies
         self._registration = registration
         self._status = status
@@ -136,6 +140,7 @@ class Maintainer:
         self._note_failures([TaskFailure(*row) for row in found.failures or ()])
         if found.profiles is not None:
             self._status.adopt_profiles(found.profiles, now)
+        self._pacing.rivals = found.rivals
         self._settler.add_due_runs(found.due_runs, now)
         if found.cancelled_jobs:
             self._runner.stop("cancelled", set(found.cancelled_jobs))

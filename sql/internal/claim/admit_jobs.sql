@@ -128,7 +128,7 @@ BEGIN
                         scopes[s] := queuety.reserve(scopes[s], ROW(
                             worker, v_job.id, v_lane.priority,
                             CASE v_refusal.reason WHEN 'budget' THEN v_refusal.needed ELSE 0 END,
-                            queuety.rate_of(v_demand, v_job), v_ahead.waits_since, NULL)::queuety.reservation,
+                            queuety.rate_of(v_demand, v_job), v_ahead.waits_since, NULL, true)::queuety.reservation,
                             v_refusal.needed > CASE v_refusal.reason WHEN 'budget' THEN (scopes[s]).free_units - v_free_units[s]
                                 ELSE (scopes[s]).free_rate - v_free_rate[s] END);
                         v_has_reservations[s] := true;

@@ -21,7 +21,8 @@ CREATE TYPE queuety.lane_report AS (
     reason text,
     scope text,
     has_reservation boolean,
-    frees_in double precision       -- the seconds until a rate, a pause or a batch's wait lets it through
+    frees_in double precision,      -- the seconds until a rate, a pause or a batch's wait lets it through
+    reservations_ahead integer      -- of the worker's own, in the scope that refused the lane
 );
 
 CREATE TYPE queuety.claim_reply AS (
@@ -123,7 +124,7 @@ BEGIN
     v_reply.items := v_served.items;
     v_reply.batch_sizes := v_served.batch_sizes;
     v_reply.has_more := v_reply.has_more OR v_served.has_more;
-    v_reply.lanes := queuety.report_lanes(v_lanes, v_served.scopes, v_served.last_served, v_served.refusals, v_served.batch_waits, v_now);
+    v_reply.lanes := queuety.report_lanes(worker, v_lanes, v_served.scopes, v_served.last_served, v_served.refusals, v_served.batch_waits, v_now);
     IF request.wants_next_heads THEN
         v_reply.next_heads := queuety.find_heads(v_lanes, v_served.next_places);
     END IF;
@@ -236,11 +237,11 @@ END $$;
 
 CREATE FUNCTION queuety.report_lane(lane queuety.lane, last_served integer)
 RETURNS queuety.lane_report LANGUAGE sql IMMUTABLE AS $$
-    SELECT ROW(lane.key, lane.head, lane.range_number, lane.handler, last_served, NULL, NULL, false, NULL)::queuety.lane_report
+    SELECT ROW(lane.key, lane.head, lane.range_number, lane.handler, last_served, NULL, NULL, false, NULL, NULL)::queuety.lane_report
 $$;
 
 CREATE FUNCTION queuety.report_lanes(
-    lanes queuety.lane[], scopes queuety.scope[], last_served integer[], refusals queuety.refusal[],
+    worker bigint, lanes queuety.lane[], scopes queuety.scope[], last_served integer[], refusals queuety.refusal[],
     batch_waits double precision[], at timestamptz
 ) RETURNS queuety.lane_report[] LANGUAGE plpgsql AS $$
 DECLARE
@@ -250,6 +251,7 @@ DECLARE
     v_refusal queuety.refusal;
     v_scope queuety.scope;
     v_is_timed boolean[];
+    v_ahead integer[];
 BEGIN
     FOR k IN 1 .. cardinality(lanes) LOOP
         v_lane := lanes[k];
@@ -265,6 +267,10 @@ BEGIN
         v_report.reason := v_refusal.reason;
         v_report.scope := v_scope.key;
         v_report.has_reservation := coalesce((v_scope.to_reserve).job_id = v_refusal.job_id, false);
+        IF cardinality(v_scope.reservations) > 1 THEN
+            v_ahead[v_refusal.scope_number] := coalesce(v_ahead[v_refusal.scope_number], queuety.count_ahead(v_scope, worker));
+            v_report.reservations_ahead := v_ahead[v_refusal.scope_number];
+        END IF;
         IF v_refusal.reason = 'paused' AND v_scope.paused_until < 'infinity' THEN
             v_report.frees_in := date_part('epoch', v_scope.paused_until - at);
         ELSIF v_refusal.reason = 'rate' AND (v_report.has_reservation OR v_is_timed[v_refusal.scope_number] IS NULL) THEN

@@ -6,13 +6,38 @@
 CREATE TYPE queuety.reservation AS (
     worker_id bigint, job_id bigint, priority smallint, cost_units bigint, rate_units bigint,
     made_at timestamptz,        -- NULL in one that the claim under way has made
-    expires_at timestamptz
+    expires_at timestamptz,
+    binds_equals boolean        -- whether jobs of its own priority leave its units free too
 );
 
 -- The reservations whose jobs still wait.
 CREATE VIEW queuety.live_reservations AS
 SELECT * FROM queuety.reservations AS r
 WHERE (SELECT status FROM queuety.jobs WHERE id = r.job_id) = 'pending';
+
+-- The reservations in these scopes.
+--
+-- In a long line, the units of all would lie idle while each waits for its process to come. So at its own priority, a
+-- reservation holds units only once it is near the front, or has waited long. Until then it only keeps its place.
+CREATE FUNCTION queuety.find_reservations(keys text[], at timestamptz)
+RETURNS TABLE (scope text, reservations queuety.reservation[]) LANGUAGE sql STABLE AS $$
+    SELECT scope, array_agg(ROW(
+        worker_id, job_id, priority, cost_units, rate_units, made_at, expires_at,
+        place <= 4 OR made_at < at - interval '2 seconds')::queuety.reservation)
+    FROM (
+        SELECT *, row_number() OVER (PARTITION BY scope ORDER BY priority, made_at, job_id) AS place
+        FROM queuety.live_reservations WHERE scope = ANY (keys) AND expires_at > at
+    ) AS in_line GROUP BY scope
+$$;
+
+-- How many reservations in a scope rank before this worker's. With none of its own, that is 0.
+CREATE FUNCTION queuety.count_ahead(scope queuety.scope, worker bigint)
+RETURNS integer LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN (
+        SELECT count(*) FROM unnest(scope.reservations) AS own, unnest(scope.reservations) AS other
+        WHERE own.worker_id = worker AND (other.priority, other.made_at) < (own.priority, coalesce(own.made_at, 'infinity')));
+END $$;
 
 -- The units that scope `number` holds free for jobs ahead of this one, and the time of the job's own reservations.
 CREATE FUNCTION queuety.reserved_ahead(
@@ -33,6 +58,7 @@ BEGIN
     rate_units := 0;
     FOREACH v_other IN ARRAY coalesce((scopes[number]).reservations, '{}') LOOP
         CONTINUE WHEN v_other.job_id = job_id OR v_other.priority > lane.priority OR lane.skips_reservations;
+        CONTINUE WHEN v_other.priority = lane.priority AND NOT v_other.binds_equals;
         CONTINUE WHEN v_other.priority = lane.priority AND waits_since IS NOT NULL
             AND (coalesce(v_other.made_at, 'infinity'), v_other.job_id) > (waits_since, job_id);
         cost_units := cost_units + v_other.cost_units;

@@ -89,21 +89,27 @@ END $$;
 
 -- What the processing jobs hold of each queue and group: the one aggregate by which budgets are enforced.
 -- A job that names its concurrency_group in `uses` too holds both amounts, and is one job.
-CREATE VIEW queuety.active_units AS
-SELECT CASE WHEN is_queue THEN 'queue:' ELSE 'group:' END || name AS scope,
-    count(*) FILTER (WHERE entry < 1 OR name IS DISTINCT FROM concurrency_group) AS jobs, sum(units) AS units
-FROM (
-    SELECT entry, entry = -1 AS is_queue, concurrency_group,
-        CASE entry WHEN -1 THEN queue WHEN 0 THEN concurrency_group ELSE uses_groups[entry] END AS name,
-        CASE WHEN entry < 1 THEN cost_units ELSE uses_units[entry] END AS units
+--
+-- Leaving out the queues saves most of the work while thousands of jobs run that name no group. It is plain SQL, so
+-- that the planner merges it into the query that calls it.
+CREATE FUNCTION queuety.active_units(with_queues boolean)
+RETURNS TABLE (scope text, jobs bigint, units numeric) LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN is_queue THEN 'queue:' ELSE 'group:' END || name AS scope,
+        count(*) FILTER (WHERE entry < 1 OR name IS DISTINCT FROM concurrency_group) AS jobs, sum(units) AS units
     FROM (
-        -- Entry -1 of a job is its queue, entry 0 is its concurrency group, and the rest are the groups in `uses`.
-        SELECT queue, concurrency_group, cost_units, uses_groups, uses_units,
-            generate_series(-1, coalesce(cardinality(uses_groups), 0)) AS entry
-        FROM queuety.active_jobs WHERE holds_units
-    ) AS entries
-) AS held
-WHERE name IS NOT NULL GROUP BY is_queue, name;
+        SELECT entry, entry = -1 AS is_queue, concurrency_group,
+            CASE entry WHEN -1 THEN queue WHEN 0 THEN concurrency_group ELSE uses_groups[entry] END AS name,
+            CASE WHEN entry < 1 THEN cost_units ELSE uses_units[entry] END AS units
+        FROM (
+            -- Entry -1 of a job is its queue, entry 0 is its concurrency group, and the rest are the groups in `uses`.
+            SELECT queue, concurrency_group, cost_units, uses_groups, uses_units,
+                generate_series(CASE WHEN with_queues THEN -1 ELSE 0 END, coalesce(cardinality(uses_groups), 0)) AS entry
+            FROM queuety.active_jobs
+            WHERE (with_queues OR concurrency_group IS NOT NULL OR uses_groups IS NOT NULL) AND holds_units
+        ) AS entries
+    ) AS held
+    WHERE name IS NOT NULL GROUP BY is_queue, name
+$$;
 
 -- Adds each scope's use to its limits: what is processing, what has started under its rates, and what is reserved.
 -- A claim calls this after it has locked the scopes, so that the snapshot holds every claim that went before.
@@ -112,6 +118,7 @@ RETURNS queuety.scope[] LANGUAGE plpgsql STABLE AS $$
 DECLARE
     v_numbers jsonb := queuety.number_scopes(scopes);
     v_needs_active boolean := false;
+    v_has_queues boolean := false;
     v_has_rates boolean := false;
     v_steady_now timestamptz;
     v_can_reserve text[];
@@ -121,13 +128,14 @@ DECLARE
 BEGIN
     FOREACH v_scope IN ARRAY scopes LOOP
         v_needs_active := v_needs_active OR v_scope.budget IS NOT NULL OR v_scope.counts_jobs IS NOT false;
+        v_has_queues := v_has_queues OR starts_with(v_scope.key, 'queue:');
         v_has_rates := v_has_rates OR v_scope.rates IS NOT NULL;
         CONTINUE WHEN v_scope.budget IS NULL AND v_scope.rates IS NULL;
         v_can_reserve := v_can_reserve || v_scope.key;
     END LOOP;
 
     IF v_needs_active THEN
-        FOR v_row IN SELECT (v_numbers ->> scope)::integer AS number, jobs, units FROM queuety.active_units LOOP
+        FOR v_row IN SELECT (v_numbers ->> scope)::integer AS number, jobs, units FROM queuety.active_units(v_has_queues) LOOP
             CONTINUE WHEN v_row.number IS NULL;
             v_scope := scopes[v_row.number];
             v_scope.active_jobs := v_row.jobs;
@@ -154,12 +162,9 @@ BEGIN
     END IF;
 
     IF v_can_reserve IS NOT NULL THEN
-        FOR v_row IN
-            SELECT scope, ROW(worker_id, job_id, priority, cost_units, rate_units, made_at, expires_at)::queuety.reservation
-            FROM queuety.live_reservations WHERE scope = ANY (v_can_reserve) AND expires_at > at
-        LOOP
+        FOR v_row IN SELECT * FROM queuety.find_reservations(v_can_reserve, at) LOOP
             k := v_numbers ->> v_row.scope;
-            scopes[k].reservations := (scopes[k]).reservations || v_row.row;
+            scopes[k].reservations := v_row.reservations;
         END LOOP;
     END IF;
     RETURN scopes;

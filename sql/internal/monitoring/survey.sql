@@ -38,7 +38,7 @@ BEGIN
                 NOT is_pattern AND coalesce(paused_until <= v_now, true) AS is_idle
             FROM queuety.limits
             WHERE num_nonnulls(declared_budget, live_budget, declared_rates, live_rates) > 0 OR paused_until > v_now
-            UNION ALL SELECT scope, false FROM queuety.active_units
+            UNION ALL SELECT scope, false FROM queuety.active_units(true)
             UNION ALL SELECT scope, false FROM queuety.live_reservations WHERE expires_at > v_now
             UNION ALL SELECT scope, false FROM rated WHERE (SELECT queuety.steady_now()) < (
                 SELECT expires_at FROM queuety.rate_spans WHERE scope = rated.scope ORDER BY ends_at DESC LIMIT 1)

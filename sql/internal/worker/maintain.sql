@@ -26,6 +26,7 @@ CREATE TYPE queuety.maintenance_reply AS (
     workers_have_changed boolean,       -- so it must be decided again which declarations hold
     has_unfilled_jobs boolean,
     next_due_in double precision,       -- seconds until the next job, timer or schedule is due
+    rivals integer,                     -- the other workers that serve the same queues with the same handlers
     profiles queuety.handler_profile[],
     failures queuety.task_failure[]
 );
@@ -92,6 +93,9 @@ BEGIN
         -- New waits that are left are tried again at once, unless all of them were locked.
         (SELECT CASE WHEN v_has_armed THEN v_now ELSE v_now + interval '0.1 seconds' END
         FROM queuety.waits WHERE status = 'new' LIMIT 1)) - v_now);
+    SELECT count(*) INTO v_reply.rivals FROM queuety.workers AS own, queuety.workers AS other
+    WHERE own.id = worker AND other.id <> worker AND other.status = 'working' AND other.lease_until > v_now
+        AND other.handlers_digest = own.handlers_digest AND other.queues IS NOT DISTINCT FROM own.queues;
     IF request.wants_profiles THEN
         v_reply.profiles := queuety.read_profiles(request.handlers, v_now);
     END IF;
