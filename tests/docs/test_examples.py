@@ -97,6 +97,12 @@ def run_page(page, monkeypatch):
     return module
 
 
+@pytest.mark.slow
+def test_the_tutorial_works_on_the_database_that_the_readme_has_used(database, monkeypatch):
+    for page in ("README.md", "docs/tutorial.md"):
+        run_page(ROOT / page, monkeypatch)
+
+
 def test_each_refund_of_the_tool_loop_gets_its_own_answer(database, provider, monkeypatch):
     page = run_page(ROOT / "docs/how-to/tool-loop.md", monkeypatch)
     app, calls = page.app, [("refund", {"order": order}) for order in "ABA"]
