@@ -24,7 +24,12 @@ from queuety_async.workflows.storage.descendants import DispatchedRun, Parent
 from queuety_async.workflows.storage.planner import Definitions, MoveRequest, plan
 
 CREATE = "SELECT run_ids, are_new FROM queuety.create_runs($1, $2, $3, $4)"
-READ_NAMES = "SELECT id, name FROM queuety.run_status WHERE id = ANY ($1::bigint[])"
+READ_HOLDERS = """
+SELECT k.idempotency_key AS key, r.name, coalesce(r.account, k.account) AS account
+FROM queuety.workflow_dispatch_keys AS k
+LEFT JOIN LATERAL (SELECT name, account FROM queuety.run_status WHERE id = k.workflow_id) AS r ON true
+WHERE k.idempotency_key = ANY ($1::text[])
+"""
 STORE_DEFINITIONS = "SELECT queuety.store_definitions($1)"
 
 
@@ -125,7 +130,7 @@ async def dispatch_run(registry: Registry, call: RunCall) -> DispatchedRun:
     if (run := await session.part(_shared_keyed_inserts).send((registry, call), len(call.payload))) is None:
         [run] = await _create(registry, session, [call])
     if not run.is_new:
-        await _refuse_runs_of_other_names(session, [call], [run])
+        await _refuse_runs_of_others(session, [call], [run])
     return run
 
 
@@ -138,8 +143,9 @@ async def dispatch_runs(
 
     async def insert(queries: Queries, chunk: list[RunCall]) -> list[DispatchedRun]:
         await _check_ceilings(session, {call.bundle for call in chunk})
-        runs = await _create(registry, queries, [with_origin(call, owner, trace) for call in chunk])
-        await _refuse_runs_of_other_names(queries, chunk, runs)
+        chunk = [with_origin(call, owner, trace) for call in chunk]
+        runs = await _create(registry, queries, chunk)
+        await _refuse_runs_of_others(queries, chunk, runs)
         return runs
 
     if owner.parent is None:
@@ -213,21 +219,26 @@ async def _create(
     return list(map(DispatchedRun, reply["run_ids"], reply["are_new"]))
 
 
-async def _refuse_runs_of_other_names(
-    queries: Queries, calls: list[RunCall], runs: list[DispatchedRun]
-) -> None:
-    """A durable function's result has a type, which the run of another name would not have."""
+async def _refuse_runs_of_others(queries: Queries, calls: list[RunCall], runs: list[DispatchedRun]) -> None:
+    """A key must not give one account the run of another, or a durable function a result of another type."""
     found = [
         (call, run.id)
         for call, run in zip(calls, runs, strict=True)
-        if not run.is_new and call.bundle.definition.is_durable
+        if not run.is_new and (call.bundle.definition.is_durable or call.account is not None)
     ]
-    names = dict(await queries.fetch(READ_NAMES, [id for _, id in found])) if found else {}
+    rows = await queries.fetch(READ_HOLDERS, [call.key for call, _ in found]) if found else []
+    holders = {key: (name, account) for key, name, account in rows}
     for call, id in found:
-        if names.get(id) not in (None, call.bundle.definition.name):
+        definition, (name, account) = call.bundle.definition, holders.get(call.key, (None, None))
+        if call.account is not None and account not in (None, call.account):
             raise InvalidTransition(
-                f"The idempotency key {call.key!r} belongs to run {id} of {names[id]!r}, "
-                f"not to one of {call.bundle.definition.name!r}. Use another key."
+                f"The idempotency key {call.key!r} belongs to a run of another account than "
+                f"{call.account!r}. Put the account in the key."
+            )
+        if definition.is_durable and name not in (None, definition.name):
+            raise InvalidTransition(
+                f"The idempotency key {call.key!r} belongs to run {id} of {name!r}, "
+                f"not to one of {definition.name!r}. Use another key."
             )
 
 

@@ -1,3 +1,10 @@
+-- Each account has keys of its own, so that one tenant's dispatch never merges into another's job. The name is hashed
+-- to keep the key short enough for its index.
+CREATE FUNCTION queuety.key_for_account(key text, account text)
+RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT key || coalesce(E'\x01' || hashtextextended(account COLLATE "C", 0)::text, '')
+$$;
+
 -- Like add_jobs, but a job whose unique key a waiting or running job holds is not added: it gets that job's id.
 -- A debounced job holds its key only until it starts, and takes over the arguments of each later dispatch.
 --
@@ -10,11 +17,20 @@ SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off
 SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     v_ids_are_safe boolean := queuety.make_ids_safe();
+    v_spec jsonb;
     v_plan record;
     v_ids bigint[];
 BEGIN
     IF NOT may_wait THEN
         PERFORM set_config('lock_timeout', '10ms', true);
+    END IF;
+    IF specs @? '$[*].account' THEN
+        FOR k IN 1 .. cardinality(payloads) LOOP
+            v_spec := specs -> (spec_numbers[k] - 1);
+            unique_keys[k] := queuety.key_for_account(unique_keys[k], v_spec ->> 'account');
+            CONTINUE WHEN NOT v_spec ? 'is_debounced';
+            order_keys[k] := queuety.key_for_account(order_keys[k], v_spec ->> 'account');
+        END LOOP;
     END IF;
     FOR attempt IN 1 .. 100 LOOP
         -- Ids are drawn in the order given. Of several jobs with one key, the first gives the id. It gives the
