@@ -13,7 +13,7 @@ DECLARE
     v_jobs bigint[];
 BEGIN
     PERFORM queuety.lock_run_deletion();
-    ids := ARRAY(SELECT id FROM queuety.runs WHERE id = ANY (ids) AND NOT queuety.is_in_use(id, root_id));
+    ids := queuety.runs_not_in_use(ids);
 
     -- A workflow that can still move may come back for the results of its descendants. So may one above an
     -- ended parent, which can hand their ids up in its own result.
@@ -53,36 +53,36 @@ BEGIN
     RETURN EXISTS (SELECT FROM queuety.runs WHERE id = run AND status NOT IN ('completed', 'cancelled'));
 END $$;
 
--- Whether a run waits for this one, one of its handlers is still stopping, or it has unfinished descendants.
+-- A run is in use while another waits for it, one of its handlers is still stopping, or it has unfinished descendants.
 -- A plain job that it dispatched also keeps it while that is buried, since a retry needs the run's limits.
 --
 -- A root stays for a descendant at any depth. Any other run stays for one up to 8 levels below it. Further up,
 -- the runs in between are deleted and the tree is relinked, so a run that dispatches itself for ever leaves
--- no trail. `root` is NULL for a root.
-CREATE FUNCTION queuety.is_in_use(run bigint, root bigint)
-RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+-- no trail.
+CREATE FUNCTION queuety.runs_not_in_use(ids bigint[])
+RETURNS bigint[] LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF EXISTS (SELECT FROM queuety.waits WHERE run_id = run)
-        OR EXISTS (SELECT FROM queuety.jobs WHERE run_id = run)
-        OR EXISTS (SELECT FROM queuety.jobs WHERE parent_run_id = run)
-        OR EXISTS (SELECT FROM queuety.finished_jobs WHERE parent_run_id = run AND status = 'buried')
-    THEN
-        RETURN true;
-    ELSIF root IS NULL THEN
-        RETURN EXISTS (SELECT FROM queuety.runs WHERE root_id = run AND finished_at IS NULL) OR EXISTS (
-            SELECT FROM queuety.runs AS r
-            WHERE root_id = run AND EXISTS (SELECT FROM queuety.jobs WHERE parent_run_id = r.id OFFSET 0));
-    END IF;
-    RETURN EXISTS (
-        WITH RECURSIVE below AS (
-            SELECT run AS id, 0 AS depth, false AS is_unfinished
-            UNION ALL
-            SELECT child.id, depth + 1,
-                child.finished_at IS NULL OR EXISTS (SELECT FROM queuety.jobs WHERE parent_run_id = child.id OFFSET 0)
-            FROM below, LATERAL (SELECT id, finished_at FROM queuety.runs WHERE parent_id = below.id OFFSET 0) AS child
-            WHERE depth < 8
-        )
-        SELECT FROM below WHERE is_unfinished);
+    RETURN ARRAY(
+        SELECT id FROM queuety.runs AS run WHERE id = ANY (ids) AND NOT (
+            EXISTS (SELECT FROM queuety.waits WHERE run_id = run.id OFFSET 0)
+            OR EXISTS (SELECT FROM queuety.jobs WHERE run_id = run.id OFFSET 0)
+            OR EXISTS (SELECT FROM queuety.jobs WHERE parent_run_id = run.id OFFSET 0)
+            OR EXISTS (SELECT FROM queuety.finished_jobs WHERE parent_run_id = run.id AND status = 'buried' OFFSET 0)
+            OR CASE WHEN run.root_id IS NULL THEN
+                EXISTS (SELECT FROM queuety.runs WHERE root_id = run.id AND finished_at IS NULL OFFSET 0) OR EXISTS (
+                    SELECT FROM queuety.runs AS r
+                    WHERE root_id = run.id AND EXISTS (SELECT FROM queuety.jobs WHERE parent_run_id = r.id OFFSET 0) OFFSET 0)
+            ELSE EXISTS (
+                WITH RECURSIVE below AS (
+                    SELECT run.id, 0 AS depth, false AS is_unfinished
+                    UNION ALL
+                    SELECT child.id, depth + 1,
+                        child.finished_at IS NULL OR EXISTS (SELECT FROM queuety.jobs WHERE parent_run_id = child.id OFFSET 0)
+                    FROM below, LATERAL (SELECT id, finished_at FROM queuety.runs WHERE parent_id = below.id OFFSET 0) AS child
+                    WHERE depth < 8
+                )
+                SELECT FROM below WHERE is_unfinished)
+            END));
 END $$;
 
 -- Those of its `descendants` whose results the run `holder` may still take. A machine can't wait for runs.
