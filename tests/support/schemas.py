@@ -1,7 +1,7 @@
 """Let one test after another use one schema, since installing and dropping it takes longer than most tests.
 
-A schema is emptied between tests, and its clock is put back. If a test has changed it in any other way, it
-is dropped.
+Between tests, a schema is emptied, loses the test's own tables, and has its clock put back. If a test has
+changed it in any other way, it is dropped.
 """
 
 import secrets
@@ -12,11 +12,11 @@ import asyncpg
 from queuety_async.testing.environment import drop_schema, open_on
 from queuety_async.worker.running.failures import _conflict_counter
 
-# Any change to an object, or to who may use it, writes its row in the catalog anew. Statistics and a table's
-# size count too, since they change the plans.
+# Any change to an object, or to who may use it, writes its row in the catalog anew. Statistics count too,
+# since they change the plans.
 DESCRIBE = """
 SELECT ARRAY(
-    SELECT concat(oid, '/', xmin, '/', reltuples, '/', pg_relation_size(oid) > 100000)
+    SELECT concat(oid, '/', xmin, '/', reltuples)
     FROM pg_class WHERE relnamespace = $1::text::regnamespace
     UNION ALL SELECT concat(oid, '/', xmin) FROM pg_proc WHERE pronamespace = $1::text::regnamespace
         AND proname <> 'now'
@@ -32,6 +32,17 @@ SELECT format(CASE relkind WHEN 'r' THEN 'DELETE FROM %s' ELSE 'SELECT setval(%L
 FROM pg_class WHERE relnamespace = $1::text::regnamespace AND relkind IN ('r', 'S')
     AND relname NOT IN ('schema_version', 'function_sets', 'safe_fingerprint')
 """
+LIST_TABLES = """
+SELECT ARRAY(
+    SELECT oid::regclass::text FROM pg_class WHERE relnamespace = to_regnamespace($1) AND relkind = 'r')
+"""
+# DELETE leaves a table as large as it was, and its size changes the plans.
+LIST_LARGE = """
+SELECT ARRAY(
+    SELECT DISTINCT coalesce(indrelid, oid)::regclass::text
+    FROM pg_class LEFT JOIN pg_index ON indexrelid = oid
+    WHERE relnamespace = $1::text::regnamespace AND pg_relation_size(oid) > 100000)
+"""
 READ_CLOCK = "SELECT pg_get_functiondef('{0}.now'::regproc)"
 FIRST_ROWS = "INSERT INTO {0}.clock DEFAULT VALUES; INSERT INTO {0}.recovery VALUES ('epoch')"
 
@@ -39,7 +50,7 @@ FIRST_ROWS = "INSERT INTO {0}.clock DEFAULT VALUES; INSERT INTO {0}.recovery VAL
 class ReusedSchema:
     def __init__(self, dsn):
         self._dsn = dsn
-        self._name = self._when_new = self._unmoved_clock = None
+        self._name = self._tables = self._when_new = self._unmoved_clock = None
 
     @asynccontextmanager
     async def environment(self, app):
@@ -52,10 +63,16 @@ class ReusedSchema:
                 if is_new:
                     async with self._connect() as connection:
                         self._when_new = await _describe(connection, name)
+                        self._tables = set(await connection.fetchval(LIST_TABLES, name))
                         self._unmoved_clock = await connection.fetchval(READ_CLOCK.format(name))
                 yield environment
             async with self._connect() as connection:
+                if added := set(await connection.fetchval(LIST_TABLES, name)) - self._tables:
+                    await connection.execute(f"DROP TABLE {', '.join(added)} CASCADE")
                 if await _describe(connection, name) == self._when_new:
+                    if large := await connection.fetchval(LIST_LARGE, name):
+                        await connection.execute(f"TRUNCATE {', '.join(large)} CASCADE")
+                        self._when_new = await _describe(connection, name)
                     await _empty(connection, name)
                     await connection.execute(self._unmoved_clock)
                     self._name = name
