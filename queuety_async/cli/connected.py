@@ -30,6 +30,11 @@ def operator_app(path: str | None, dsn: str | None, schema: str | None) -> Queue
     return app
 
 
+def exit_quickly() -> None:
+    """For a command that runs no handler. The collections that Python makes as it exits only cost it time."""
+    atexit.register(gc.freeze)
+
+
 def run(app: Queuety, work: Callable[[], Awaitable[T]]) -> T:
     """Await `work()` with the app open."""
 
@@ -37,8 +42,7 @@ def run(app: Queuety, work: Callable[[], Awaitable[T]]) -> T:
         async with app:
             return await work()
 
-    # The app is closed by then, so the collections that Python makes as it exits would only cost time.
-    atexit.register(gc.freeze)
+    exit_quickly()
     try:
         return asyncio.run(opened())
     except asyncpg.PostgresError as error:  # such as a role that may only read

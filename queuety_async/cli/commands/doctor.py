@@ -9,7 +9,7 @@ import typer
 from rich.table import Table
 
 from queuety_async.app import Queuety
-from queuety_async.cli.connected import Json, operator_app
+from queuety_async.cli.connected import Json, exit_quickly, operator_app
 from queuety_async.cli.display.output import Report, cell, duration, status
 from queuety_async.cli.target import AppOption, Dsn, Schema
 from queuety_async.cli.typers import commands
@@ -69,6 +69,7 @@ def doctor(
     It exits 1 if it finds a problem. A warning alone leaves it at 0.
     """
     age = parse_duration(transaction_age, "--transaction-age", allow_zero=True)
+    exit_quickly()
     findings = asyncio.run(_examine(operator_app(path, dsn, schema), age))
     shown = Table.grid(padding=(0, 2))
     shown.add_column(no_wrap=True)
