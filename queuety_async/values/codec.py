@@ -1,7 +1,7 @@
 """Turn users' values into JSON and back. What would not come back as it went in is refused."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -62,6 +62,7 @@ def _decode_model(kind: Any, value: Any) -> Any:
 
 _encode = msgspec.json.Encoder(enc_hook=_encode_model).encode
 decode: Callable[[str | bytes | msgspec.Raw], Any] = msgspec.json.Decoder().decode
+_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def dump(value: object) -> str:
@@ -101,6 +102,14 @@ def reader(annotation: Any, what: str) -> Callable[[str], Any]:
             raise InvalidPayload(f"{what} doesn't fit its types: {why}") from None
 
     return read
+
+
+def encodes_back(values: Mapping[str, object], text: str) -> bool:
+    """Whether each member of the JSON object `text` is written just as the value of that name would be."""
+    try:
+        return all(_encode(values[name]) == bytes(member) for name, member in _members(text).items())
+    except (TypeError, ValueError):
+        return False
 
 
 def is_same(left: Any, right: Any) -> bool:

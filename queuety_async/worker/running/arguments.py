@@ -47,7 +47,8 @@ async def bind_arguments(attempt: Attempt, context: JobContext, services: Servic
         if handler.loads_arguments:
             return partial(handler.function, **await handler.job_arguments(payload))
         arguments = handler.signature.decode_arguments(payload)
-        if handler.signature.may_drop_fields:
+        # Arguments that encode back to the payload have lost nothing, and that is quick to see.
+        if handler.signature.may_drop_fields and not codec.encodes_back(arguments, payload):
             await _check_fields(attempt, payload, services)
         return partial(handler.function, **arguments)
     except InvalidPayload as error:
