@@ -19,6 +19,16 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    has_quick_case = set()
+    for item in items:
+        if item.get_closest_marker("slow_after_first") and not item.get_closest_marker("slow"):
+            if item.function in has_quick_case:
+                item.add_marker(pytest.mark.slow)
+            has_quick_case.add(item.function)
+
+
 @pytest.fixture(scope="session")
 def reused_schema():
     return ReusedSchema(throwaway_dsn())

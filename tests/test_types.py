@@ -9,6 +9,7 @@ PROGRAM = Path(__file__).with_name("typed_program.py")
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.slow
 def test_mypy_passes_the_right_calls_and_flags_each_wrong_one():
     done = subprocess.run(
         [sys.executable, "-m", "mypy", "--strict", str(PROGRAM)],

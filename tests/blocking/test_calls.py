@@ -51,6 +51,7 @@ def run(env):
     return run
 
 
+@pytest.mark.slow
 async def test_threads_share_one_open_app_which_outlasts_errors_and_closes_at_exit(run):
     assert await run("""
         dsn, os.environ["QUEUETY_DSN"] = os.environ["QUEUETY_DSN"], "postgresql:///none?host=/nowhere"

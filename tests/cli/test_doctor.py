@@ -63,6 +63,7 @@ async def test_it_finds_a_schema_that_is_missing_or_too_new(queuety, conn):
     assert "Upgrade queuety-async" in (await examined(queuety))[1]["schema"][0]
 
 
+@pytest.mark.slow
 async def test_it_finds_that_a_pooler_passes_no_wake_ups(offline, server, write_module):
     await offline("migrate", "--dsn", server.dsn)
     with pgbouncer(server) as pooler:

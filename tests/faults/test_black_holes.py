@@ -35,6 +35,7 @@ async def far_app(env, network, monkeypatch):
 
 
 @pytest.mark.parametrize(("call", "then"), [("signal", "completed"), ("cancel", "cancelled")])
+@pytest.mark.slow_after_first
 async def test_a_call_sent_into_a_black_hole_fails_and_the_next_one_works(far_app, app, network, call, then):
     run = await far_app.workflow("wait").wait_for_signal("go").dispatch()
     move = partial(run.signal, "go") if call == "signal" else run.cancel
@@ -61,6 +62,7 @@ async def test_a_call_waits_for_a_lock_for_as_long_as_the_network_answers(far_ap
             await asyncio.wait_for(status, 10)
 
 
+@pytest.mark.slow
 async def test_a_handler_that_times_out_in_a_black_hole_gives_its_slot_back(far_app, app, network):
     @far_app.job(timeout=0.3, max_attempts=1)
     async def query() -> None:

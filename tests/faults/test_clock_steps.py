@@ -56,6 +56,7 @@ async def seconds_until_due(env, job):
 
 
 @pytest.mark.parametrize("step", [HOUR, -HOUR, pytest.param(2, marks=slow), pytest.param(-2, marks=slow)])
+@pytest.mark.slow_after_first
 async def test_a_rate_keeps_its_window(app, clock, step):
     starts = []
 
@@ -148,6 +149,7 @@ async def test_a_step_forward_while_no_worker_runs_passes_no_rate_and_fires_no_d
 
 
 @pytest.mark.parametrize("step", [HOUR, pytest.param(-HOUR, marks=slow)])
+@pytest.mark.slow
 async def test_running_jobs_keep_their_leases_and_their_time(app, clock, gates, noticed, step):
     async with app.worker(lease=1) as first, app.worker(lease=1) as second:
         job = await gates.start("held", timeout=60)
@@ -256,6 +258,7 @@ async def test_schedules_neither_stall_nor_repeat_a_tick(env, app, clock, gates,
 
 
 @either_way
+@pytest.mark.slow_after_first
 async def test_a_durable_timeout_keeps_its_length_though_its_body_loads_during_the_step(
     app, clock, noticed, step, monkeypatch
 ):

@@ -51,6 +51,7 @@ async def test_a_dispatch_under_a_tree_limit_does_not_conflict_with_its_own_step
 
 
 @pytest.mark.parametrize(("max_attempts", "starts"), [(1, 1), (2, 12)])
+@pytest.mark.slow_after_first
 async def test_a_step_that_always_conflicts_with_itself_fails_in_the_end(
     app, env, begin, max_attempts, starts
 ):

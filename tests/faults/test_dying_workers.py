@@ -55,6 +55,7 @@ async def test_a_pool_takes_back_a_killed_childs_jobs_without_waiting_for_the_le
     assert await job.result(timeout=20) == again.pid
 
 
+@pytest.mark.slow
 async def test_a_frozen_worker_stops_its_handlers_and_can_store_nothing_late(conn, workers):
     frozen = await workers.start("--lease", LEASE)
     jobs = [await remote.obstinate.dispatch(writes) for writes in (False, True)]

@@ -156,6 +156,7 @@ async def test_after_a_lagging_failover_old_handles_find_nothing(server, env, co
                     await handle.result(timeout=0)
 
 
+@pytest.mark.slow
 async def test_an_open_transaction_that_moved_the_ids_holds_nobody_up(app, conn, backup):
     work = declare(app)
     lost = await work.echo.dispatch()
@@ -167,6 +168,7 @@ async def test_an_open_transaction_that_moved_the_ids_holds_nobody_up(app, conn,
     assert lost.id + 1 < first.id == second.id - 1
 
 
+@pytest.mark.slow
 async def test_a_clock_that_is_behind_the_ids_does_not_bring_them_back(app, conn, backup):
     work = declare(app)
     await conn.execute("SELECT setval('job_ids', 4e15::bigint)")

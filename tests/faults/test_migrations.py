@@ -74,6 +74,7 @@ async def test_an_upgrade_equals_a_fresh_install_and_keeps_the_jobs(app, env, mi
 
 
 @pytest.mark.parametrize("interruption", ["error", "lost connection"])
+@pytest.mark.slow_after_first
 async def test_an_interrupted_upgrade_leaves_the_schema_whole(env, conn, migrate, dump, interruption):
     before = dump(env.schema)
     if interruption == "error":

@@ -129,6 +129,7 @@ async def test_nobody_is_reaped_for_an_outage_that_outlasts_the_lease(app, serve
 
 
 @pytest.mark.parametrize("queuety_app", [remote.app], ids=["processes"])
+@pytest.mark.slow
 async def test_a_new_worker_reaps_nobody_for_the_time_that_recovery_took(app, env, server, workers):
     slow_to_return = await workers.start()
     job = await remote.held.dispatch()

@@ -74,6 +74,7 @@ async def test_everything_works_through_pgbouncer(server, database, listens):
 
 
 @pytest.mark.parametrize("route", ["direct", "pgbouncer", "own pool"])
+@pytest.mark.slow_after_first
 async def test_everything_works_where_the_default_is_serializable(server, conn, database, route, caplog):
     await conn.execute(f"ALTER DATABASE {database} SET default_transaction_isolation = serializable")
     dsn = dsn_of(server, database)
@@ -87,6 +88,7 @@ async def test_everything_works_where_the_default_is_serializable(server, conn, 
     assert "serialize" not in caplog.text
 
 
+@pytest.mark.slow
 async def test_everything_works_for_a_role_that_owns_only_its_schema(server, database, caplog):
     role = f"role_{secrets.token_hex(4)}"
     admin = await asyncpg.connect(dsn_of(server, database))

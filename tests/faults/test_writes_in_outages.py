@@ -9,6 +9,7 @@ from tests.faults.test_outages import crashed
 
 
 @pytest.mark.parametrize("is_cancelled", [False, True])
+@pytest.mark.slow_after_first
 async def test_a_settle_is_stored_when_the_database_is_back(app, server, is_cancelled):
     has_charged, is_down, has_settled = asyncio.Event(), asyncio.Event(), asyncio.Event()
 

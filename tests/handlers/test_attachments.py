@@ -81,6 +81,7 @@ async def answer(state):
 """
 
 
+@pytest.mark.slow
 async def test_a_checkpoint_outlives_a_killed_worker(app, env):
     @app.step
     async def answer(state):

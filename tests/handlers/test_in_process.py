@@ -84,6 +84,7 @@ async def test_typed_values_go_to_one_child_and_back_and_it_ends_with_the_worker
 
 
 @pytest.mark.parametrize("ending", ["timeout", "cancel"])
+@pytest.mark.slow_after_first
 async def test_a_timeout_or_a_cancel_ends_the_process_and_what_it_started(env, app, tmp_path, ending):
     path = tmp_path / "pids"
     async with app.worker():

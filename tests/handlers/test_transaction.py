@@ -211,6 +211,7 @@ async def test_a_charge_stays_counted_when_the_transaction_rolls_back(app, payme
 
 
 @pytest.mark.parametrize("pool_size", [1, 3])
+@pytest.mark.slow_after_first
 async def test_more_handlers_than_connections_all_commit_while_they_charge(open_app, payments, pool_size):
     app = await open_app(pool_size=pool_size)
 

@@ -101,6 +101,7 @@ async def test_a_worker_that_drains_still_runs_what_its_handlers_await(app, doub
 
 
 @pytest.mark.parametrize("limit", ["group", "queue", "uses", "concurrency_limit"])
+@pytest.mark.slow_after_first
 async def test_the_newest_waiter_is_told_when_waiters_hold_all_that_their_work_needs(app, limit):
     options = {
         "group": {"concurrency_group": "model"},

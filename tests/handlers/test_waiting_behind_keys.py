@@ -26,6 +26,7 @@ def child(app, ran):
 
 
 @pytest.mark.parametrize("way", ["directly", "behind others", "after", "through a function", "debounced"])
+@pytest.mark.slow_after_first
 async def test_awaiting_a_job_behind_its_own_key_is_told(app, child, way):
     key = {"debounce": Debounce(0.01, key="k")} if way == "debounced" else {"ordered_by": "k"}
 

@@ -197,6 +197,7 @@ async def test_in_a_step_the_spend_is_the_runs_and_its_limit_holds(app, provider
 
 
 @pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.slow_after_first
 async def test_a_job_gathers_more_calls_than_its_budget_admits_at_once(app, provider, sdks, streams):
     await app.groups.set_budget("provider", 2)
     client, provider.faults = sdks(), ["slow"] * 2
@@ -244,6 +245,7 @@ async def test_the_sdks_helpers_for_streams_are_metered_too(provider, sdks, ledg
 
 
 @pytest.mark.parametrize("ending", ["closed", "dropped", "cancelled"])
+@pytest.mark.slow_after_first
 async def test_a_stream_keeps_its_permit_until_it_is_given_up(app, provider, sdks, ledger, ending):
     await app.groups.set_budget("provider", 1)
     client, provider.faults = sdks(), ["stalls"]

@@ -30,6 +30,7 @@ def in_groups(gates, name, groups, **options):
 
 @pytest.mark.parametrize("blocked", [0, 1500])
 @pytest.mark.parametrize("ranked_by", ["priority", "queue"])
+@pytest.mark.slow_after_first
 async def test_no_slot_goes_to_a_low_job_while_an_urgent_one_could_start(
     app, gates, start_worker, ranked_by, blocked
 ):
@@ -49,6 +50,7 @@ async def test_no_slot_goes_to_a_low_job_while_an_urgent_one_could_start(
 
 
 @pytest.mark.parametrize("held_by", ["pause", "own rate", "shared rate", "budget", "other code"])
+@pytest.mark.slow_after_first
 async def test_blocked_groups_are_looked_at_once_and_a_new_one_among_them_starts_at_once(
     app, open_app, gates, start_worker, no_polls, lanes_seen, held_by
 ):

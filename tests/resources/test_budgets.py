@@ -117,6 +117,7 @@ async def test_units_reserved_for_a_cancelled_job_are_reused(app, gates, start_w
 
 @pytest.mark.parametrize("stopped_by", ["cancel", "timeout"])
 @pytest.mark.parametrize("kind", ["async", "plain"])
+@pytest.mark.slow_after_first
 async def test_units_are_held_until_the_handler_has_really_stopped(
     env, app, gates, start_worker, caplog, kind, stopped_by
 ):

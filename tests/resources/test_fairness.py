@@ -12,6 +12,7 @@ from tests.support.waiting import eventually
 
 
 @pytest.mark.parametrize("held_by", ["budget", "concurrency_limit", "rate", "pause"])
+@pytest.mark.slow_after_first
 async def test_a_held_back_backlog_delays_no_other_group(app, gates, start_worker, no_polls, held_by):
     options = {"concurrency_limit": 1} if held_by == "concurrency_limit" else {}
     if held_by == "budget":
@@ -42,6 +43,7 @@ async def test_a_backlog_of_a_handler_that_the_worker_lacks_delays_nothing(
 
 @pytest.mark.parametrize("workers", ["one worker", "a worker for each queue"])
 @pytest.mark.parametrize("limit", ["budget", "rate"])
+@pytest.mark.slow_after_first
 async def test_light_jobs_of_another_queue_dont_starve_a_heavy_one(app, start_worker, workers, limit):
     started = []
 
@@ -165,6 +167,7 @@ def spread(gates, kind, names, each):
     ("kind", "count"),
     [("groups", 700), ("queues", 500), pytest.param("groups", 10_000, marks=pytest.mark.slow)],
 )
+@pytest.mark.slow_after_first
 async def test_every_one_of_many_scopes_starts_before_any_backlog_is_done(app, gates, kind, count):
     gates.open_all()
     names = [f"tenant:{n}" for n in range(count)]
@@ -176,6 +179,7 @@ async def test_every_one_of_many_scopes_starts_before_any_backlog_is_done(app, g
 
 @pytest.mark.parametrize("kind", ["groups", "queues"])
 @pytest.mark.parametrize("most_are", ["full", "paused"])
+@pytest.mark.slow_after_first
 async def test_the_few_free_scopes_among_hundreds_make_progress_without_a_poll(
     app, gates, start_worker, no_polls, kind, most_are
 ):
@@ -202,6 +206,7 @@ async def test_flush_finds_the_one_free_scope_among_hundreds_and_then_ends(app, 
     assert await app.worker().flush() == 2
 
 
+@pytest.mark.slow
 async def test_hundreds_of_groups_all_get_turns_at_a_full_queues_budget(app, gates):
     gates.open_all()
     names = [f"tenant:{n}" for n in range(200)]
@@ -213,6 +218,7 @@ async def test_hundreds_of_groups_all_get_turns_at_a_full_queues_budget(app, gat
 
 @pytest.mark.parametrize(("kind", "count"), [("groups", 5), ("groups", 150), ("queues", 250)])
 @pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.slow_after_first
 async def test_mixed_costs_of_many_scopes_share_one_budget_and_never_stall(
     app, start_worker, no_polls, kind, count, workers
 ):
@@ -240,6 +246,7 @@ async def test_mixed_costs_of_many_scopes_share_one_budget_and_never_stall(
     await eventually(lambda: len(ended) == 300, 12)
 
 
+@pytest.mark.slow
 async def test_overlapping_queue_and_group_budgets_never_hold_each_other_up(app, start_worker, no_polls):
     ended = []
 

@@ -52,6 +52,7 @@ def test_with_ample_memory_a_new_handler_gets_every_slot_after_one_look_at_its_f
     assert headroom.offer(99, False, None, SAMPLE_EVERY).caps == {"light": 99}
 
 
+@pytest.mark.slow
 async def test_workers_in_one_container_share_its_free_memory(app, start_worker, host_has):
     started, may_end = [], asyncio.Event()
 
@@ -139,6 +140,7 @@ async def test_a_handler_whose_jobs_only_fail_is_ramped_up_too(app, conn):
     assert await conn.fetchval("SELECT count(DISTINCT started_at) FROM job_status") < 50
 
 
+@pytest.mark.slow
 async def test_a_job_waits_for_system_memory_even_on_an_idle_worker(app, gates, start_worker, host_has):
     @app.job(memory_mb=500)
     async def heavy(): ...
@@ -192,6 +194,7 @@ async def test_what_a_first_job_loaded_for_good_doesnt_park_the_rest(app, host_h
 
 
 @pytest.mark.parametrize("held_by", ["memory", "budget", "rate", "pause", "many pauses"])
+@pytest.mark.slow_after_first
 async def test_nothing_spins_while_work_is_deferred(app, gates, conn, start_worker, host_has, held_by):
     host_has(10 if held_by == "memory" else 10_000)
     if held_by == "budget":
@@ -221,6 +224,7 @@ async def test_max_jobs_is_exact(app, gates):
     assert len(await app.jobs.list(status="pending")) == 63
 
 
+@pytest.mark.slow
 async def test_once_starts_only_what_ends_in_time_by_any_workers_profile(env, app, gates):
     @app.job
     async def slow():
@@ -252,6 +256,7 @@ async def test_a_duration_is_forgotten_after_an_hour(env, app, conn):
     assert await app.worker().once(time_budget=60) == 1
 
 
+@pytest.mark.slow
 async def test_once_releases_a_job_that_outlasts_the_budget_and_doesnt_try_it_again(app, gates):
     job = await gates.dispatch("endless")
     assert await app.worker().once(time_budget=1.5) == 1

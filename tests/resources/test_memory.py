@@ -81,6 +81,7 @@ def highest(ran):
         pytest.param("plain", 0, 0.001, marks=slow),
     ],
 )
+@pytest.mark.slow_after_first
 async def test_a_cold_worker_runs_several_heavy_jobs_and_stays_under_its_memory(
     workers, backlog, conn, handler, before, seconds
 ):
@@ -108,6 +109,7 @@ async def test_a_heavy_handler_is_told_from_a_light_one_that_runs_beside_it(work
 
 
 @pytest.mark.parametrize("handler", ["async", pytest.param("plain", marks=slow)])
+@pytest.mark.slow
 async def test_an_undeclared_late_allocation_is_learned_from_one_run(workers, backlog, handler):
     await workers.start("--max-memory-mb", 500)
     for count, total in ((1, 1), (7, 8)):

@@ -71,6 +71,7 @@ def is_gone(pid):
         return True
 
 
+@pytest.mark.slow
 async def test_a_killed_child_is_replaced_and_its_job_comes_back_at_once(workers, work, pool_of):
     parent = await workers.start("--workers", 2, "--lease", 600)
     children = await pool_of(2)
@@ -139,6 +140,7 @@ async def test_a_child_that_reaches_its_limit_is_replaced(app, workers, work, fl
     assert first == second != third == fourth
 
 
+@pytest.mark.slow
 async def test_a_pool_grows_only_for_work_that_it_could_start_and_shrinks_after(app, workers, work, pool_of):
     await app.queues.set_budget("default", 2)
     await app.jobs.dispatch_many(work.bind("go") for _ in range(20))

@@ -146,6 +146,7 @@ async def test_a_signal_during_start_up_ends_the_worker_before_it_claims(app, wo
     "handler",
     ["stubborn", *(pytest.param(name, marks=pytest.mark.slow) for name in ("threaded", "leaves_a_thread"))],
 )
+@pytest.mark.slow
 async def test_the_process_exits_though_a_handler_never_ends(busy_worker, handler):
     worker, _ = await busy_worker(handler, "--drain-timeout", 0)
     assert await worker.terminate() == 0

@@ -12,6 +12,7 @@ from tests.support.waiting import eventually, reaches
 
 
 @pytest.mark.parametrize("kind", ["queue", "group", "uses"])
+@pytest.mark.slow_after_first
 async def test_no_window_holds_more_than_the_rate_on_several_workers(app, conn, start_worker, kind):
     rate = Rate(100, per=0.15)
 

@@ -63,6 +63,7 @@ async def test_each_tick_fires_once_across_several_workers(app, env, open_app):
 
 
 @pytest.mark.parametrize(("overlap", "waiting", "then"), [("allow", 3, 3), ("skip", 1, 1), ("buffer", 1, 2)])
+@pytest.mark.slow_after_first
 async def test_overlap_decides_what_a_tick_does_while_the_last_is_unfinished(
     app, env, overlap, waiting, then
 ):
@@ -138,6 +139,7 @@ async def test_a_tick_that_no_budget_could_fit_is_logged_and_the_next_fires(app,
     assert await ran_after(env, HOUR) == 1
 
 
+@pytest.mark.slow
 async def test_a_flush_runs_what_it_fired_though_no_hint_arrives(app, env, conn, monkeypatch):
     monkeypatch.setattr("queuety_async.store.listener.Listener._tell", lambda *_: None)
     await declare(app, every=HOUR)

@@ -124,6 +124,7 @@ class Tenants:
 
 
 @pytest.mark.parametrize("by", ["account", "tags"])
+@pytest.mark.slow_after_first
 async def test_a_dump_has_nothing_of_what_was_erased_and_all_of_the_rest(app, conn, dump, by):
     tenants = Tenants(app)
     for tenant in ("acme", "globex"):

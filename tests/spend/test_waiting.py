@@ -145,6 +145,7 @@ async def test_of_two_that_wait_for_each_other_one_is_refused(app, open_app):
 
 
 @pytest.mark.parametrize(("ending", "fits"), [("settle", True), ("return", False), ("credit", True)])
+@pytest.mark.slow_after_first
 async def test_a_waiter_in_another_process_is_told_and_its_timeout_stands_still(
     app, open_app, no_polling, someone_waits, ending, fits
 ):

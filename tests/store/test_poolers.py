@@ -80,6 +80,7 @@ def connector(dsn_now):
     return connect
 
 
+@pytest.mark.slow
 async def test_a_lease_is_kept_with_a_connector_that_works_on_one_loop(env, network, conn):
     first_password = network.password
     connect = connector(lambda: network.dsn.replace(first_password, network.password))

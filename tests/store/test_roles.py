@@ -75,6 +75,7 @@ DURATIONS = [0.05, pytest.param(LEASE * 1.2, marks=pytest.mark.slow)]
 
 @pytest.mark.parametrize("seconds", DURATIONS)
 @pytest.mark.parametrize("pool", ["ours", pytest.param("the user's", marks=pytest.mark.slow)])
+@pytest.mark.slow
 async def test_a_role_with_ten_connections_runs_many_transactions_once_each(role, pool, seconds):
     await role.admin.execute(f"ALTER ROLE {role.name} CONNECTION LIMIT 10")
     if pool == "ours":
@@ -119,6 +120,7 @@ async def test_the_lease_is_renewed_when_listen_dsn_is_down(role):
 @pytest.mark.parametrize(
     "right", ["SELECT ON pg_stat_activity", "SELECT ON pg_locks", "EXECUTE ON FUNCTION pg_terminate_backend"]
 )
+@pytest.mark.slow_after_first
 async def test_a_role_that_cannot_end_connections_works_and_says_so(role, right, caplog):
     await role.admin.execute(f"REVOKE {right} FROM PUBLIC")
     app = Queuety(role.dsn, schema="own")
@@ -164,6 +166,7 @@ async def test_a_frozen_workers_locks_are_ended_when_the_login_role_switches_to_
 
 
 @pytest.mark.parametrize("way", ["SET LOCAL ROLE", "SET ROLE", "as a session begins"])
+@pytest.mark.slow_after_first
 async def test_a_handler_switches_role_in_its_transaction_as_row_level_security_needs(role, way):
     tenant = f"{role.name}_tenant"
     await role.admin.execute(f"""

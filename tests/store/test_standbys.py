@@ -69,6 +69,7 @@ async def test_of_two_hosts_the_primary_is_used_and_a_lone_standby_can_be_read(e
         assert await reader.jobs.list() == []
 
 
+@pytest.mark.slow
 async def test_a_connection_that_was_read_only_is_replaced(server, conn, database):
     app = Queuety(server.dsn.replace("/postgres?", f"/{database}?"))
     job = app.job(double)

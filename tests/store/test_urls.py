@@ -97,6 +97,7 @@ async def test_connect_timeout_ends_the_wait_for_a_silent_host():
 
 
 @pytest.mark.parametrize("form", ["libpq", "sqlalchemy"])
+@pytest.mark.slow_after_first
 async def test_the_second_host_is_reached_when_the_first_is_silent(env, network, form):
     with silent_port() as port:
         dsn = network.dsn.replace("@", f"@127.0.0.1:{port},")

@@ -90,6 +90,7 @@ async def test_advance_wakes_a_running_worker_and_keeps_its_lease(app, env):
 
 
 @pytest.mark.parametrize("plugin", ["asyncio", pytest.param("anyio", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_the_fixtures_isolate_a_users_tests_with_no_configuration(tmp_path, queuety_dsn, plugin):
     (tmp_path / "test_mine.py").write_text(USERS_TESTS.format(plugin=plugin))
     others = ["-p", "no:asyncio"] if plugin == "anyio" else []

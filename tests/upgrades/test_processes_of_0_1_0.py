@@ -78,6 +78,7 @@ async def test_a_live_worker_is_named_and_the_upgrade_follows_its_death(
     await too_old.prints("SchemaMismatch")
 
 
+@pytest.mark.slow
 async def test_a_live_web_process_is_named(queuety_dsn, schema, processes, start_0_1_0):
     web = await start_0_1_0("-c", APP + WEB_PROCESS)
     await processes.ledger.wait_for("serving")

@@ -108,6 +108,7 @@ async def test_two_releases_with_different_signatures_share_the_work(app, conn, 
     assert await conn.fetchval(HAS_NEW_COLUMN)
 
 
+@pytest.mark.slow
 async def test_an_unused_set_is_dropped_and_a_rollback_brings_it_back(env, conn, open_app, migrate_to_next):
     @env.app.job
     async def work() -> str:

@@ -92,6 +92,7 @@ async def test_a_step_whose_state_fits_only_the_new_version_waits_for_it(app, op
 @pytest.mark.parametrize(
     "payload", ['{"name": "Ana", "colour": 1}', "{}", '{"name": 7}', '{"name": ["Ana"], "title": ""}', "[]"]
 )
+@pytest.mark.slow_after_first
 async def test_a_payload_that_fits_no_version_is_buried(app, old, greet, conn, payload):
     await app.worker().flush()
     job = app.jobs.get(await conn.fetchval("SELECT dispatch('greet', $1::text)", payload))

@@ -36,6 +36,7 @@ async def test_a_data_error_in_the_claim_is_not_blamed_on_a_job_that_succeeded(a
     assert caplog.text.count("Claiming jobs failed") == 1
 
 
+@pytest.mark.slow
 async def test_an_outcome_that_cannot_be_stored_for_now_waits_alone_and_is_not_lost(app, echo, fault):
     mend = await fault("finished_jobs", "INSERT", """NEW.result = '"stuck"'""")
     jobs = await app.jobs.dispatch_many(map(echo.bind, ["a", "b", "stuck", "c", "d"]))

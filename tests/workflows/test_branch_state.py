@@ -57,6 +57,7 @@ WAYS_TO_A_ROW = [
 
 
 @pytest.mark.parametrize("size", [3, 5_000])
+@pytest.mark.slow_after_first
 async def test_a_branch_may_change_any_part_of_its_state_at_any_size(app, size):
     @app.step
     async def meddle(state, item):
@@ -118,6 +119,7 @@ class AsDict(TypedDict):
 
 @pytest.mark.parametrize("kind", [AsStruct, AsDataclass, AsModel, AsDict])
 @pytest.mark.parametrize("history", [[], LARGE], ids=["small model", "large model"])
+@pytest.mark.slow_after_first
 async def test_a_branch_that_changes_a_large_typed_state_changes_no_other(app, kind, history):
     @app.step
     async def meddle(state: kind, item: int):

@@ -120,6 +120,7 @@ async def test_each_cancelled_descendant_undoes_its_own_steps(app):
 
 
 @pytest.mark.parametrize("parents_wait", [True, False])
+@pytest.mark.slow_after_first
 async def test_cancelling_descendants_stops_a_tree_that_is_still_growing(app, conn, parents_wait):
     planned = []
 

@@ -4,6 +4,8 @@ import copy
 import json
 import random
 
+import pytest
+
 from queuety_async.values import codec
 from queuety_async.workflows.engine.changes import apply_change, as_changes, read_changes
 from queuety_async.workflows.engine.state import split
@@ -16,6 +18,7 @@ def message(number):
     return {"number": number, "text": "é" * 50}
 
 
+@pytest.mark.slow
 async def test_a_loop_that_appends_stores_and_exports_only_what_it_added(app, conn):
     def talk(state):
         messages = [*state["chat"]["messages"], message(state["chat"]["turns"])]
