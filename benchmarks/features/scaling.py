@@ -1,6 +1,7 @@
 """What work takes of a database: connections, WAL and disk. And 50 workers on one provider's limits."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack
 from functools import partial
@@ -26,6 +27,7 @@ WHERE relnamespace = 'queuety'::regnamespace AND relkind = 'r' AND relname NOT I
 
 WORKERS = 50
 AT_ONCE = 100
+BURST_SECONDS = 8
 PROVIDERS = {"slow": (80, 1.0), "quick": (400, 0.2)}
 """The calls that each allows a second, and the seconds that one takes."""
 
@@ -100,22 +102,32 @@ async def storage(dsn: str) -> AsyncIterator[Row]:
         yield Row(what, f"{sizes}, {connections} connections")
 
 
+async def _burst(r: Rig, job: str, provider: str, seconds: int) -> tuple[float, int]:
+    """Dispatches so many seconds' worth of calls. Returns the calls a second, and the most at once."""
+    allowed, call_seconds = PROVIDERS[provider]
+    await asyncio.sleep(1)  # The calls of the burst before leave the rate's window.
+    calls = (r.app.jobs.dispatch(job, {"provider": provider}) for _ in range(seconds * allowed))
+    spans = await asyncio.gather(*(each.result() for each in await asyncio.gather(*calls)))
+    starts = sorted(start for start, _ in spans)
+    # At best, the last window's calls start as it opens, in as many waves as the budget needs.
+    shortest = seconds - 1 + (math.ceil(allowed / AT_ONCE) - 1) * call_seconds
+    return allowed * shortest / (starts[-1] - starts[0]), most_at_once(spans)
+
+
 @case
 async def fifty_workers(dsn: str) -> AsyncIterator[Row]:
     async with rig(dsn) as r, AsyncExitStack() as stack, connected(r.dsn) as admin:
         before = await admin.fetchval(COUNT_CONNECTIONS)
         await start_workers(stack, r, f"{__name__}:app", WORKERS)
-        for provider, (allowed, seconds) in PROVIDERS.items():
-            for how, name in (("as jobs", "as_job"), ("with permits", "with_permit")):
-                calls = (r.app.jobs.dispatch(name, {"provider": provider}) for _ in range(5 * allowed))
-                spans = await asyncio.gather(*(job.result() for job in await asyncio.gather(*calls)))
-                starts = sorted(start for start, _ in spans)
-                # A window's calls may all start at once, so the last window counts in full.
-                rate, most = len(starts) / (starts[-1] - starts[0] + 1), most_at_once(spans)
+        for how, job in (("as jobs", "as_job"), ("with permits", "with_permit")):
+            # Fifty new connections compile their functions in the first burst, which has a row of its own.
+            for provider, which in (("quick", "their first calls"), ("quick", "calls"), ("slow", "calls")):
+                allowed, call_seconds = PROVIDERS[provider]
+                rate, most = await _burst(r, job, provider, BURST_SECONDS)
                 connections = (await admin.fetchval(COUNT_CONNECTIONS) - before) / WORKERS
                 yield Row(
-                    f"{WORKERS} workers make calls of {seconds:g} s {how}",
+                    f"{WORKERS} workers make {which} of {call_seconds:g} s {how}",
                     f"{figure(rate)} calls/s, at most {most} at once, {connections:.1f} connections each",
-                    f"{allowed}/s and {AT_ONCE} at once",
+                    f"90% of {allowed}/s, and {AT_ONCE} at once",
                     most <= AT_ONCE and rate >= 0.9 * allowed,
                 )
