@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Mapping
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, nullcontext
 from contextvars import copy_context
 from functools import partial
 from types import TracebackType
@@ -79,6 +79,7 @@ class PermitBlock:
         self._lease_seconds = lease_seconds
         self._task: asyncio.Task[object] | None = None
         self._charge: OpenCharge | None = None
+        self._while_waiting: ExitStack | None = None
         self._is_lost = False
 
     async def __aenter__(self) -> Permit:
@@ -93,11 +94,9 @@ class PermitBlock:
         self._charges = session.part(Charges) if job is None else job.charges
         owner = current_owner(self._db)
         self._account, self._tags = (None, None) if owner is None else (owner.account, owner.tags)
-        with ExitStack() as stack:
-            if job is not None:
-                stack.enter_context(job.timeout_paused())
+        with nullcontext() if job is None else job.timeout_paused():
             try:
-                async with asyncio.timeout(terms.timeout or None):
+                async with asyncio.timeout(terms.timeout) if terms.timeout else nullcontext():
                     await self._take(session)
             except TimeoutError:
                 groups = ", ".join(terms.uses) or "its spend"
@@ -159,26 +158,32 @@ class PermitBlock:
         )
         self._ticket = ticket = Ticket(request)
         ticket.on_lease_lost, variables = self._lose, copy_context()
-        with ExitStack() as while_waiting:
-            ticket.on_waiting = lambda id: variables.run(self._begin_waiting, while_waiting, id)
-            if job is not None:
-                ticket.deadline = job.deadline
-                self._compare_groups_once(job, ticket)
-            self._holder.ask(ticket)
-            try:
-                return await ticket.answer
-            except BaseException:
-                self._holder.line.abandon(ticket)
-                raise
+        ticket.on_waiting = lambda id: variables.run(self._begin_waiting, id)
+        if job is not None:
+            ticket.deadline = job.deadline
+            self._compare_groups_once(job, ticket)
+        self._holder.ask(ticket)
+        try:
+            return await ticket.answer
+        except BaseException:
+            self._holder.line.abandon(ticket)
+            raise
+        finally:
+            self._end_waiting()
 
-    def _begin_waiting(self, while_waiting: ExitStack, permit_id: int) -> None:
+    def _begin_waiting(self, permit_id: int) -> None:
         if self._terms.timeout == 0:
             self._ticket.fail(TimeoutError())
         elif self._job is not None:
-            while_waiting.close()  # After an outage, it waits under a new id.
-            while_waiting.enter_context(
+            self._end_waiting()  # After an outage, it waits under a new id.
+            self._while_waiting = ExitStack()
+            self._while_waiting.enter_context(
                 self._job._waiting_for(self._job.session, "permit", permit_id, self._ticket.fail)
             )
+
+    def _end_waiting(self) -> None:
+        if self._while_waiting is not None:
+            self._while_waiting.close()
 
     def _compare_groups_once(self, job: JobContext, ticket: Ticket) -> None:
         compared = job.session.part(_compared)

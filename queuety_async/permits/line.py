@@ -34,7 +34,7 @@ class _Endings:
 
     def __init__(self) -> None:
         self.permits: list[tuple[Ticket, PermitEnding]] = []
-        self.stored: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.stored = asyncio.Event()
 
 
 class PermitLine:
@@ -74,8 +74,8 @@ class PermitLine:
         """Until the end of each permit that has ended is stored."""
         if self._next_write is not None:
             await asyncio.wait([self._next_write])
-        while unstored := [each.stored for each in (*self._endings, self._sent_endings) if each is not None]:
-            await asyncio.wait(unstored)
+        while unstored := [each for each in (*self._endings, self._sent_endings) if each is not None]:
+            await unstored[0].stored.wait()
 
     def add(self, ticket: Ticket) -> None:
         self._new.append(ticket)
@@ -83,17 +83,16 @@ class PermitLine:
 
     def abandon(self, ticket: Ticket) -> None:
         """Its caller has given up. Whatever it has been given meanwhile goes back."""
-        ticket.on_waiting = ticket.on_lease_lost = None
+        ticket.forget_block()
         ticket.answer.cancel()
         self._abandoned.append(ticket)
         self._expect_write()
 
-    def end(
-        self, ticket: Ticket, units: list[int] | None, charge: ChargeEnding | None
-    ) -> asyncio.Future[None]:
-        """Returns what is done once the end is stored."""
+    def end(self, ticket: Ticket, units: list[int] | None, charge: ChargeEnding | None) -> asyncio.Event:
+        """Returns what is set once the end is stored."""
         assert ticket.id is not None
         self.held.discard(ticket)
+        ticket.forget_block()
         self._ended_since_advance += 1
         if not self._endings or len(self._endings[-1].permits) >= MOST_AT_ONCE:
             self._endings.append(_Endings())
@@ -127,8 +126,7 @@ class PermitLine:
         for ticket in (*self._new, *self._sent_new, *self._waiting.values()):
             ticket.fail(error)
         for endings in filter(None, (*self._endings, self._sent_endings)):
-            if not endings.stored.done():
-                endings.stored.set_result(None)
+            endings.stored.set()
         self._stop_expecting_writes()
 
     def due_at(self, now: float) -> float:
@@ -262,7 +260,7 @@ class PermitLine:
         if endings.permits:
             self._endings.append(endings)
         else:
-            endings.stored.set_result(None)
+            endings.stored.set()
 
     def _tell_those_left_waiting(self) -> None:
         untried, self._untried = self._untried, []

@@ -29,6 +29,10 @@ class Ticket:
         """When the handler that holds it times out."""
         self.answer: asyncio.Future[ChargeReply | None] = asyncio.get_running_loop().create_future()
 
+    def forget_block(self) -> None:
+        """The block is told nothing more. That also spares the garbage collector a cycle."""
+        self.on_waiting = self.on_lease_lost = None
+
     def fail(self, error: Exception) -> None:
         if not self.answer.done():
             self.answer.set_exception(error)

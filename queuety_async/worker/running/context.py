@@ -33,7 +33,7 @@ class JobContext(Context):
     _is_cleanup = False
     _charges: Charges | None = None
     _emitter: Emitter | None = None
-    _permit_endings: set[asyncio.Future[None]] | None = None
+    _permit_endings: set[asyncio.Event] | None = None
     _step_of_job: StepOfJob | None = None
 
     def __init__(self, attempt: Attempt, services: Services) -> None:
@@ -74,11 +74,11 @@ class JobContext(Context):
         holder.permits.add(permit_id)
         permits_around.set(permits_around.get() & holder.permits | {permit_id})
 
-    def release_permit(self, permit_id: int, stored: asyncio.Future[None]) -> None:
+    def release_permit(self, permit_id: int, stored: asyncio.Event) -> None:
         """The job doesn't complete before the permit's end is `stored`."""
         if (held := self._attempt.slot_holder.permits) is not None:
             held.discard(permit_id)
-        self._permit_endings = {each for each in self._permit_endings or () if not each.done()} | {stored}
+        self._permit_endings = {each for each in self._permit_endings or () if not each.is_set()} | {stored}
         self.has_writes = True
 
     @contextmanager
@@ -119,8 +119,8 @@ class JobContext(Context):
     async def finish_writes(self) -> None:
         """Close the open charges, and wait until the settles and chunks are stored, even in an outage."""
         with self._attempt.timeout_paused():
-            if self._permit_endings:
-                await asyncio.wait(self._permit_endings)
+            for stored in self._permit_endings or ():
+                await stored.wait()
             if self._charges is not None:
                 await self._charges.close()
             if self._emitter is not None:
