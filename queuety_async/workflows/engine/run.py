@@ -249,7 +249,7 @@ NO_NEEDS = Needs()
 
 
 class Facts(msgspec.Struct, frozen=True):
-    """What `queuety.load_runs` found. The fields after `trees` answer `Needs`, and are `None` if unasked."""
+    """What `queuety.load_runs` found. The fields after `trees` answer `Needs`, and `None` means unread."""
 
     is_due: bool = False
     is_overdue: bool = False

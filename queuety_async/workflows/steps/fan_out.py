@@ -69,7 +69,7 @@ class FanOut(Step, frozen=True, kw_only=True, tag="fan_out"):
             tally.succeeded += 1
             tally.bytes += len(event.output)
             tally.winner = event.index if tally.winner is None else tally.winner
-            if self.keeps_outputs and tally.bytes > codec.LARGEST_VALUE:
+            if tally.bytes > codec.LARGEST_VALUE and self.keeps_outputs:
                 raise move.guardrails.exceeded(
                     "the size of a fan-out's outputs", codec.LARGEST_VALUE, tally.bytes
                 )

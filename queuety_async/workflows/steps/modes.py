@@ -10,7 +10,9 @@ Mode: TypeAlias = Literal["all", "first_success", "quorum", "settled"]
 
 def needed(mode: Mode, quorum: int | None, total: int) -> int:
     """How many must succeed; for `settled`, how many must end."""
-    return {"first_success": 1, "quorum": quorum or 1}.get(mode, total)
+    if mode == "quorum":
+        return quorum or 1
+    return 1 if mode == "first_success" else total
 
 
 def check_can_be_met(step: str, mode: Mode, quorum: int | None, most: int | None) -> None:

@@ -44,7 +44,9 @@ BEGIN
                     WHERE run_id = r.id AND NOT is_consumed ORDER BY number LIMIT (q.needs).signals
                 ) AS signal) END,
             'branches', CASE WHEN (q.needs).branches_since IS NOT NULL THEN queuety.finished_branches(r.id, (q.needs).branches_since) END,
-            'awaited', CASE WHEN (q.needs).awaited THEN queuety.ended_awaited_runs(r.id) END,
+            -- A run_workflow step always reads its child's result, so that saves it a second load.
+            'awaited', CASE WHEN (q.needs).awaited OR r.status = 'waiting_for_workflows' AND r.progress::jsonb ? 'child'
+                THEN queuety.ended_awaited_runs(r.id) END,
             'earlier_children', CASE WHEN (q.needs).earlier_child IS NOT NULL THEN queuety.earlier_children((q.needs).earlier_child) END,
             'calls', CASE WHEN (q.needs).calls IS NOT NULL THEN queuety.running_calls(r.id, (q.needs).calls) END
         )::text
