@@ -66,6 +66,21 @@ async def test_dispatch_many_starts_all_or_none(app, monkeypatch):
     assert await app.workflows.list() == []
 
 
+async def test_runs_that_are_dispatched_together_each_begin_from_their_own_state(app):
+    @app.step
+    async def double(state):
+        return {"n": state["n"] * 2}
+
+    plain = app.workflow("plain").then(double)
+    grouped = app.workflow("grouped").then(double, concurrency_group="tenant:{n}")
+    calls = [flow.bind({"n": n}) for n in (1, 2) for flow in (plain, grouped)]
+    runs = await app.workflows.dispatch_many(calls)
+    groups = [[job.concurrency_group for job in await app.jobs.list(workflow_id=run.id)] for run in runs]
+    assert groups == [[None], ["tenant:1"], [None], ["tenant:2"]]
+    await app.worker().flush()
+    assert [(await run.result())["n"] for run in runs] == [2, 2, 4, 4]
+
+
 async def test_concurrent_dispatches_each_get_their_own_run(app):
     flow = app.workflow("w").end()
     runs = await asyncio.gather(*(flow.dispatch({"n": n}) for n in range(50)))

@@ -17,6 +17,8 @@ from queuety_async.store.database import AnyConnection, Session
 from queuety_async.values import codec
 from queuety_async.workflows.engine.definition import Definition
 from queuety_async.workflows.engine.events import Start
+from queuety_async.workflows.engine.first_moves import shared_first_move
+from queuety_async.workflows.engine.move import Guards, Move
 from queuety_async.workflows.engine.run import Run
 from queuety_async.workflows.storage import descendants
 from queuety_async.workflows.storage.commit import MovesDocument, document
@@ -191,24 +193,11 @@ async def _check_ceilings(session: Session, bundles: Iterable[Bundle]) -> None:
 async def _create(
     registry: Registry, queries: Queries, calls: list[RunCall], may_wait: bool = True
 ) -> list[DispatchedRun]:
-    requests = [
-        MoveRequest(
-            None,
-            # A run in an ancestor's tree makes its first move on a worker, where the tree can refuse it.
-            [] if call.parent and call.parent.trees else [Start()],
-            Run(None, 0, call.bundle.definition.hash, call.progress, call.payload),
-        )
-        for call in calls
-    ]
     session, bundles = registry.db.session, {call.bundle for call in calls}
     definitions = {hash: each for bundle in bundles for hash, each in bundle.definitions.items()}
     session.part(Definitions).add(definitions)
     # It plans with these alone, since the session's cache may drop them before they are stored.
-    await plan(queries, Definitions(session, definitions), registry.guards, requests)
-    moves = [request.decided() for request in requests]
-    for move in moves:
-        if move.progress.phase == "new":
-            move.wake_in = 0
+    moves = await _first_moves(queries, Definitions(session, definitions), registry.guards, calls)
     creation = Creation([_new_run(call) for call in calls], document(moves))
     # The database, not a cache, says whether it has the definitions: a dump may have been restored under us.
     text = codec.dump(creation)
@@ -217,6 +206,30 @@ async def _create(
         await store_definitions(session, bundles)
         [reply] = await queries.fetch(CREATE, text, list(definitions), True, may_wait)
     return list(map(DispatchedRun, reply["run_ids"], reply["are_new"]))
+
+
+async def _first_moves(
+    queries: Queries, definitions: Definitions, guards: Guards, calls: list[RunCall]
+) -> list[Move]:
+    shared: dict[tuple[Bundle, str], Move | None] = {}
+    found: list[Move | MoveRequest] = []
+    for call in calls:
+        definition, alike = call.bundle.definition, (call.bundle, call.progress)
+        # A run in an ancestor's tree makes its first move on a worker, where the tree can refuse it.
+        starts = not (call.parent and call.parent.trees)
+        if starts and alike not in shared:
+            shared[alike] = shared_first_move(definition, call.progress, guards)
+        if starts and (move := shared[alike]) is not None:
+            found.append(move)
+        else:
+            run = Run(None, 0, definition.hash, call.progress, call.payload)
+            found.append(MoveRequest(None, [Start()] if starts else [], run))
+    await plan(queries, definitions, guards, [each for each in found if isinstance(each, MoveRequest)])
+    moves = [each.decided() if isinstance(each, MoveRequest) else each for each in found]
+    for move in moves:
+        if move.progress.phase == "new":
+            move.wake_in = 0
+    return moves
 
 
 async def _refuse_runs_of_others(queries: Queries, calls: list[RunCall], runs: list[DispatchedRun]) -> None:
