@@ -12,9 +12,8 @@ class KnownHandlers:
     def __init__(self, registry: Registry, headroom: Headroom) -> None:
         self.names: list[str] = []
         """Sorted, so that a claim can find one by a binary search."""
-        self.batch_sizes: list[int | None] | None = None
-        self.batch_waits: list[float | None] | None = None
-        """These two run beside `names`, if any handler takes batches."""
+        self.batch_sizes: dict[str, int] = {}
+        self.batch_waits: dict[str, float] = {}
         self.digest = ""
         self._registry = registry
         self._headroom = headroom
@@ -23,10 +22,6 @@ class KnownHandlers:
     def has_new(self) -> bool:
         return len(self.names) != len(self._registry.handlers)
 
-    def beside_names(self, by_name: dict[str, int]) -> list[int | None] | None:
-        """The values as a list that runs beside `names`, or `None` if there are none."""
-        return list(map(by_name.get, self.names)) if by_name else None
-
     async def publish(self) -> None:
         registry, session = self._registry, self._registry.db.session
         handlers = [registry.handlers[name] for name in sorted(registry.handlers)]
@@ -34,8 +29,7 @@ class KnownHandlers:
         for handler in handlers:
             self._headroom.profiles.setdefault(handler.name, Profile(handler.name, handler.memory_bytes))
         self.names = [handler.name for handler in handlers]
-        batches = [handler.declared.batch for handler in handlers]
-        if any(batches):
-            self.batch_sizes = [batch.size if batch else None for batch in batches]
-            self.batch_waits = [batch.wait if batch else None for batch in batches]
+        batches = {each.name: each.declared.batch for each in handlers if each.declared.batch is not None}
+        self.batch_sizes = {name: batch.size for name, batch in batches.items()}
+        self.batch_waits = {name: batch.wait for name, batch in batches.items()}
         self.digest = digest_of({handler.name: handler.signature.interface for handler in handlers})

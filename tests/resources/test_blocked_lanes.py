@@ -153,10 +153,12 @@ async def test_hundreds_of_tenants_take_turns_at_a_provider_without_all_being_lo
     assert sum(lanes_seen) < 800 * 12
 
 
-@pytest.mark.parametrize("concurrency", [1, 10])
+@pytest.mark.parametrize(("concurrency", "is_slow"), [(10, True), (10, False), (1, False)])
 async def test_the_oldest_goes_first_among_hundreds_of_handlers_without_all_being_looked_at(
-    app, start_worker, no_polls, lanes_seen, concurrency
+    app, start_worker, no_polls, lanes_seen, monkeypatch, concurrency, is_slow
 ):
+    if is_slow:
+        monkeypatch.setattr("queuety_async.worker.claiming.head_hints.QUICK_SEARCH", -1)
     ran = []
 
     async def note(n: int):

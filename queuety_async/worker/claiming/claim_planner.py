@@ -74,8 +74,7 @@ class ClaimPlanner:
         if now >= self._recheck_at:
             self._recheck_at = now + POLL * 0.9
             self._search.recheck()
-        plan = self._search.plan(room.slots, now)
-        self._in_flight = ClaimRequest(room, "\x01".join(handlers), *plan, self._sharing.waits_for_locks)
+        self._in_flight = self._search.plan(room, "\x01".join(handlers), self._sharing.waits_for_locks, now)
         return self._in_flight
 
     def request_awaited(

@@ -4,7 +4,7 @@ import logging
 import math
 import random
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 from queuety_async.memory.headroom import Headroom
 from queuety_async.worker.claiming.claim_planner import Claimed, ClaimPlanner
@@ -21,6 +21,12 @@ log = logging.getLogger("queuety")
 
 WORTH_OVERLAPPING = 32
 MOST_AT_ONCE = 1000
+
+T = TypeVar("T")
+
+
+def _beside(names: list[str], by_name: dict[str, T]) -> list[T | None] | None:
+    return [by_name.get(name) for name in names] if by_name else None
 
 
 class Claimer:
@@ -87,16 +93,18 @@ class Claimer:
             return None
         self._is_contended = offer.is_contended
         handlers = self._status.handlers
+        limited = list({*offer.caps, *offer.needs, *handlers.batch_sizes})
         own_room = WorkerRoom(
             slots=offer.room,
-            caps=handlers.beside_names(offer.caps),
-            needs=handlers.beside_names(offer.needs),
+            caps=_beside(limited, offer.caps),
+            needs=_beside(limited, offer.needs),
             memory=offer.memory and offer.memory - self._memory_of_large_values(),
             takes_suspect=runner.suspects == sum(each.job.is_suspect for each in lenders)
             and not runner.starting,
             takes_any_size=is_idle,
-            batch_sizes=handlers.batch_sizes,
-            batch_waits=handlers.batch_waits,
+            batch_sizes=_beside(limited, handlers.batch_sizes),
+            batch_waits=_beside(limited, handlers.batch_waits),
+            handlers=limited or None,
         )
         if lenders:
             jobs, runs = self._waits.awaited_ids(lenders, "job"), self._waits.awaited_ids(lenders, "run")

@@ -9,18 +9,24 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from operator import attrgetter
-from typing import NamedTuple
 
 from queuety_async.jobs.options import PERMIT_HANDLER
 from queuety_async.worker.claiming.head_hints import HeadHints
 from queuety_async.worker.claiming.keys import PERMIT_KEYS, end_of, end_of_level, level_of, queue_of
-from queuety_async.worker.claiming.messages import ClaimReply, LaneRange, LaneReport
+from queuety_async.worker.claiming.messages import (
+    ClaimReply,
+    ClaimRequest,
+    LaneRange,
+    LaneReport,
+    WorkerRoom,
+    by_group,
+)
 from queuety_async.worker.claiming.skipped_lanes import WORTH_SKIPPING, SkippedLanes
 from queuety_async.worker.claiming.turns import Turns
 
 FEWEST_LANES = 16
 MOST_LANES = 256
-MOST_BLOCKED_LANES = 96
+MOST_BLOCKED_LANES = 64
 """The most while claims find only blocked lanes, since a new job waits for the claim under way."""
 MOST_LANES_FOR_TURNS = 64
 """Each lane takes time to look at, so a claim for more slots than this gives each group several jobs."""
@@ -29,19 +35,6 @@ RESERVE_FOR = 3.0
 """Three polls."""
 MOST_ARRIVALS = 200_000
 """With more new jobs than this, it is quicker to look at every lane again."""
-
-
-class SearchPlan(NamedTuple):
-    """The part of a `ClaimRequest` that says where to look."""
-
-    ranges: list[LaneRange]
-    most_lanes: int
-    is_in_order: bool
-    recently_served: list[str]
-    arrivals_from: int | None
-    stops_for_arrivals: bool
-    wants_next_heads: bool
-    reserve_for: float
 
 
 class LaneSearch:
@@ -83,8 +76,9 @@ class LaneSearch:
         """Call it at each poll."""
         self._skipped.recheck_some()
 
-    def plan(self, slots: int, now: float) -> SearchPlan:
+    def plan(self, room: WorkerRoom, handlers: str, waits_for_locks: bool, now: float) -> ClaimRequest:
         self._apply_news()
+        slots = room.slots
         # With fewer lanes than slots, a group would get a second job before an unseen one got its first.
         self._most_lanes = max(self._most_lanes, min(slots, MOST_LANES_FOR_TURNS))
         skipped = self._skipped
@@ -93,17 +87,21 @@ class LaneSearch:
         still_waiting = skipped.release(FEWEST_LANES, slots, now)
         # Sending every gap between skipped lanes could take longer than the claim.
         most_ranges = self._turns.most_ranges + 2 * (slots + self._most_lanes)
-        self._ranges = list(islice(self._hints.apply(self._gaps(still_waiting), now), most_ranges))
-        self._left_ranges_out = bool(still_waiting) or len(self._ranges) == most_ranges
-        return SearchPlan(
-            self._ranges,
-            self._most_lanes,
-            self._queues is not None,
-            self._turns.recently_served,
-            self._arrivals_from if skipped.ranges else None,
-            not self._stopped_for_arrivals,
-            skipped.has_crowds,
-            RESERVE_FOR + skipped.polls_to_recheck_all,
+        gaps = list(islice(self._gaps(still_waiting), most_ranges))
+        self._ranges = list(self._hints.apply(gaps, now))
+        self._left_ranges_out = bool(still_waiting) or len(gaps) == most_ranges
+        return ClaimRequest(
+            room=room,
+            handlers=handlers,
+            ranges=self._ranges,
+            most_lanes=self._most_lanes,
+            is_in_order=self._queues is not None,
+            recently_served=self._turns.recently_served,
+            arrivals_from=self._arrivals_from if skipped.ranges else None,
+            stops_for_arrivals=not self._stopped_for_arrivals,
+            wants_next_heads=skipped.has_crowds,
+            reserve_for=RESERVE_FOR + skipped.polls_to_recheck_all,
+            waits_for_locks=waits_for_locks,
         )
 
     def learn_arrivals(self, reply: ClaimReply) -> None:
@@ -125,9 +123,10 @@ class LaneSearch:
         )
         if len(lanes) > 1:
             lanes.sort(key=attrgetter("range_number", "key"))
+        groups = by_group(lanes)
         if len(lanes) >= WORTH_SKIPPING or not saw_all or not self._skipped.is_empty:
-            self._skipped.learn(self._searched(reply, lanes), next_heads, is_stuck, now)
-        self._turns.learn(lanes, saw_all, self._skipped.ranges)
+            self._skipped.learn(self._searched(reply, lanes), groups, next_heads, is_stuck, now)
+        self._turns.learn(groups, saw_all, self._skipped.ranges)
 
         self._is_continuing = not saw_all and not is_full
         self._turn_to_newcomers(reply, lanes)

@@ -4,9 +4,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from queuety_async.worker.claiming.keys import group_of
+
 
 class WorkerRoom(NamedTuple):
-    """`queuety.worker_room`. `caps` and `needs` have an entry for each of the worker's handlers."""
+    """`queuety.worker_room`. Its other lists run beside `handlers`, which has only those with an entry."""
 
     slots: int
     caps: list[int | None] | None
@@ -16,6 +18,7 @@ class WorkerRoom(NamedTuple):
     takes_any_size: bool
     batch_sizes: list[int | None] | None = None
     batch_waits: list[float | None] | None = None
+    handlers: list[str] | None = None
 
 
 class LaneRange(NamedTuple):
@@ -27,7 +30,7 @@ class LaneRange(NamedTuple):
 
 
 class ClaimRequest(NamedTuple):
-    """`queuety.claim_request`. `LaneSearch` chooses the fields from `ranges` to `reserve_for`."""
+    """`queuety.claim_request`. `LaneSearch` chooses where it looks."""
 
     room: WorkerRoom
     handlers: str
@@ -58,6 +61,19 @@ class LaneReport(msgspec.Struct, gc=False):
     has_reservation: bool
     frees_in: float | None
     reservations_ahead: int | None
+
+
+LanesByGroup = dict[str, list[LaneReport]]
+
+
+def by_group(lanes: list[LaneReport]) -> LanesByGroup:
+    """`lanes` are in the order in which a claim found them, so those of one group stand together."""
+    if lanes and (only := group_of(lanes[0].key)) == group_of(lanes[-1].key):
+        return {only: lanes}
+    groups: LanesByGroup = {}
+    for lane in lanes:
+        groups.setdefault(group_of(lane.key), []).append(lane)
+    return groups
 
 
 class ClaimReply(msgspec.Struct):

@@ -9,7 +9,6 @@ lane is looked at again now and then, in case a wake-up was lost.
 import heapq
 import math
 from bisect import bisect_left, insort
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import count
 from typing import NamedTuple
@@ -25,7 +24,7 @@ from queuety_async.worker.claiming.keys import (
     level_of,
     queue_of,
 )
-from queuety_async.worker.claiming.messages import LaneReport
+from queuety_async.worker.claiming.messages import LaneReport, LanesByGroup
 from queuety_async.worker.claiming.sharing import digest
 
 WORTH_SKIPPING = 8
@@ -141,11 +140,14 @@ class SkippedLanes:
             for entry in self._take_from_line(cause, 0, wanted):
                 self.ranges.remove(entry.key, end_of(entry.key))
         self._awake &= self._lines.keys()
+        if not self._lines and self.ranges:
+            self.ranges = KeyRanges()  # Only the empty stretches between lanes are left.
         return [self._lines[cause][0].key for cause in self._awake]
 
     def learn(
         self,
         seen: list[tuple[str, str, list[LaneReport]]],
+        groups: LanesByGroup,
         next_heads: dict[str, int | None],
         is_stuck: bool,
         now: float,
@@ -154,11 +156,16 @@ class SkippedLanes:
 
         If the claim `is_stuck` among blocked lanes, even a single one is worth skipping.
         """
-        all_lanes = [lane for _, _, lanes in seen for lane in lanes]
-        waiting = self._enter_refused(all_lanes, now) | self._enter_crowds(all_lanes, next_heads)
+        all_lanes = [lane for members in groups.values() for lane in members]
+        crowds = self._find_crowds(groups)
+        waiting = self._enter_refused(all_lanes, now) | self._enter_crowds(crowds, next_heads)
         kept = waiting | {lane.key for lane in all_lanes if lane.last_served is None}
         keys = self._keys
         for start, end, lanes in seen:
+            if start in waiting and end == end_of(start):
+                self.ranges.add(start, end)  # It came back by itself, and goes the same way.
+                self._join_line(self._entries[start])
+                continue
             for key in keys[bisect_left(keys, start) : bisect_left(keys, end)]:
                 if key not in kept:
                     self._drop_entry(key)
@@ -170,6 +177,7 @@ class SkippedLanes:
                     self._skip(start, lane.key, blocked, is_stuck)
                     start, blocked = end_of(lane.key), []
             self._skip(start, end, blocked, is_stuck)
+        self._awake.update(crowds)
 
     def _enter_refused(self, lanes: list[LaneReport], now: float) -> set[str]:
         """Put the lines of the refusals' causes to sleep. Returns the refused lanes that got nothing."""
@@ -190,16 +198,20 @@ class SkippedLanes:
                 heapq.heappush(self._timers, (at, cause))
         return waiting
 
-    def _enter_crowds(self, lanes: list[LaneReport], next_heads: dict[str, int | None]) -> set[str]:
-        """Returns the lanes of crowded groups that wait only for older jobs, and whose heads are known."""
-        by_group: defaultdict[str, list[LaneReport]] = defaultdict(list)
-        for lane in lanes:
-            by_group[group_of(lane.key)].append(lane)
+    def _find_crowds(self, groups: LanesByGroup) -> dict[Cause, list[LaneReport]]:
+        known = {cause.name for cause in self._lasting_causes if cause.kind == "crowd"}
+        return {
+            Cause("crowd", group): members
+            for group, members in groups.items()
+            if len(members) > CROWDED or group in known
+        }
+
+    def _enter_crowds(
+        self, crowds: dict[Cause, list[LaneReport]], next_heads: dict[str, int | None]
+    ) -> set[str]:
+        """Returns the lanes that wait only for older jobs of their groups, and whose heads are known."""
         waiting = set()
-        for group, members in by_group.items():
-            crowd = Cause("crowd", group)
-            if len(members) <= CROWDED and crowd not in self._lines:
-                continue
+        for crowd, members in crowds.items():
             for lane in members:
                 head = lane.head if lane.last_served is None else next_heads.get(lane.key)
                 if lane.reason is None and head is not None:
@@ -241,12 +253,15 @@ class SkippedLanes:
             return
         self.ranges.add(start if joins_before else blocked[0], end if joins_after else end_of(blocked[-1]))
         for key in blocked:
-            entry = self._entries[key]
-            insort(self._lines.setdefault(entry.cause, []), entry)
-            if entry.cause.kind in ("worker", "crowd"):
-                self._lasting_causes.add(entry.cause)
-            if entry.cause.kind == "crowd":
-                self._awake.add(entry.cause)
+            self._join_line(self._entries[key])
+
+    def _join_line(self, entry: Entry) -> None:
+        cause = entry.cause
+        if (line := self._lines.get(cause)) is None:
+            line = self._lines[cause] = []
+            if cause.kind in ("worker", "crowd"):
+                self._lasting_causes.add(cause)
+        insort(line, entry)
 
     def _take_from_line(self, cause: Cause, first: int, most: int) -> list[Entry]:
         line = self._lines[cause]

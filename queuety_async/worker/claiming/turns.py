@@ -4,9 +4,7 @@ The database serves the lanes that one claim sees in the order in which they wer
 are more than one claim sees, a cursor says where the next claim starts to look.
 """
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from operator import attrgetter
+from collections.abc import Container, Iterator, Sequence
 
 from queuety_async.worker.claiming.keys import (
     FIRST_KEY,
@@ -18,7 +16,7 @@ from queuety_async.worker.claiming.keys import (
     level_of,
     queue_of,
 )
-from queuety_async.worker.claiming.messages import LaneReport
+from queuety_async.worker.claiming.messages import LanesByGroup
 
 MOST_REMEMBERED = 64
 MOST_CURSORS = 512
@@ -63,37 +61,44 @@ class Turns:
         self._queue_cursor = queue_of(key) + "\x01"
         self._group_cursors[level_of(key)] = group_of(key) + "\x01"
 
-    def learn(self, lanes: list[LaneReport], saw_all: bool, skipped: KeyRanges) -> None:
-        """`lanes` are those that a claim saw, in the order in which it found them."""
-        served = [lane for lane in lanes if lane.last_served is not None]
-        latest_first = sorted(served, key=attrgetter("last_served"), reverse=True)
-        for group in reversed(dict.fromkeys([group_of(lane.key) for lane in latest_first])):
+    def learn(self, groups: LanesByGroup, saw_all: bool, skipped: KeyRanges) -> None:
+        """`groups` are those that a claim saw, in the order in which it found them."""
+        ranks: dict[str, int] = {}
+        for group, lanes in groups.items():
+            for lane in lanes:
+                if lane.last_served is not None and lane.last_served > ranks.get(group, 0):
+                    ranks[group] = lane.last_served
+        for group in sorted(ranks, key=ranks.__getitem__):
             for name in (group, queue_of(group)):
                 self._served.pop(name, None)
                 self._served[name] = None
         if len(self._served) > MOST_REMEMBERED:
             self._served = dict.fromkeys(list(self._served)[-MOST_REMEMBERED:])
 
-        if saw_all and len(lanes) <= NEEDS_NO_CURSOR and not skipped:
+        if saw_all and not skipped and sum(map(len, groups.values())) <= NEEDS_NO_CURSOR:
             self._queue_cursor, self._group_cursors = FIRST_KEY, {}
-        elif served:
-            self._queue_cursor = end_of(queue_of(served[-1].key))
-            self._move_group_cursors(lanes, saw_all, skipped)
+        elif ranks:
+            self._queue_cursor = end_of(queue_of(next(reversed(ranks))))
+            self._move_group_cursors(groups, ranks, saw_all, skipped)
 
-    def _move_group_cursors(self, lanes: list[LaneReport], saw_all: bool, skipped: KeyRanges) -> None:
-        levels = [level_of(lane.key) for lane in lanes]
-        counts = Counter(levels)
-        last_served = {
-            level: lane.key for level, lane in zip(levels, lanes, strict=True) if lane.last_served is not None
-        }
-        unfinished = None if saw_all else levels[-1]
-        for level, key in last_served.items():
+    def _move_group_cursors(
+        self, groups: LanesByGroup, served: Container[str], saw_all: bool, skipped: KeyRanges
+    ) -> None:
+        counts: dict[str, int] = {}
+        last_served: dict[str, str] = {}
+        for group, lanes in groups.items():
+            level = level_of(group)
+            counts[level] = counts.get(level, 0) + len(lanes)
+            if group in served:
+                last_served[level] = group
+        unfinished = None if saw_all else next(reversed(counts))
+        for level, group in last_served.items():
             self._group_cursors.pop(level, None)
             if (
                 counts[level] > NEEDS_NO_CURSOR
                 or level == unfinished
-                or skipped.overlaps(level, end_of_level(level))
+                or (skipped and skipped.overlaps(level, end_of_level(level)))
             ):
-                self._group_cursors[level] = end_of(group_of(key))
+                self._group_cursors[level] = end_of(group)
         while len(self._group_cursors) > MOST_CURSORS:
             del self._group_cursors[next(iter(self._group_cursors))]

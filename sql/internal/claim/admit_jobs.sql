@@ -4,13 +4,14 @@ CREATE TYPE queuety.candidate AS (
     bytes bigint
 );
 
--- What a worker has room for. `caps` and `needs` have an entry for each of its handlers: the most jobs to take, and
--- the bytes that each job takes. All but `slots` are NULL where they can't bind.
+-- What a worker has room for. `caps` has the most jobs to take of a handler, and `needs` the bytes that each job takes.
+-- All but `slots` are NULL where they can't bind.
 CREATE TYPE queuety.worker_room AS (
     slots integer, caps integer[], needs bigint[], memory bigint,
     takes_suspect boolean,
     takes_any_size boolean,     -- true while it runs nothing, so that no job is too large for ever
-    batch_sizes integer[], batch_waits double precision[]   -- as in form_batches; NULL if no handler takes batches
+    batch_sizes integer[], batch_waits double precision[],  -- as in form_batches; NULL if no handler takes batches
+    handlers text[]             -- those that have an entry in any of the four arrays above, which run beside this one
 );
 
 -- Why a job can't start. `reason` is worker, oversized_cost, oversized_rate, paused, limit, budget or rate.
@@ -153,7 +154,7 @@ BEGIN
         END IF;
 
         IF v_worker_limits_apply OR v_job.bytes > queuety.largest_sent_value() THEN
-            IF room.caps IS NOT NULL THEN
+            IF room.caps[v_lane.handler_number] IS NOT NULL THEN
                 room.caps[v_lane.handler_number] := room.caps[v_lane.handler_number] - 1;
             END IF;
             room.memory := room.memory - v_memory;

@@ -91,7 +91,11 @@ BEGIN
     IF cardinality(v_lanes) = 0 THEN
         v_reply.lanes := '{}';
         RETURN v_reply;
-    ELSIF queuety.group_key(v_lanes[1]) <> queuety.group_key(v_lanes[cardinality(v_lanes)]) THEN
+    END IF;
+    -- The worker's ranges are in serving order, and take the turns themselves where one claim can't see all lanes.
+    IF request.awaited_jobs IS NOT NULL
+        OR v_reply.stop_key IS NULL AND queuety.group_key(v_lanes[1]) <> queuety.group_key(v_lanes[cardinality(v_lanes)])
+    THEN
         v_lanes := queuety.sort_lanes(v_lanes, request.recently_served, request.is_in_order);
     END IF;
 
@@ -102,8 +106,8 @@ BEGIN
             RETURN v_reply;
         END IF;
         v_scopes := queuety.find_usage(v_scopes, queuety.now());
-    ELSIF cardinality(v_lanes) = 1 AND v_only_places IS NULL THEN
-        v_handler := array_position(v_handlers, (v_lanes[1]).handler);
+    ELSIF cardinality(v_lanes) = 1 AND v_only_places IS NULL AND (v_lanes[1]).handler = ANY (v_handlers) THEN
+        v_handler := array_position((request.room).handlers, (v_lanes[1]).handler);
         v_tids := CASE WHEN (request.room).batch_sizes[v_handler] IS NULL THEN queuety.lock_unlimited_jobs(v_lanes[1], request.room, v_handler) END;
         IF v_tids IS NOT NULL THEN
             v_reply.jobs := queuety.take_jobs(v_tids, worker, v_reply.token, queuety.now(), false);
@@ -114,7 +118,7 @@ BEGIN
     END IF;
 
     v_now := queuety.now();
-    v_served := queuety.serve_lanes(worker, v_reply.token, v_now, request, v_lanes, queuety.find_rules(v_lanes, v_scopes, v_handlers), v_only_places, v_scopes);
+    v_served := queuety.serve_lanes(worker, v_reply.token, v_now, request, v_lanes, queuety.find_rules(v_lanes, v_scopes, v_handlers, (request.room).handlers), v_only_places, v_scopes);
     IF v_scopes IS NOT NULL THEN
         PERFORM queuety.record_starts(v_served.scopes),
             queuety.store_reservations(v_served.scopes, worker, v_now, request.reserve_for);
@@ -158,7 +162,7 @@ BEGIN
     has_more := false;
     FOR k IN 1 .. cardinality(lanes) LOOP
         next_places[k] := (lanes[k]).head;
-        v_is_open[k] := (rules[k]).handler_number IS NOT NULL AND NOT coalesce(worker = ANY ((lanes[k]).declined_by), false);
+        v_is_open[k] := (rules[k]).is_known AND NOT coalesce(worker = ANY ((lanes[k]).declined_by), false);
         CONTINUE WHEN v_is_open[k];
         refusals := refusals || ROW(k, NULL, 'other_code', NULL, NULL, NULL)::queuety.refusal;
     END LOOP;

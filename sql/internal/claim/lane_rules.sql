@@ -5,7 +5,8 @@ CREATE TYPE queuety.demand AS (scope_number integer, is_own boolean, use_number 
 -- What admission must know of a lane.
 CREATE TYPE queuety.lane_rules AS (
     priority smallint,
-    handler_number integer,         -- in the worker's list
+    is_known boolean,               -- whether the worker has its handler
+    handler_number integer,         -- among the handlers of the worker's room
     is_suspect boolean,
     skips_reservations boolean,
     demands queuety.demand[],       -- in the order in which the scopes are asked; NULL if none of them is limited
@@ -82,7 +83,7 @@ END $$;
 -- The narrowest scopes are asked first, because a job reserves units only in the first scope that refuses it. So a
 -- full tenant reserves nothing of a provider. Groups that a pattern limits count as the narrowest. Then come the
 -- other groups in the order given, the handler, and the queue.
-CREATE FUNCTION queuety.find_rules(lanes queuety.lane[], scopes queuety.scope[], handlers text[])
+CREATE FUNCTION queuety.find_rules(lanes queuety.lane[], scopes queuety.scope[], handlers text[], handlers_in_room text[] DEFAULT NULL)
 RETURNS queuety.lane_rules[] LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     v_numbers jsonb := CASE WHEN scopes IS NOT NULL THEN queuety.number_scopes(scopes) END;
@@ -96,9 +97,11 @@ DECLARE
     v_wider queuety.demand[];
 BEGIN
     FOREACH v_lane IN ARRAY lanes LOOP
-        v_number := width_bucket(v_lane.handler, handlers);     -- This is a binary search.
-        v_rules := ROW(v_lane.priority, CASE WHEN handlers[v_number] = v_lane.handler THEN v_number END, v_lane.is_suspect,
-            v_lane.skips_reservations, NULL, false, v_lane.concurrency_limit, NULL, NULL);
+        -- width_bucket is a binary search.
+        v_rules := ROW(
+            v_lane.priority, handlers[width_bucket(v_lane.handler, handlers)] IS NOT DISTINCT FROM v_lane.handler,
+            array_position(handlers_in_room, v_lane.handler), v_lane.is_suspect, v_lane.skips_reservations, NULL, false,
+            v_lane.concurrency_limit, NULL, NULL);
         IF scopes IS NOT NULL THEN
             v_wider := NULL;
             -- The first entry is always the concurrency group, and is NULL if the lane has none.

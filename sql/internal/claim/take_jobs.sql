@@ -39,9 +39,7 @@ RETURNS tid[] LANGUAGE plpgsql AS $$
 DECLARE
     v_tids tid[];
 BEGIN
-    IF handler_number IS NULL OR from_lane.declined_by IS NOT NULL
-        OR queuety.worker_limits_apply(room, handler_number, from_lane.is_suspect)
-    THEN
+    IF from_lane.declined_by IS NOT NULL OR queuety.worker_limits_apply(room, handler_number, from_lane.is_suspect) THEN
         RETURN NULL;
     END IF;
     SELECT CASE WHEN max(bytes) > queuety.largest_sent_value() THEN NULL ELSE coalesce(array_agg(tid), '{}') END INTO v_tids
