@@ -51,6 +51,7 @@ class RunOptions(Limits, total=False):
     priority: Priority
     delay: Duration
     must_complete_within: Duration
+    cleanup_spend: int
 
 
 class DurableHandle(WorkflowHandle, Generic[R_co]):

@@ -317,8 +317,11 @@ async def test_an_allowances_refusal_reaches_the_body_and_its_replay(app, flush,
     assert ((await run.status()).budget.spend, made) == (20, ["first", "on the house"])
 
 
-async def test_cleanup_may_spend_what_was_set_aside_for_it(app, flush, made, ways_to_call):
-    @app.durable(max_spend=10, cleanup_spend=20)
+@pytest.mark.parametrize(
+    ("declared", "given"), [(20, {}), (0, {"cleanup_spend": 20}), (99, {"cleanup_spend": 20})]
+)
+async def test_cleanup_may_spend_what_was_set_aside_for_it(app, flush, made, ways_to_call, declared, given):
+    @app.durable(max_spend=10, cleanup_spend=declared)
     async def work() -> None:
         try:
             await ways_to_call["paid job"]("work")
@@ -327,7 +330,7 @@ async def test_cleanup_may_spend_what_was_set_aside_for_it(app, flush, made, way
             for way in ("paid job", "paid step", "paid job"):
                 await ways_to_call[way](way)
 
-    run = await work.dispatch()
+    run = await work.options(**given).dispatch()
     await flush()
     await run.cancel()
     await flush()
