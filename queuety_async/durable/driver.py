@@ -17,6 +17,7 @@ import msgspec
 from queuety_async.durable.engine.report import Accepted, BodyReport, BodyWaits, Failed, Stopped
 from queuety_async.durable.replay.body import Body
 from queuety_async.durable.replay.calls import BodyTimer, Call
+from queuety_async.durable.replay.changes import Difference
 from queuety_async.durable.replay.ending import Raised, Returned, StartedOver
 from queuety_async.durable.replay.record import (
     RUN_BY_WORKER,
@@ -74,7 +75,7 @@ class Driver:
         self.steps: dict[CallId, Call[Any]] = {}
         """The steps that the body waits for, whether they are running or not."""
         self.stopped: Stopped | None = None
-        self.difference: str | None = None
+        self.difference: Difference | None = None
         """Why the run must be held, if this code would repeat a call of its record."""
         self._twin = Twin(self.body, make_body(self.began_at)) if has_twin else None
         self._to_start: dict[CallId, Call[Any]] = {}

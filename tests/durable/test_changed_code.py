@@ -126,7 +126,7 @@ async def test_a_held_run_can_be_cancelled(deploy, made, run):
 async def test_a_run_keeps_its_version_and_waits_for_a_worker_that_has_it(deploy, run):
     new = await deploy(with_another_amount, "reserve", "pay", version="2")
     [difference] = await new.check_replay()
-    assert "no such version" in difference.why
+    assert 'no version of "order", but this app has only version "2"' in difference.why
     await run.signal("ship")
     fresh = await new.order.dispatch()
     await new.worker().flush()
@@ -138,6 +138,77 @@ async def test_a_run_keeps_its_version_and_waits_for_a_worker_that_has_it(deploy
 
     await new.worker().flush()
     assert await run.result(timeout=0) == "pay 10"
+
+
+@pytest.mark.parametrize(
+    ("began_with", "deployed", "why", "cure"),
+    [
+        (
+            None,
+            ["2", "1"],
+            'no version of "order", but {} only version "1" and version "2".',
+            '"order") with no version=',
+        ),
+        (
+            "1",
+            [None],
+            'version "1" of "order", but {} only the one with no version.',
+            '"order", version="1")',
+        ),
+        ("1", ["1@b"], 'version "1" of "order", but {} only version "1@b".', '"order", version="1")'),
+    ],
+)
+async def test_a_run_names_its_version_and_those_of_live_workers(open_app, began_with, deployed, why, cure):
+    async def order() -> None:
+        await current().wait_for_signal("ship")
+
+    old, new = await open_app(), await open_app()
+    run = await old.durable(version=began_with)(order).dispatch()
+    await old.worker().flush()
+    new.durable(name="orders")(order)
+    assert "this app has no function of that name" in (await new.check_replay())[0].why
+    for version in deployed:
+        new.durable(version=version)(order)
+    [difference] = await new.check_replay()
+    assert why.format("this app has") in difference.why
+
+    async with new.worker(), new.worker():
+        assert (await run.status()).error is None
+        await run.signal("ship")
+        status = await run.status()
+        assert why.format("live workers have") in status.error
+        assert f"@app.durable(name={cure}" in status.error
+        [job] = await new.jobs.list(status="pending")
+        explanation = await new.jobs.get(job.id).explain()
+        assert (explanation.reason, explanation.detail) == ("needs_other_code", status.error)
+    assert (await run.status()).error is None
+    await old.worker().flush()
+    status = await run.status()
+    assert (status.status, status.error) == ("completed", None)
+
+
+@pytest.mark.parametrize("kind", ["job", "durable"])
+@pytest.mark.parametrize("has_ended", [True, False])
+async def test_the_check_gives_the_recorded_arguments_beside_the_new(open_app, kind, has_ended):
+    async def deploy(second):
+        app = await open_app()
+
+        @getattr(app, kind)(queue="default" if has_ended else "unserved")
+        async def pay(amount: int) -> None: ...
+
+        @app.durable
+        async def order() -> None:
+            await asyncio.gather(pay(1), pay(second))
+            await current().wait_for_signal("ship")
+
+        return app, order
+
+    old, order = await deploy(10)
+    await order.dispatch()
+    await old.worker(queues=["default"]).flush()
+    new, _ = await deploy(11)
+    [difference] = await new.check_replay()
+    assert (difference.recorded_arguments, difference.arguments) == ('{"amount":10}', '{"amount":11}')
 
 
 async def test_a_step_that_is_added_does_not_restart_a_timer(deploy, env):

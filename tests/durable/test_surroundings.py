@@ -163,7 +163,7 @@ async def test_the_command_lists_the_runs_that_would_differ_and_changes_nothing(
         same, changed = await workers.python(*check), await workers.python(*check, AMOUNT="11")
         assert (await same.wait(), await changed.wait()) == (0, 1)
         assert "Every run in flight can go on." in same.output
-        assert "(order): The body calls" in changed.output
+        assert "order (no version): The body calls" in changed.output
         assert len(workers.ledger.entries("paid")) == 1
         assert await conn.fetchval("SELECT revision FROM runs") == revision
 

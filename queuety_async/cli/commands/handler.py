@@ -38,14 +38,14 @@ async def list_handlers(app: Queuety) -> Report:
                 recent and duration(recent.mean_seconds),
             )
         )
-    headers = "Name", "Kind", "Queue", "Group", "Cost", "Rate", "Workers", "Completed", "Failed", "Mean"
+    headers = "Name", "Kind", "Queue", "Group", "Units", "Rate", "Workers", "Completed", "Failed", "Mean"
     return Report(
         data,
         table(
             headers,
             rows,
             "No handlers. `queuety migrate MODULE:app` stores an app's.",
-            spare=("Kind", "Mean", "Cost", "Rate"),
+            spare=("Kind", "Mean", "Units", "Rate"),
         ),
     )
 

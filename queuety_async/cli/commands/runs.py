@@ -80,8 +80,8 @@ def add_reading(cli: typer.Typer, noun: str, runs_of: Callable[[Queuety], Runs[A
             )
             for run in runs
         )
-        headers = "ID", "Name", "Status", "At", "Cost", "Spend", "Created", "Error"
-        return page(runs, limit, table(headers, rows, f"No {noun}s.", spare=("Created", "Spend", "Cost")))
+        headers = "ID", "Name", "Status", "At", "Units", "Spend", "Created", "Error"
+        return page(runs, limit, table(headers, rows, f"No {noun}s.", spare=("Created", "Spend", "Units")))
 
     @connected(cli, "status")
     async def show_status(app: Queuety, run_id: Id) -> Report:
@@ -91,6 +91,7 @@ def add_reading(cli: typer.Typer, noun: str, runs_of: Callable[[Queuety], Runs[A
         values |= {
             "status": status(run.status),
             "error": run.error and lines(run.error),
+            "definition_version": run.definition_version or "(none)",
             "budget": None,
             "tags": run.tags or None,
             "root_id": run.parent_id and run.root_id,

@@ -12,7 +12,7 @@ from contextvars import Context
 from typing import Any
 
 from queuety_async.durable.replay.calls import BodyTimer, Call
-from queuety_async.durable.replay.changes import Unclaimed
+from queuety_async.durable.replay.changes import Difference, Unclaimed
 from queuety_async.durable.replay.ending import Ending, Raised, Returned, StartedOver, causes, start_over_in
 from queuety_async.durable.replay.loop import MOST_ROUNDS, BodyLoop, Callback, Spinning
 from queuety_async.durable.replay.mistakes import users_line
@@ -104,7 +104,7 @@ class Body:
     def has_made(self, call: CallId) -> bool:
         return self._counts.get((call.kind, call.name, call.digest), 0) > call.count
 
-    def difference(self) -> str | None:
+    def difference(self) -> Difference | None:
         """Why the body must not go on, if its code has changed so that it would repeat a recorded call."""
         if not self._unclaimed.by_name:
             return None

@@ -1,6 +1,7 @@
 """Tell a safe change to a body's code from one that would make a recorded call a second time."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from queuety_async.durable.replay.calls import Call
@@ -12,6 +13,22 @@ _OF_A_FORK = (
     "This run is a fork, so its workflow_id is not that of the run which made the record. "
     "If the arguments have that id in them, cancel this run, and fork from before that call. "
 )
+LONGEST_ARGUMENTS = 300
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A call that must not be made, since it stands in for the `recorded` one."""
+
+    what: str
+    advice: str
+    recorded: CallId
+    arguments: str | None = None
+    """The new ones, if they are what differs. Only a job, a child or a dispatch has more than a hash."""
+
+    def __str__(self) -> str:
+        now = "" if self.arguments is None else f"They are now {self.arguments}. "
+        return f"{self.what} {now}{self.advice}"
 
 
 class Unclaimed:
@@ -31,7 +48,9 @@ class Unclaimed:
             if not calls:
                 del self.by_name[call.kind, call.name]
 
-    def difference(self, new_calls: Iterable[Call[Any]], replayed_to: int, *, is_fork: bool) -> str | None:
+    def difference(
+        self, new_calls: Iterable[Call[Any]], replayed_to: int, *, is_fork: bool
+    ) -> Difference | None:
         """Why one of the calls that the record lacks must not be made, if it stands in for one that it has.
 
         That is a call of the same name with other arguments. It is also a call with the same arguments
@@ -45,23 +64,22 @@ class Unclaimed:
             if place > replayed_to
         }
         for new in new_calls:
-            if (new.kind, new.name) in self.by_name:
-                return (
-                    f"The body calls {new.id} ({new.line}) with other arguments than those in its record. "
-                    f"{_arguments_of(new)}{_OF_A_FORK if is_fork else ''}"
+            if (recorded := self.by_name.get((new.kind, new.name))) is not None:
+                payload = getattr(new.request, "payload", None)
+                return Difference(
+                    f"The body calls {new.id} ({new.line}) with other arguments than those in its record.",
+                    f"{_OF_A_FORK if is_fork else ''}"
                     "If they come from a clock or a random number, make them in a step. Otherwise the "
                     "code has changed them, or has inserted this call before a recorded one of the same "
-                    f"name. {_CURE}"
+                    f"name. {_CURE}",
+                    next(iter(recorded)),
+                    None if payload is None else storable(payload, LONGEST_ARGUMENTS),
                 )
             if (old := renamed.get((new.kind, new.id.digest))) is not None:
-                return (
+                return Difference(
                     f"The body calls {new.id} ({new.line}) where its record has {old}, with the same "
-                    f"arguments. If that was renamed, keep name={old.name!r} on it. If not: {_CURE}"
+                    "arguments.",
+                    f"If that was renamed, keep name={old.name!r} on it. If not: {_CURE}",
+                    old,
                 )
         return None
-
-
-def _arguments_of(call: Call[Any]) -> str:
-    """A sentence with the arguments of a job, a child or a dispatch. Other calls keep only a hash."""
-    payload = getattr(call.request, "payload", None)
-    return "" if payload is None else f"They are now {storable(payload, 300)}. "

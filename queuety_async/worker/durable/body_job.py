@@ -208,7 +208,7 @@ class BodyJob:
         driver.take_early_signals(now)
         body = self._progress.body
         if driver.difference is not None and body is not None and body.cancel_reason is not None:
-            driver.stopped = Stopped(driver.difference)
+            driver.stopped = Stopped(str(driver.difference))
         return now
 
     def _stop_unwanted_steps(self) -> bool:

@@ -10,7 +10,7 @@ DECLARE
     w record;
 BEGIN
     SELECT status, handler, queue, run_at, after_id, attempts, is_suspect, declined_by, error, worker_id, order_key,
-        is_debounced, batch_key
+        is_debounced, batch_key, run_id
     INTO j FROM queuety.jobs WHERE id = job_id;
     IF j.status IN ('scheduled', 'blocked', 'in_line') AND j.run_at > v_now THEN
         reason := CASE WHEN j.attempts > 0 THEN 'backoff' WHEN j.is_debounced THEN 'debounce' ELSE 'scheduled' END;
@@ -40,6 +40,14 @@ BEGIN
         reason := 'no_worker';
         detail := 'the process that asked for it has died';
         RETURN;
+    END IF;
+
+    IF j.run_id IS NOT NULL THEN
+        SELECT 'needs_other_code', why INTO reason, detail FROM queuety.missing_versions
+        WHERE hash = (SELECT definition FROM queuety.runs WHERE id = j.run_id) AND handler = j.handler;
+        IF FOUND THEN
+            RETURN;
+        END IF;
     END IF;
 
     SELECT * INTO reason, detail, scope, used, reserved, allowed, needed, until FROM queuety.explain_refusal(job_id, v_now);

@@ -1,6 +1,13 @@
 -- Workflow runs and machines alike. The tree is the innermost that the run counts against.
 CREATE VIEW queuety.run_status AS
-SELECT r.id, d.name, d.is_machine, r.status, r.error,
+SELECT r.id, d.name, d.is_machine, r.status,
+    coalesce(r.error, CASE WHEN d.is_durable AND r.finished_at IS NULL THEN (
+        -- Jobs are read only if the version is missing. OFFSET 0 keeps the planner from searching all that are pending.
+        SELECT CASE WHEN EXISTS (
+            SELECT FROM (SELECT handler, status FROM queuety.jobs WHERE run_id = r.id OFFSET 0) AS own
+            WHERE own.handler = m.handler AND own.status = 'pending'
+        ) THEN m.why END FROM queuety.missing_versions AS m WHERE m.hash = r.definition
+    ) END) AS error,
     CASE WHEN r.status <> 'completed' OR d.is_machine THEN coalesce((p ->> 'position')::integer, 0) END AS current_step,
     r.step_name AS current_step_name,
     d.version AS definition_version, r.definition AS definition_hash, r.idempotency_key, r.parent_id,
