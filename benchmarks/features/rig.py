@@ -4,7 +4,7 @@ import asyncio
 import os
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any, NamedTuple, Unpack
 
 import psutil
@@ -102,9 +102,12 @@ async def start_workers(stack: AsyncExitStack, r: Rig, app: str, count: int) -> 
     processes: list[asyncio.subprocess.Process] = []
 
     async def stop() -> None:
+        early = [process.returncode for process in processes if process.returncode is not None]
         for process in processes:
-            process.terminate()
+            with suppress(ProcessLookupError):
+                process.terminate()
         await asyncio.gather(*(process.wait() for process in processes))
+        assert not early, f"Workers ended before they were told to, with the codes {early}."
 
     stack.push_async_callback(stop)
     for _ in range(count):

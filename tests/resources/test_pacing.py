@@ -45,7 +45,7 @@ async def test_workers_that_rest_still_act_on_every_hint(app, gates, start_worke
         await job.result(10)
 
 
-@pytest.mark.parametrize(("rivals", "longest"), [(0, 0), (3, 0), (4, 0.01), (10_000, 0.5)])
+@pytest.mark.parametrize(("rivals", "longest"), [(0, 0), (2, 0), (3, 0.02), (10_000, 0.5)])
 def test_a_few_workers_never_rest_and_none_rests_as_long_as_a_poll(rivals, longest):
     paced = Pacing()
     paced.rivals = rivals

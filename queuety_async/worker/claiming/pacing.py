@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from queuety_async.worker.claiming.messages import LaneReport
 from queuety_async.worker.claiming.sharing import digest
 
-UNPACED = 3
+UNPACED = 2
 """So many rivals, or so many reservations ahead, delay nothing."""
-SECONDS_FOR_EACH = 0.01
+SECONDS_FOR_EACH = 0.02
 LONGEST_DELAY = 0.5
 
 

@@ -28,6 +28,8 @@ SKIP_RESERVATIONS = "SELECT queuety.let_skip_reservations($1)"
 WATCHING = "Watching the handlers that wait"
 FIRST_SURVEY_AFTER = 0.25
 """Most waits are over by then, and cost the database nothing."""
+SLOW_SURVEY = 0.05
+"""After a survey that took longer, the next is left out."""
 
 _read_survey = msgspec.json.Decoder(Survey).decode
 
@@ -63,6 +65,7 @@ class Waits:
         self._fetch = fetch
         self._waits: dict[Attempt, set[Wait]] = {}
         self._has_waits = anyio.Event()
+        self._next_survey_at = 0.0
 
     @contextmanager
     def waiting(
@@ -96,18 +99,21 @@ class Waits:
 
     async def run(self, worker_id: Callable[[], int | None], health: Health) -> None:
         """While any handler waits, store the waits each second. One worker then looks at those of all."""
-        has_stored_waits = False
+        has_stored_waits, looked_at = False, 0.0
         while True:
             if not self._waits and not has_stored_waits:
                 self._has_waits = anyio.Event()
                 await self._has_waits.wait()
-            await anyio.sleep(POLL if has_stored_waits else FIRST_SURVEY_AFTER)
+            await anyio.sleep(looked_at + POLL - time.monotonic() if has_stored_waits else FIRST_SURVEY_AFTER)
+            looked_at = time.monotonic()
             waits = {attempt: set(own) for attempt, own in self._waits.items()}
             if waits or has_stored_waits:
                 has_stored_waits = True
                 try:
-                    if await self._store(worker_id(), waits):
+                    if await self._store(worker_id(), waits) and looked_at >= self._next_survey_at:
                         await self._survey(waits)
+                        if time.monotonic() - looked_at > SLOW_SURVEY:
+                            self._next_survey_at = looked_at + 1.5 * POLL
                 except (DatabaseUnavailable, asyncpg.PostgresError) as error:
                     if not is_outage(error):  # The exchange reports an outage.
                         health.failed(WATCHING, described(error))

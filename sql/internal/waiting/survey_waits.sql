@@ -10,7 +10,7 @@ CREATE TYPE queuety.handler_wait AS (
 CREATE FUNCTION queuety.store_waits(worker bigint, own_waits jsonb)
 RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
-    v_fresh_for constant interval := '1.5 seconds';
+    v_fresh_for constant interval := '2 seconds';
     v_now timestamptz := queuety.steady_now();
     v_was_asked boolean;
 BEGIN
