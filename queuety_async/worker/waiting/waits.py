@@ -104,7 +104,8 @@ class Waits:
             if not self._waits and not has_stored_waits:
                 self._has_waits = anyio.Event()
                 await self._has_waits.wait()
-            await anyio.sleep(looked_at + POLL - time.monotonic() if has_stored_waits else FIRST_SURVEY_AFTER)
+            rest_of_poll = max(0.0, looked_at + POLL - time.monotonic())
+            await anyio.sleep(rest_of_poll if has_stored_waits else FIRST_SURVEY_AFTER)
             looked_at = time.monotonic()
             waits = {attempt: set(own) for attempt, own in self._waits.items()}
             if waits or has_stored_waits:
