@@ -199,10 +199,10 @@ def inheriting(spec: Spec, owner: Owner, trace: str | None) -> Spec:
 
 
 async def _insert(connection: Queries, calls: list[JobCall[Any]], may_wait: bool = True) -> Sequence[int]:
-    numbers: dict[Spec, int] = {}
-    spec_numbers = [numbers.setdefault(call.spec, len(numbers) + 1) for call in calls]
     payloads = [call.payload for call in calls]
-    if not any(spec.unique_key or spec.order_key for spec in numbers):
+    if not any(call.spec.unique_key or call.spec.order_key for call in calls):
+        numbers: dict[Spec, int] = {}
+        spec_numbers = [numbers.setdefault(call.spec, len(numbers) + 1) for call in calls]
         needed_numbers = spec_numbers if len(numbers) > 1 else None
         rows = await connection.fetch(ADD_JOBS, codec.dump(list(numbers)), payloads, needed_numbers, None)
     else:

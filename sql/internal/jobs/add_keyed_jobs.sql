@@ -18,18 +18,26 @@ SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     v_ids_are_safe boolean := queuety.make_ids_safe();
     v_spec jsonb;
+    v_handlers text[];
+    v_is_debounced boolean[];
+    v_account text;
     v_plan record;
     v_ids bigint[];
 BEGIN
     IF NOT may_wait THEN
         PERFORM set_config('lock_timeout', '10ms', true);
     END IF;
+    FOR n IN 1 .. jsonb_array_length(specs) LOOP
+        v_spec := specs -> (n - 1);
+        v_handlers[n] := v_spec ->> 'handler';
+        v_is_debounced[n] := v_spec ? 'is_debounced';
+    END LOOP;
     IF specs @? '$[*].account' THEN
         FOR k IN 1 .. cardinality(payloads) LOOP
-            v_spec := specs -> (spec_numbers[k] - 1);
-            unique_keys[k] := queuety.key_for_account(unique_keys[k], v_spec ->> 'account');
-            CONTINUE WHEN NOT v_spec ? 'is_debounced';
-            order_keys[k] := queuety.key_for_account(order_keys[k], v_spec ->> 'account');
+            v_account := specs -> (spec_numbers[k] - 1) ->> 'account';
+            unique_keys[k] := queuety.key_for_account(unique_keys[k], v_account);
+            CONTINUE WHEN NOT v_is_debounced[spec_numbers[k]];
+            order_keys[k] := queuety.key_for_account(order_keys[k], v_account);
         END LOOP;
     END IF;
     FOR attempt IN 1 .. 100 LOOP
@@ -37,8 +45,8 @@ BEGIN
         -- arguments too, unless they are debounced: then the last does. Keys are written in their own order,
         -- so that two such statements can't deadlock.
         WITH given AS MATERIALIZED (
-            SELECT k, (specs -> (spec_numbers[k] - 1) ->> 'handler') COLLATE "C" AS handler, unique_keys[k] COLLATE "C" AS key,
-                specs -> (spec_numbers[k] - 1) ? 'is_debounced' AS is_debounced, nextval('queuety.job_ids') AS own_id
+            SELECT k, v_handlers[spec_numbers[k]] COLLATE "C" AS handler, unique_keys[k] COLLATE "C" AS key,
+                v_is_debounced[spec_numbers[k]] AS is_debounced, nextval('queuety.job_ids') AS own_id
             FROM generate_subscripts(payloads, 1) AS k
         ), matched AS MATERIALIZED (
             SELECT k, is_debounced, CASE WHEN key IS NULL THEN own_id ELSE min(own_id) OVER same_key END AS new_id,
