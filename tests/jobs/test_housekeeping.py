@@ -84,6 +84,19 @@ async def test_retention_removes_completed_jobs_after_seven_days_and_keeps_the_r
     assert await ids(app) == [buried.id]
 
 
+async def test_the_workers_of_one_app_apply_retention_once_a_minute_between_them(app, env, note):
+    job = await note.dispatch()
+    await app.worker().flush()
+    await env.advance(timedelta(days=7, seconds=-20))
+    await app.worker().flush()
+    await env.advance(30)
+    await app.worker().flush()
+    assert await ids(app) == [job.id]
+    await env.advance(30)
+    await app.worker().flush()
+    assert await ids(app) == []
+
+
 async def test_retention_is_a_setting_and_clears_more_than_a_batch(app, env, note, open_app):
     await app.jobs.dispatch_many(map(note.bind, range(2100)))
     await app.worker().flush()
