@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from queuety_async import RetryLater, current
+from queuety_async.worker.maintenance.retention import Sweeper
 from tests.support.waiting import eventually, holds_someone_up, reaches
 
 
@@ -74,6 +75,22 @@ async def test_a_processing_job_that_nobody_holds_is_taken_back(app, env, conn, 
         await env.advance(61)
         assert await job.result(20) == "found"
     assert (await job.status()).attempts == 2
+
+
+async def test_a_purge_that_comes_due_during_the_last_one_is_not_skipped(app, env, echo, monkeypatch):
+    sweeps, may_end = [], asyncio.Event()
+
+    async def slow_sweep(_):
+        sweeps.append(1)
+        await may_end.wait()
+
+    monkeypatch.setattr(Sweeper, "sweep", slow_sweep)
+    async with app.worker():
+        await eventually(lambda: sweeps)
+        await env.advance(61)
+        await (await echo.options(delay=0.01).dispatch("after the maintenance")).result(20)
+        may_end.set()
+        await eventually(lambda: len(sweeps) == 2)
 
 
 async def test_the_sweep_leaves_the_jobs_that_are_held_alone(app, env, quick_sweeps):

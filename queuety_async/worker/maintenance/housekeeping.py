@@ -23,6 +23,7 @@ from queuety_async.worker.running.transaction import LIMIT_IDLING
 PURGE_EVERY = 60.0
 RENEW_VERSIONS_EVERY = 3600.0
 RETRY_AFTER = 1.0
+RETENTION = "Retention"
 RELEASE_OWNERLESS = "SELECT queuety.release_ownerless_jobs()"
 
 Work = Callable[[], Awaitable[None]]
@@ -91,9 +92,10 @@ class Housekeeping:
         if has_unfilled_jobs:
             fill = partial(fill_templates, self._services.registry)
             self._start("Filling in templates", partial(self._in_transaction, fill))
-        if abs(database_time - self._purged_at) >= PURGE_EVERY:
+        # A purge that comes due while the last is under way stays due, and starts when that has ended.
+        if abs(database_time - self._purged_at) >= PURGE_EVERY and RETENTION not in self._under_way:
             self._purged_at = database_time
-            self._start("Retention", self._purge)
+            self._start(RETENTION, self._purge)
         if abs(database_time - self._versions_renewed_at) >= RENEW_VERSIONS_EVERY:
             self._versions_renewed_at = database_time
             self._start("Publishing the versions of handlers", self._renew_versions)
