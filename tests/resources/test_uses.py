@@ -12,7 +12,8 @@ from tests.resources.gates import waits_for
 from tests.support.waiting import eventually
 
 
-async def test_no_group_is_ever_over_its_budget_and_all_work_ends(app, start_worker, no_polls):
+@pytest.mark.parametrize("seed", [3, *(pytest.param(n, marks=pytest.mark.slow) for n in (30, 81))])
+async def test_no_group_is_ever_over_its_budget_and_all_work_ends(app, start_worker, no_polls, seed):
     budgets = {"a": 5, "b": 7, "c": 6, "tenant:0": 3, "tenant:1": 3}
     held, highest, ended = Counter(), Counter(), []
 
@@ -28,7 +29,7 @@ async def test_no_group_is_ever_over_its_budget_and_all_work_ends(app, start_wor
         uses = {name: chance.choice([1, 1, 2, budgets[name]]) for name in chance.sample(list(budgets), 3)}
         return work.options(uses=uses, queue=chance.choice("xy")).bind(uses, chance.random() / 300)
 
-    chance = random.Random(3)
+    chance = random.Random(seed)
     for name in "abc":
         await app.groups.set_budget(name, budgets[name])
     await app.groups.set_budget("tenant:*", 3)

@@ -141,6 +141,10 @@ class ClaimPlanner:
             self.hurry()
         if is_ordinary:
             self.pacing.learn(refused, bool(holders), now)
+        if answer.given_up:
+            digests = [digest(scope) for scope in answer.given_up]
+            self._sharing.unreserve(digests)
+            self.hear_of_freed_units(digests)
         waits = [
             lane.frees_in + self.pacing.delay_in_line([digest(lane.scope)] if lane.scope else [])
             for lane in refused

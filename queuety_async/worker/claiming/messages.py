@@ -89,6 +89,7 @@ class ClaimReply(msgspec.Struct):
     stop_key: str | None
     search_seconds: float
     next_heads: list[int | None] | None
+    given_up: list[str] | None
     arrivals: list[str] | None
     newcomers: list[str] | None
     arrivals_until: int

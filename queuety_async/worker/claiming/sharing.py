@@ -48,6 +48,7 @@ class Sharing:
         self._freed: list[str] = []
         self._reused: list[str | None] = []
         self._refunded: set[str] = set()
+        self._unreserved: set[str] = set()
         self._will_retry_soon = False
 
     @property
@@ -63,6 +64,10 @@ class Sharing:
             self._freed.append(units_key)
             if with_refund:
                 self._refunded.add(units_key)
+
+    def unreserve(self, digests: list[str]) -> None:
+        """This worker no longer keeps units free in these scopes."""
+        self._unreserved.update(digests)
 
     def freed_scopes(self) -> list[str]:
         """The digests of the scopes whose units this worker has freed since it last told the others."""
@@ -89,9 +94,10 @@ class Sharing:
         left, self._refunded = self._refunded, set()
         if freed and freed != reused:
             left.update(Counter(freed) - Counter(filter(None, reused)))
-        if left:
+        digests, self._unreserved = [*_digests(left), *self._unreserved], set()
+        if digests:
             # On another connection, so that the next exchange need not wait. Polls make up for a failure.
-            self._session.part(_hints).submit((worker_id, _digests(left))).add_done_callback(
+            self._session.part(_hints).submit((worker_id, digests)).add_done_callback(
                 asyncio.Future.exception
             )
 

@@ -221,7 +221,7 @@ class SkippedLanes:
 
     def _number_in_line(self, lane: LaneReport, cause: Cause) -> int:
         if lane.has_reservation:
-            return 0  # The others can't start before it has.
+            return 0  # Others wait for it, in this line or in that of a scope where it has reserved units.
         if lane.scope == "group:" + group_of(lane.key)[len(level_of(lane.key)) :]:
             return lane.head  # Within a group, the oldest goes first.
         old = self._entries.get(lane.key)

@@ -20,7 +20,7 @@ CREATE TYPE queuety.lane_report AS (
     last_served integer,            -- the rank of its last admitted job in the claim
     reason text,
     scope text,
-    has_reservation boolean,
+    has_reservation boolean,        -- whether the worker has one for the refused job, in any scope
     frees_in double precision,      -- the seconds until a rate, a pause or a batch's wait lets it through
     reservations_ahead integer      -- of the worker's own, in the scope that refused the lane
 );
@@ -34,6 +34,7 @@ CREATE TYPE queuety.claim_reply AS (
     stop_range integer, stop_key text,  -- as in find_lanes
     search_seconds double precision,
     next_heads bigint[],            -- beside `lanes`, if they were wanted; NULL for a lane that is now empty
+    given_up text[],                -- the scopes in which the worker has given up a reservation
     arrivals text[],
     newcomers text[],               -- a few lanes with new jobs, if the claim had room left and stopped before the end
     arrivals_until bigint,          -- the place from which to look for arrivals next time
@@ -120,8 +121,8 @@ BEGIN
     v_now := queuety.now();
     v_served := queuety.serve_lanes(worker, v_reply.token, v_now, request, v_lanes, queuety.find_rules(v_lanes, v_scopes, v_handlers, (request.room).handlers), v_only_places, v_scopes);
     IF v_scopes IS NOT NULL THEN
-        PERFORM queuety.record_starts(v_served.scopes),
-            queuety.store_reservations(v_served.scopes, worker, v_now, request.reserve_for);
+        PERFORM queuety.record_starts(v_served.scopes);
+        v_reply.given_up := queuety.store_reservations(v_served.scopes, worker, v_now, request.reserve_for);
     END IF;
 
     v_reply.jobs := v_served.jobs;
@@ -256,6 +257,7 @@ DECLARE
     v_scope queuety.scope;
     v_is_timed boolean[];
     v_ahead integer[];
+    v_reserved_jobs bigint[];
 BEGIN
     FOR k IN 1 .. cardinality(lanes) LOOP
         v_lane := lanes[k];
@@ -265,12 +267,18 @@ BEGIN
             v_reports[k].frees_in := batch_waits[k];
         END IF;
     END LOOP;
-    FOREACH v_refusal IN ARRAY coalesce(refusals, '{}') LOOP
+    IF refusals IS NULL THEN
+        RETURN v_reports;
+    END IF;
+    FOR s IN 1 .. coalesce(cardinality(scopes), 0) LOOP
+        v_reserved_jobs[s] := ((scopes[s]).to_reserve).job_id;
+    END LOOP;
+    FOREACH v_refusal IN ARRAY refusals LOOP
         v_report := v_reports[v_refusal.lane_number];
         v_scope := scopes[v_refusal.scope_number];
         v_report.reason := v_refusal.reason;
         v_report.scope := v_scope.key;
-        v_report.has_reservation := coalesce((v_scope.to_reserve).job_id = v_refusal.job_id, false);
+        v_report.has_reservation := coalesce(v_refusal.job_id = ANY (v_reserved_jobs), false);
         IF cardinality(v_scope.reservations) > 1 THEN
             v_ahead[v_refusal.scope_number] := coalesce(v_ahead[v_refusal.scope_number], queuety.count_ahead(v_scope, worker));
             v_report.reservations_ahead := v_ahead[v_refusal.scope_number];

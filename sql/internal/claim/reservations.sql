@@ -128,14 +128,19 @@ BEGIN
 END $$;
 
 -- Stores what a claim has done to its worker's reservations. The caller holds the scopes' locks.
+-- Returns the scopes where one was given up, since other jobs may have been waiting for those units.
 CREATE FUNCTION queuety.store_reservations(scopes queuety.scope[], worker bigint, at timestamptz, seconds double precision)
-RETURNS void LANGUAGE plpgsql AS $$
+RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     v_expiry timestamptz := at + seconds * interval '1 second';
     v_scope queuety.scope;
     v_wanted queuety.reservation;
+    v_given_up text[];
 BEGIN
     FOREACH v_scope IN ARRAY scopes LOOP
+        IF v_scope.is_given_up THEN
+            v_given_up := v_given_up || v_scope.key;
+        END IF;
         v_wanted := v_scope.to_reserve;
         IF v_wanted.job_id IS NOT NULL THEN
             -- Renewing twice a second is enough, and saves a write in most claims.
@@ -150,4 +155,5 @@ BEGIN
             DELETE FROM queuety.reservations WHERE scope = v_scope.key AND worker_id = worker;
         END IF;
     END LOOP;
+    RETURN v_given_up;
 END $$;
