@@ -15,10 +15,14 @@ from queuety_async.jobs.signature import Signature
 from queuety_async.store.batcher import Batcher
 from queuety_async.store.database import Session
 from queuety_async.values import codec
+from queuety_async.values.shapes import is_within
 
 PUBLISH = "SELECT queuety.publish_handler_versions($1::text::jsonb)"
 RETIRE = "SELECT queuety.retire_handler_versions()"
-READ = "SELECT name, interface::text FROM queuety.handler_versions WHERE name = ANY ($1::text[])"
+READ = """
+SELECT name, interface::text FROM queuety.handler_versions WHERE name = ANY ($1::text[])
+ORDER BY published_at, digest
+"""
 
 _read_interface = msgspec.json.Decoder(Interface).decode
 
@@ -83,9 +87,29 @@ async def leave_if_another_reads_more(session: Session, name: str, own: Signatur
     for version in await session.part(_reader).submit(name):
         # Only one that drops less counts, or two versions could each leave a job to the other.
         if version.find_fault(arguments) is None and (theirs := version.dropped_fields(arguments)) < dropped:
-            raise NeedsOtherVersion(
-                f"it needs another version of its handler. This one has no field {min(dropped - theirs)!r}."
-            )
+            raise _lacks_field(min(dropped - theirs))
+
+
+async def leave_if_a_later_reads_more(
+    session: Session, name: str, own: Signature, arguments: Mapping[str, Any], kept: set[str]
+) -> None:
+    """For a step. `kept` has the paths that lose nothing by being left unread.
+
+    An earlier version doesn't count, since runs outlive it: removing a field would stop them all.
+    """
+    if not (dropped := own.interface.dropped_fields(arguments) - kept):
+        return
+    for version in reversed(await session.part(_reader).submit(name)):
+        if version == own.interface:
+            return
+        if arguments.keys() <= version.parameters.keys():
+            unread = version.dropped_fields(arguments)
+            if read := [path for path in dropped if not any(is_within(path, each) for each in unread)]:
+                raise _lacks_field(min(read))
+
+
+def _lacks_field(path: str) -> NeedsOtherVersion:
+    return NeedsOtherVersion(f"it needs another version of its handler. This one has no field {path!r}.")
 
 
 async def has_other_version(session: Session, name: str, own: Signature) -> bool:

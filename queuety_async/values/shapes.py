@@ -3,12 +3,17 @@
 A shape is plain data, so one version of an app can tell what another version would read.
 """
 
+import dataclasses
+import enum
+import typing
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 from msgspec import inspect
 
-from queuety_async.values.readers import is_pydantic
+from queuety_async.values.readers import UNIONS, is_pydantic
 
 MODELS = (inspect.StructType, inspect.DataclassType, inspect.TypedDictType)
 ANYTHING = -1
@@ -21,11 +26,20 @@ class Part(msgspec.Struct, omit_defaults=True):
     fields: dict[str, int] | None = None
     other_keys: int | None = None
     """What reads an object's other members. `None` if they are dropped."""
-    tag: tuple[str, str | int] | None = None
-    """The field and the value by which a union picks this struct."""
+    required: list[str] = []
+    literals: dict[str, list[str | int]] = {}
+    """The fields that take only certain values. With `required`, they tell apart the models of a union."""
     items: list[int] | None = None
     """By position. The last one reads all further items too."""
     choices: list[int] | None = None
+
+    @property
+    def drops_fields(self) -> bool:
+        return self.fields is not None and self.other_keys is None
+
+    @property
+    def members(self) -> list[int | None]:
+        return [*(self.fields or {}).values(), self.other_keys, *(self.items or ()), *(self.choices or ())]
 
 
 Shape = list[Part]
@@ -35,38 +49,84 @@ Shape = list[Part]
 def shape_of(annotation: Any) -> Shape:
     builder = _Builder()
     builder.add_annotation(annotation)
-    drops = any(part.fields is not None and part.other_keys is None for part in builder.parts)
-    return builder.parts if drops else []
+    return builder.parts if any(part.drops_fields for part in builder.parts) else []
+
+
+def drops_nested_fields(shape: Shape) -> bool:
+    """Whether it may drop more than the outermost keys. A model that holds itself is nested too."""
+    return any(part.drops_fields for part in shape[1:]) or any(0 in part.members for part in shape)
 
 
 def dropped_fields(shape: Shape, value: Any) -> set[str]:
     """Their paths, such as `.lines[].discount`."""
     dropped = set()
-    unread = [(0, value, "")] if shape else []
+    unread = [([0], value, "")] if shape else []
     while unread:
-        number, value, path = unread.pop()
-        if number == ANYTHING or not isinstance(value, dict | list):
-            continue
-        part = shape[number]
-        if part.choices is not None:
-            unread += [(each, value, path) for each in part.choices if _is_picked(shape, each, value)]
-        elif isinstance(value, list):
-            if items := part.items:
-                unread += [(items[min(n, len(items) - 1)], each, f"{path}[]") for n, each in enumerate(value)]
-        elif part.fields is not None:
+        numbers, value, path = unread.pop()
+        if isinstance(value, list):
+            lists = [part.items for part in _alternatives(shape, numbers) if part.items]
+            for n, item in enumerate(value if lists else ()):
+                if isinstance(item, dict | list):
+                    unread.append(([items[min(n, len(items) - 1)] for items in lists], item, f"{path}[]"))
+        elif isinstance(value, dict) and (models := _best_fits(_alternatives(shape, numbers), value)):
             for key, member in value.items():
-                if key in part.fields:
-                    unread.append((part.fields[key], member, f"{path}.{key}"))
-                elif part.other_keys is not None:
-                    unread.append((part.other_keys, member, f"{path}[]"))
+                if readers := [model.fields[key] for model in models if model.fields and key in model.fields]:
+                    unread.append((readers, member, f"{path}.{key}"))
+                elif readers := [model.other_keys for model in models if model.other_keys is not None]:
+                    unread.append((readers, member, f"{path}[]"))
                 else:
                     dropped.add(f"{path}.{key}")
     return dropped
 
 
-def _is_picked(shape: Shape, number: int, value: Any) -> bool:
-    tag = None if number == ANYTHING else shape[number].tag
-    return tag is None or (isinstance(value, dict) and value.get(tag[0]) == tag[1])
+def is_within(path: str, outer: str) -> bool:
+    return path == outer or path.startswith((f"{outer}.", f"{outer}["))
+
+
+def _alternatives(shape: Shape, numbers: Iterable[int]) -> list[Part]:
+    """These parts, with each union replaced by its choices."""
+    parts, seen, unseen = [], {ANYTHING}, list(numbers)
+    while unseen:
+        if (number := unseen.pop()) not in seen:
+            seen.add(number)
+            if (part := shape[number]).choices is None:
+                parts.append(part)
+            else:
+                unseen += part.choices
+    return parts
+
+
+def _best_fits(parts: list[Part], value: dict[str, Any]) -> list[Part]:
+    """Like pydantic, this picks the model that accepts the object and reads the most of its members."""
+
+    def rank(model: Part) -> tuple[bool, int]:
+        has_literals = all(value[name] in model.literals[name] for name in model.literals if name in value)
+        accepts = has_literals and all(name in value for name in model.required)
+        return accepts, len(value.keys() & (model.fields or ()))
+
+    models = [part for part in parts if part.fields is not None]
+    if len(models) < 2:
+        return models
+    best = max(map(rank, models))
+    return [model for model in models if rank(model) == best]
+
+
+def _literals(choices: Mapping[str, Iterable[Any]]) -> dict[str, list[str | int]]:
+    """Each field's allowed values as they are stored, where those are all strings and integers."""
+    stored = {
+        name: [each.value if isinstance(each, enum.Enum) else each for each in values]
+        for name, values in choices.items()
+    }
+    return {name: values for name, values in stored.items() if values and {*map(type, values)} <= {str, int}}
+
+
+def _literal_values(annotation: Any) -> tuple[Any, ...]:
+    return typing.get_args(annotation) if typing.get_origin(annotation) is typing.Literal else ()
+
+
+def _converts(metadata: Iterable[object]) -> bool:
+    """Whether one of pydantic's validators gets the value before its type does."""
+    return any(hasattr(each, "func") and type(each).__name__ != "AfterValidator" for each in metadata)
 
 
 class _Builder:
@@ -78,8 +138,37 @@ class _Builder:
         try:
             kind = inspect.type_info(annotation)
         except Exception:  # Only pydantic can read it, or nothing can, which is reported where it is used.
-            return ANYTHING
+            return self._add_for_pydantic(annotation)
         return self._add(kind)
+
+    def _new_part(self, model: object = None) -> tuple[int, Part]:
+        if model is not None:
+            self._models[model] = len(self.parts)
+        self.parts.append(Part())
+        return len(self.parts) - 1, self.parts[-1]
+
+    def _add_for_pydantic(self, annotation: Any) -> int:
+        """An annotation that msgspec refuses, mostly because it holds a union of several models."""
+        origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+        if origin is typing.Annotated:
+            return ANYTHING if _converts(arguments[1:]) else self.add_annotation(arguments[0])
+        if origin is None and annotation in self._models:
+            return self._models[annotation]
+        number, part = self._new_part(annotation if origin is None else None)
+        if origin in UNIONS:
+            part.choices = [self.add_annotation(each) for each in arguments]
+        elif isinstance(origin, type) and issubclass(origin, Mapping) and arguments:
+            part.fields, part.other_keys = {}, self.add_annotation(arguments[-1])
+        elif isinstance(origin, type) and issubclass(origin, Collection):
+            part.items = [self.add_annotation(each) for each in arguments if each is not Ellipsis]
+        elif origin is None and hasattr(annotation, "__value__"):  # It was made by a `type` statement.
+            part.choices = [self.add_annotation(annotation.__value__)]
+        elif dataclasses.is_dataclass(annotation) or hasattr(annotation, "__required_keys__"):
+            with suppress(NameError):
+                hints = typing.get_type_hints(annotation)
+                part.fields = {name: self.add_annotation(hint) for name, hint in hints.items()}
+                part.literals = _literals({name: _literal_values(hint) for name, hint in hints.items()})
+        return number
 
     def _add(self, kind: inspect.Type) -> int:
         if isinstance(kind, inspect.Metadata):
@@ -87,18 +176,19 @@ class _Builder:
         model = getattr(kind, "cls", None)
         if model in self._models:
             return self._models[model]
-        number, part = len(self.parts), Part()
-        self.parts.append(part)
-        if model is not None:
-            self._models[model] = number
+        number, part = self._new_part(model)
         match kind:
             case inspect.StructType(array_like=True) | inspect.NamedTupleType():
                 tag = [ANYTHING] if getattr(kind, "tag_field", None) else []
                 part.items = [*tag, *(self._add(field.type) for field in kind.fields), ANYTHING]
             case _ if isinstance(kind, MODELS):
                 part.fields = {field.encode_name: self._add(field.type) for field in kind.fields}
+                part.required = [field.encode_name for field in kind.fields if field.required]
+                part.literals = _literals(
+                    {field.encode_name: getattr(field.type, "values", ()) for field in kind.fields}
+                )
                 if isinstance(kind, inspect.StructType) and kind.tag_field and kind.tag is not None:
-                    part.tag, part.fields[kind.tag_field] = (kind.tag_field, kind.tag), ANYTHING
+                    part.literals[kind.tag_field], part.fields[kind.tag_field] = [kind.tag], ANYTHING
             case inspect.CustomType() if is_pydantic(model):
                 self._fill_from_pydantic(part, model)
             case inspect.DictType():
@@ -123,8 +213,13 @@ class _Builder:
             return
         part.fields = {}
         part.other_keys = ANYTHING if model.model_config.get("extra") == "allow" else None
+        part.literals = _literals(
+            {name: _literal_values(field.annotation) for name, field in model.model_fields.items()}
+        )
         for name, field in model.model_fields.items():
-            is_converted = converted & {name, "*"} or any(hasattr(each, "func") for each in field.metadata)
+            if field.is_required() and field.validation_alias is None:
+                part.required.append(name)
+            is_converted = converted & {name, "*"} or _converts(field.metadata)
             number = ANYTHING if is_converted else self.add_annotation(field.annotation)
             part.fields[name] = number
             for alias in getattr(field.validation_alias, "choices", [field.validation_alias]):

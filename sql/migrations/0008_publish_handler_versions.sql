@@ -3,7 +3,8 @@ CREATE TABLE queuety.handler_versions (
     name text COLLATE "C" NOT NULL,
     digest text COLLATE "C" NOT NULL,
     interface jsonb NOT NULL,
-    seen_at timestamptz NOT NULL,   -- when an app that has it last opened, or a worker last said so
+    published_at timestamptz NOT NULL,  -- when an app that has it first opened
+    seen_at timestamptz NOT NULL,       -- when an app that has it last opened, or a worker last said so
     PRIMARY KEY (name, digest)
 );
 

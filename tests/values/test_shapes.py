@@ -1,14 +1,14 @@
 """A shape tells which fields of a value its annotation would drop."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 import pytest
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, RootModel, model_validator
-from typing_extensions import TypedDict
+from typing_extensions import TypeAliasType, TypedDict
 
-from queuety_async.values.shapes import Shape, dropped_fields, shape_of
+from queuety_async.values.shapes import Shape, dropped_fields, drops_nested_fields, shape_of
 
 
 @dataclass
@@ -51,6 +51,43 @@ class Converting(BaseModel):
         return value
 
 
+class Card(BaseModel):
+    kind: Literal["card"] = "card"
+    number: str = ""
+
+
+class Cash(BaseModel):
+    kind: Literal["cash"] = "cash"
+    number: str = ""
+    tip: int = 0
+
+
+class Cheque(BaseModel):
+    bank: str
+    number: str = ""
+    tip: int = 0
+
+
+@dataclass
+class Wallet:
+    means: Card | Cash
+
+
+class Sum(BaseModel):
+    left: "Sum | Product | int"
+
+
+class Product(BaseModel):
+    left: "Sum | Product | int"
+
+
+Sum.model_rebuild()
+
+
+def nested(depth):
+    return {"left": nested(depth - 1)} if depth else {"left": 1, "right": 2}
+
+
 @pytest.mark.parametrize(
     ("annotation", "value", "expected"),
     [
@@ -67,6 +104,21 @@ class Converting(BaseModel):
         (Open, {"more": 1, "address": {"floor": 3}}, {".address.floor"}),
         (RootModel[list[Address]], [{"floor": 3}], {"[].floor"}),
         (Converting, {"old_name": 1}, set()),
+        (RootModel[Card | Cash], {"kind": "card", "tip": 1}, {".tip"}),
+        (RootModel[Card | Cash], {"tip": 1}, set()),
+        (RootModel[Card | Cheque], {"number": "1", "tip": 1}, {".tip"}),
+        (RootModel[Card | str], {"tip": 1}, {".tip"}),
+        (RootModel[Card | list[Card]], [{"tip": 1}], {"[].tip"}),
+        (RootModel[list[Card] | list[Cash]], [{"kind": "cash", "tip": 1, "new": 1}], {"[].new"}),
+        (
+            RootModel[dict[str, Annotated[Card | Cash, Field(discriminator="kind")]]],
+            {"a": {"new": 1}},
+            {"[].new"},
+        ),
+        (RootModel[tuple[TypeAliasType("Means", Card | Cash), ...]], [{}, {"new": 1}], {"[].new"}),
+        (RootModel[Wallet], {"means": {"kind": "card", "tip": 1}, "new": 1}, {".means.tip", ".new"}),
+        (RootModel[Tree | Labels], {"colour": "red", "size": 1}, {".size"}),
+        (Sum, nested(60), {".left" * 60 + ".right"}),
     ],
 )
 def test_a_stored_shape_finds_what_would_be_dropped(annotation, value, expected):
@@ -77,3 +129,10 @@ def test_a_stored_shape_finds_what_would_be_dropped(annotation, value, expected)
 @pytest.mark.parametrize("annotation", [int, Any, dict[str, list[Any]], str | None, Converting])
 def test_an_annotation_that_drops_nothing_has_no_shape_to_check(annotation):
     assert shape_of(annotation) == []
+
+
+@pytest.mark.parametrize(
+    ("annotation", "expected"), [(Labels, False), (int, False), (Tree, True), (Open, True)]
+)
+def test_a_shape_tells_whether_it_drops_more_than_the_outermost_keys(annotation, expected):
+    assert drops_nested_fields(shape_of(annotation)) == expected

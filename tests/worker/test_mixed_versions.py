@@ -243,3 +243,91 @@ async def test_a_durable_function_with_a_new_field_waits_for_a_worker_that_reads
     assert (await run.status()).status == "running"
     await app.worker().flush()
     assert await run.result(0) == "5 off"
+
+
+async def test_a_new_field_in_one_model_of_a_union_waits_for_a_worker_that_reads_it(app, open_app):
+    def payment_type(**new_fields):
+        card = create_model("Card", kind=(Literal["card"], ...), **new_fields)
+        cash = create_model("Cash", kind=(Literal["cash"], ...), tip=(int, 0))
+        return create_model("Payment", means=(list[card | cash], ...))
+
+    old = await open_app()
+
+    @old.job(name="pay")
+    async def old_pay(payment: payment_type()) -> str:
+        return "old"
+
+    @app.job
+    async def pay(payment: payment_type(tip=(int, 0))) -> str:
+        return f"a tip of {payment.means[0].tip}"
+
+    card = await app.jobs.dispatch("pay", {"payment": {"means": [{"kind": "card", "tip": 5}]}})
+    cash = await app.jobs.dispatch("pay", {"payment": {"means": [{"kind": "cash", "tip": 5}]}})
+    await old.worker().flush()
+    await app.worker().flush()
+    assert (await card.result(0), await cash.result(0)) == ("a tip of 5", "old")
+
+
+ORDER = {"lines": [{"sku": "a", "discount": 5}], "discount": 0}
+
+
+async def publish_checkout(app, order_type, *more_keys):
+    """A workflow whose one step reads the order and writes it back."""
+
+    @app.step
+    async def review(state: make_dataclass("Checkout", [("order", order_type), *more_keys])):
+        return state
+
+    await app.worker().flush()
+    return app.workflow("checkout").then(review)
+
+
+@pytest.mark.parametrize("kind", ["dataclass", "pydantic"])
+async def test_an_old_step_never_writes_a_value_back_without_its_new_field(app, open_app, kind):
+    old = await open_app()
+    await publish_checkout(old, order_types(kind))
+    checkout = await publish_checkout(app, order_types(kind, "discount"))
+    run = await checkout.dispatch({"order": ORDER})
+    await old.worker().flush()
+    [job] = await app.jobs.list(workflow_id=run.id)
+    await app.worker().flush()
+    assert await run.result(0) == {"order": ORDER}
+    assert (job.attempts, "state.order.lines[].discount" in job.error) == (0, True)
+
+
+async def test_a_step_does_not_wait_for_an_earlier_version_that_read_more(app, open_app):
+    checkout = await publish_checkout(await open_app(), order_types("struct", "discount"))
+    await publish_checkout(app, order_types("struct"))
+    run = await checkout.dispatch({"order": ORDER})
+    await app.worker().flush()
+    assert (await run.result(0))["order"]["lines"] == [{"sku": "a"}]
+
+
+async def test_an_old_step_runs_and_keeps_the_keys_and_fields_that_are_not_its_to_read(app, open_app):
+    old = await open_app()
+    await publish_checkout(old, order_types("struct"))
+    checkout = await publish_checkout(app, order_types("struct"), ("coupon", str))
+    run = await checkout.dispatch({"order": {"lines": [], "unknown_to_all": 1}, "coupon": "SPRING"})
+    await old.worker().flush()
+    assert (await run.result(0))["coupon"] == "SPRING"
+
+
+async def test_a_branch_whose_item_has_a_new_field_waits_for_a_worker_that_reads_it(app, open_app):
+    old = await open_app()
+
+    @old.step(name="price")
+    async def old_price(state, order: order_types("struct")):
+        return "old"
+
+    await old.worker().flush()
+
+    @app.step
+    async def price(state, order: order_types("struct", "discount")):
+        return order.lines[0].discount
+
+    flow = app.workflow("prices").for_each("orders", price, result_key="prices")
+    await app.worker().flush()
+    run = await flow.dispatch({"orders": [ORDER, {"lines": [{"sku": "b"}]}]})
+    await old.worker().flush()
+    await app.worker().flush()
+    assert [each["output"] for each in (await run.result(0))["prices"]["results"]] == [5, "old"]

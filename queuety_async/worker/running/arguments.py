@@ -11,17 +11,24 @@ from queuety_async.errors import Abort, DatabaseUnavailable, InvalidDefinition, 
 from queuety_async.jobs.versions import (
     NeedsOtherVersion,
     has_other_version,
+    leave_if_a_later_reads_more,
     leave_if_another_reads_more,
     may_fit_other_version,
 )
 from queuety_async.machines.state import Event
 from queuety_async.spend.charges import job_was_lost
 from queuety_async.values import codec
+from queuety_async.values.shapes import drops_nested_fields
 from queuety_async.worker.running.attempt import Attempt, ClaimedStep
 from queuety_async.worker.running.context import JobContext
 from queuety_async.worker.running.services import Services
 from queuety_async.worker.running.tree_costs import count_in_trees
-from queuety_async.workflows.building.step_handler import SECOND_PARAMETER, AnyStep, StepHandler
+from queuety_async.workflows.building.step_handler import (
+    RESERVED_OUTPUT,
+    SECOND_PARAMETER,
+    AnyStep,
+    StepHandler,
+)
 from queuety_async.workflows.engine.run import read_progress
 
 READ_PAYLOAD = "SELECT queuety.read_payload($1)"
@@ -97,11 +104,35 @@ async def _of_step(
         state = handler.read_state(await read_state(attempt, services))
     else:
         state = await _state_of_branch(attempt, handler, step.role, context, services)
+    if handler.signature.may_drop_fields:
+        await _check_fields_of_step(attempt, handler, step.role, payload, services)
     if step.role == "action":
         return [state, msgspec.json.decode(payload, type=Event)]
     if step.role == "undo":
         context.error = codec.decode(payload)
     return [state, handler.read_second(payload)] if step.role in SECOND_PARAMETER else [state]
+
+
+async def _check_fields_of_step(
+    attempt: Attempt, handler: AnyStep, role: str, payload: str, services: Services
+) -> None:
+    """A step's output replaces whole values of the state, so it would lose the fields that it can't read.
+
+    The keys of the state, or of an aggregate, are there whether or not a step reads them. A branch or an
+    undo never writes the state.
+    """
+    own = handler.signature
+    state, second = [*own.inspected.parameters, ""][:2]
+    shapes = {name: parameter.shape for name, parameter in own.interface.parameters.items()}
+    arguments = {}
+    if role in RESERVED_OUTPUT and drops_nested_fields(shapes.get(state, [])):
+        arguments[state] = codec.decode(await read_state(attempt, services))
+    if role == "reducer" and drops_nested_fields(shapes.get(second, [])):
+        arguments[second] = codec.decode(payload)
+    kept = {f"{name}.{key}" for name, value in arguments.items() for key in value}
+    if role == "branch" and shapes.get(second):
+        arguments[second] = codec.decode(payload)
+    await leave_if_a_later_reads_more(services.session, handler.name, own, arguments, kept)
 
 
 async def read_state(attempt: Attempt, services: Services) -> str:

@@ -3,8 +3,9 @@ CREATE FUNCTION queuety.publish_handler_versions(versions jsonb)
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     -- The rows are written in one order, so that two apps can't deadlock.
-    INSERT INTO queuety.handler_versions AS stored (name, digest, interface, seen_at)
-    SELECT name, digest, interface, queuety.now() FROM jsonb_populate_recordset(NULL::queuety.handler_versions, versions)
+    INSERT INTO queuety.handler_versions AS stored (name, digest, interface, published_at, seen_at)
+    SELECT name, digest, interface, queuety.now(), queuety.now()
+    FROM jsonb_populate_recordset(NULL::queuety.handler_versions, versions)
     ORDER BY name, digest
     ON CONFLICT (name, digest) DO UPDATE SET seen_at = excluded.seen_at
     WHERE stored.seen_at NOT BETWEEN excluded.seen_at - interval '10 minutes' AND excluded.seen_at;
