@@ -106,6 +106,26 @@ async def test_a_refund_never_frees_what_later_calls_have_used(app, env, ask, wa
     assert (await waiting())[0]["used"] == 1000
 
 
+@pytest.mark.parametrize("name", ["tokens", "tok*"])
+async def test_a_permit_from_before_a_rate_was_set_gives_nothing_back_to_it(app, ask, waiting, name):
+    await app.groups.set_budget(name, 5000)
+    uncounted = await ask(uses={"tokens": 1000}).has_entered()
+    await app.groups.set_rate(name, Rate(1000, per=60))
+    await (await ask(uses={"tokens": 1000}).has_entered()).leave()
+    await uncounted.leave(uses={"tokens": 0})
+    with pytest.raises(TimeoutError, match="tokens"):
+        async with app.permit(uses={"tokens": 1}, timeout=0):
+            pass
+
+
+async def test_a_permit_gives_units_back_to_a_rate_that_has_changed_meanwhile(app, ask):
+    await app.groups.set_rate("tokens", Rate(1000, per=60))
+    counted = await ask(uses={"tokens": 1000}).has_entered()
+    await app.groups.set_rate("tokens", Rate(1001, per=60))
+    await counted.leave(uses={"tokens": 0})
+    await ask(uses={"tokens": 1001}).has_entered()
+
+
 async def test_a_pause_holds_permits_and_the_most_urgent_goes_first(app, ask, waiting):
     await app.groups.set_budget("model", 1)
     await app.groups.pause("model")

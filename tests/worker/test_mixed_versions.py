@@ -9,7 +9,7 @@ import msgspec
 import pytest
 from pydantic import BaseModel, create_model
 
-from queuety_async import InvalidPayload, NotFound
+from queuety_async import InvalidPayload, NotFound, Rate
 from tests.support.waiting import eventually, reaches
 
 
@@ -62,6 +62,47 @@ async def test_one_old_worker_declines_for_all_with_the_same_version(app, old, g
         )
         await waits_for_other_code(await greet.dispatch("Ana", title="Dr "))
     assert caplog.text.count("is left for a worker with other code") == 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rate_limit": Rate(2, per=3600)},
+        {"queue": "slow", "rate_units": 5},
+        {"concurrency_group": "tokens", "cost_units": 5},
+        {"uses": {"tokens": 5, "unlimited": 1}},
+        {"uses": {"tokens": 3}, "concurrency_group": "tokens", "rate_units": 2},
+    ],
+)
+async def test_a_job_that_is_left_for_other_code_gives_back_just_its_own_part_of_a_rate(
+    app, open_app, options
+):
+    old = await open_app()
+    old.job(lambda: None, name="call", **options)
+    call = app.job(lambda is_new=False: None, name="call", **options)
+    await app.groups.set_rate("tokens", Rate(10, per=3600))
+    await app.queues.set_rate("slow", Rate(10, per=3600))
+    jobs = [await call.dispatch(), await call.dispatch(True), await call.dispatch(True)]
+    await old.worker().flush()
+    await app.worker().flush()
+    statuses = [(await job.status()).status for job in jobs]
+    assert (statuses[0], sorted(statuses[1:])) == ("completed", ["completed", "pending"])
+
+
+@pytest.mark.parametrize(("items", "expected"), [(["a", "b"], "completed"), (["a", 1], "pending")])
+async def test_a_batch_gives_its_start_back_only_if_all_its_items_are_left(app, open_app, items, expected):
+    old, options = await open_app(), {"size": 2, "name": "send", "rate_limit": Rate(1, per=3600)}
+
+    @old.batch(**options)
+    async def old_send(items: list[int]) -> None: ...
+
+    @app.batch(**options)
+    async def send(items: list[int | str]) -> None: ...
+
+    first, _ = await app.jobs.dispatch_many([send.bind(item) for item in items])
+    await old.worker().flush()
+    await app.worker().flush()
+    assert (await first.status()).status == expected
 
 
 async def test_a_step_whose_state_fits_only_the_new_version_waits_for_it(app, open_app):

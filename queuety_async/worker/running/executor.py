@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -33,6 +34,7 @@ SELECT FROM queuety.workers WHERE id = $1
 FOR KEY SHARE
 """
 COMPLETE = f"SELECT queuety.complete_job($2, $3, $4) FROM ({HOLD_WORKER}) AS held"
+REFUND_START = "SELECT queuety.refund_start($1, $2)"
 
 
 class Executor:
@@ -63,6 +65,7 @@ class Executor:
             failures.record_failure(attempt, error, self._services.session.address.schema)
             if attempt.transaction is not None:
                 await attempt.transaction.roll_back()
+            await self._refund_if_declined(attempt, [attempt])
         finally:
             try:
                 if attempt.step is not None and attempt.step.role == "call":
@@ -82,6 +85,16 @@ class Executor:
         if attempt.stop_reason == "timeout":
             raise TimeoutError
         return value
+
+    async def _refund_if_declined(self, start: Attempt, attempts: list[Attempt]) -> None:
+        """Work that is left to other code must not use up a rate. `attempts` are those admitted as `start`.
+
+        A refund that fails is not repeated, since two would let the rate be passed.
+        """
+        is_declined = all(each.outcome is not None and each.outcome.status == "decline" for each in attempts)
+        if is_declined and not start.has_begun and start.job.units_key is not None:
+            with suppress(DatabaseUnavailable):
+                await self._services.fetch(REFUND_START, start.job.id, start.claim.token)
 
     async def _understood_definition(self, attempt: Attempt) -> Definition:
         """The definition of a step's run. Raises `NeedsOtherCode` if this worker could not move that run."""

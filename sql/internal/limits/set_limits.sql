@@ -18,6 +18,9 @@ BEGIN
         END LOOP;
         CONTINUE WHEN v_new IS NOT DISTINCT FROM v_old;
 
+        IF coalesce(v_old.live_rates, v_old.declared_rates) IS NULL THEN
+            v_new.has_rates_since := queuety.steady_now();
+        END IF;
         DELETE FROM queuety.limits WHERE scope = v_new.scope AND is_pattern = v_new.is_pattern;
         INSERT INTO queuety.limits SELECT v_new.*
         WHERE num_nonnulls(v_new.declared_budget, v_new.live_budget, v_new.declared_rates, v_new.live_rates, v_new.paused_until) > 0;
