@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
+from operator import attrgetter
 from typing import Any, Generic, Protocol, TypeVar
 
 import asyncpg
@@ -22,13 +23,17 @@ from queuety_async.values import codec
 R_co = TypeVar("R_co", covariant=True)
 R = TypeVar("R")
 
-ADD_JOBS = "SELECT queuety.add_jobs($1::text::jsonb, $2::text[], $3::integer[], order_keys => $4)"
-ADD_KEYED_JOBS = """
+# Payloads go as one text, since asyncpg is slow to encode a list. No JSON text holds the character \x01.
+PAYLOADS = r"string_to_array($2, E'\x01')"
+ADD_JOBS = f"SELECT queuety.add_jobs($1::text::jsonb, {PAYLOADS}, $3::integer[], order_keys => $4)"
+ADD_KEYED_JOBS = f"""
 SELECT queuety.add_keyed_jobs(
-    $1::text::jsonb, $2::text[], $3::integer[], order_keys => $4, unique_keys => $5, may_wait => $6)
+    $1::text::jsonb, {PAYLOADS}, $3::integer[], order_keys => $4, unique_keys => $5, may_wait => $6)
 """
 LOCK_KEYED_BATCHES = "SELECT pg_advisory_xact_lock(hashtext('queuety.keyed_batches'), 0)"
 FIND_MISSING = "SELECT id FROM unnest($1::bigint[]) AS id WHERE NOT queuety.has_job(id)"
+
+_payload_of, _spec_of = attrgetter("payload"), attrgetter("spec")
 
 
 class JobCall(Generic[R_co]):
@@ -74,7 +79,8 @@ async def dispatch_job(registry: Registry, call: JobCall[R]) -> JobHandle[R]:
     if call.connection is not None or spec.after_id is not None:
         # These may wait on a caller's transaction, so they share no insert.
         return (await dispatch_jobs(registry, [call]))[0]
-    await registry.publish_new_versions(session)
+    if registry.has_new_versions(session):
+        await registry.publish_versions(session)
     if spec.is_heavy:
         await session.part(Ceilings).check([spec.need])
     owner = current_owner(registry.db)
@@ -97,7 +103,7 @@ async def dispatch_jobs(
     owner, trace = current_owner(db), registry.tracer and registry.tracer()
 
     async def insert(borrowed: Queries, chunk: list[JobCall[R]]) -> list[JobHandle[R]]:
-        specs = {call.spec for call in chunk}
+        specs = set(map(_spec_of, chunk))
         await db.session.part(Ceilings).check(spec.need for spec in specs if spec.is_heavy)
         if parents := [spec.after_id for spec in specs if spec.after_id is not None]:
             for (missing,) in await borrowed.fetch(FIND_MISSING, parents):
@@ -177,6 +183,10 @@ def _is_unique(call: JobCall[Any]) -> bool:
     return call.spec.unique_key is not None
 
 
+def _has_key(spec: Spec) -> bool:
+    return spec.unique_key is not None or spec.order_key is not None
+
+
 def _with_origin(calls: list[JobCall[R]], owner: Owner | None, trace: str | None) -> list[JobCall[R]]:
     """The calls with what they inherit from the place where they are dispatched."""
     if owner is None and trace is None:
@@ -199,12 +209,14 @@ def inheriting(spec: Spec, owner: Owner, trace: str | None) -> Spec:
 
 
 async def _insert(connection: Queries, calls: list[JobCall[Any]], may_wait: bool = True) -> Sequence[int]:
-    payloads = [call.payload for call in calls]
-    if not any(call.spec.unique_key or call.spec.order_key for call in calls):
-        numbers: dict[Spec, int] = {}
-        spec_numbers = [numbers.setdefault(call.spec, len(numbers) + 1) for call in calls]
-        needed_numbers = spec_numbers if len(numbers) > 1 else None
-        rows = await connection.fetch(ADD_JOBS, codec.dump(list(numbers)), payloads, needed_numbers, None)
+    payloads = "\x01".join(map(_payload_of, calls))
+    distinct = list(dict.fromkeys(map(_spec_of, calls)))
+    if not any(map(_has_key, distinct)):
+        spec_numbers = None
+        if len(distinct) > 1:
+            numbers = {spec: number for number, spec in enumerate(distinct, 1)}
+            spec_numbers = [numbers[call.spec] for call in calls]
+        rows = await connection.fetch(ADD_JOBS, codec.dump(distinct), payloads, spec_numbers, None)
     else:
         specs, spec_numbers = _share_specs(calls)
         arguments = codec.dump(specs), payloads, spec_numbers, [call.spec.order_key for call in calls]

@@ -14,6 +14,8 @@ from queuety_async.values import checks, codec, readers
 
 Parameter = inspect.Parameter
 
+MOST_SHAPES = 100
+
 
 class Signature:
     """Annotations are resolved on first use, so that they may name what is defined further down."""
@@ -27,6 +29,8 @@ class Signature:
         self.takes_any_name = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         self._required = {p.name for p in self.named.values() if p.default is p.empty}
+        self._good_shapes: set[tuple[Any, ...]] = set()
+        """The ways to call it that are known to fit: how many arguments by position, and which by name."""
         self._arguments = f"The arguments of {name!r}"
 
     def check_is_by_name(self) -> None:
@@ -102,18 +106,12 @@ class Signature:
             ) from error
 
     def encode_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-        arguments = dict(zip(self._positional, args, strict=False))
+        shape = (len(args), *kwargs)
+        if shape not in self._good_shapes:
+            self._check_shape(shape, args, kwargs)
+        arguments = dict(zip(self._positional, args))  # noqa: B905 - zip is slower with a keyword.
         if kwargs:
             arguments.update(kwargs)
-        if (
-            len(arguments) != len(args) + len(kwargs)
-            or not self._required <= arguments.keys()
-            or (kwargs and not kwargs.keys() <= self.named.keys())
-        ):
-            try:
-                self.inspected.bind(*args, **kwargs)
-            except TypeError as error:
-                raise InvalidPayload(f"{self._arguments} are wrong: {error}.") from None
         payload = self.encode_payload(arguments)
         classes = self._annotated_classes
         for name, value in arguments.items():
@@ -122,6 +120,15 @@ class Signature:
                 self.decode_arguments(payload)
                 break
         return payload
+
+    def _check_shape(self, shape: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        try:
+            self.inspected.bind(*args, **kwargs)
+        except TypeError as error:
+            raise InvalidPayload(f"{self._arguments} are wrong: {error}.") from None
+        # A function that takes any name could be given new ones without end.
+        if len(self._good_shapes) < MOST_SHAPES:
+            self._good_shapes.add(shape)
 
     def encode_payload(self, arguments: dict[str, Any]) -> str:
         size = 0

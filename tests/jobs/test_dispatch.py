@@ -206,3 +206,22 @@ async def test_a_job_from_sql_is_held_by_the_group_that_its_template_names(app, 
     await app.groups.resume(group)
     await app.worker().flush()
     assert (await job.result(0), (await job.status()).concurrency_group) == ("acme", group)
+
+
+async def test_jobs_that_share_an_insert_keep_their_control_characters(app, note):
+    values = ["\x01", {"a\x01b": ["\x01\x01"]}, "", '"}\x01{"value":"']
+    jobs = await app.jobs.dispatch_many(map(note.bind, values))
+    await app.worker().flush()
+    assert [await job.result() for job in jobs] == values
+
+
+async def test_arguments_that_fit_once_do_not_let_others_through(app):
+    @app.job
+    async def send(to, *, subject):
+        pass
+
+    send.bind("ada", subject="hello")
+    for args, kwargs in [(("ada",), {}), (("ada", "hello"), {}), (("ada",), {"to": "bo", "subject": "hi"})]:
+        for _ in range(2):
+            with pytest.raises(InvalidPayload, match="The arguments of 'send' are wrong"):
+                send.bind(*args, **kwargs)

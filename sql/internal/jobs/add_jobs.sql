@@ -10,8 +10,8 @@ CREATE TYPE queuety.job_spec AS (
 
 -- Inserts one job for each payload, and returns their ids in order. Every new job is made here.
 --
--- `specs` is a JSON list of job_spec. The other arrays run beside `payloads`, and each may be left out.
--- `spec_numbers` says which spec a job has, counting from 1; without it, all have the first.
+-- `specs` is a JSON list of job_spec. The other arrays run beside `payloads`, which is never empty, and each may be left out.
+-- `spec_numbers` says which spec a job has, counting from 1. It is needed if there are several.
 -- `unique_keys` and `order_keys` replace the keys in the specs, so that jobs which differ only in those can share one.
 -- A caller that passes `notifies => false` must wake the workers itself.
 --
@@ -24,15 +24,15 @@ CREATE FUNCTION queuety.add_jobs(
 DECLARE
     v_now timestamptz := queuety.now();
     v_ids_are_safe boolean := queuety.make_ids_safe();
+    v_spec_count integer := jsonb_array_length(specs);
     v_spec queuety.job_spec;
     v_specs queuety.job_spec[];
     v_soonest timestamptz;
     v_has_pending boolean := false;
     v_order_keys text[];
-    v_ids bigint[];
     v_lowest_id bigint;
 BEGIN
-    FOR k IN 1 .. jsonb_array_length(specs) LOOP
+    FOR k IN 1 .. v_spec_count LOOP
         v_spec := jsonb_populate_record(NULL::queuety.job_spec, specs -> (k - 1));
         IF v_spec.delay IS NOT NULL THEN
             v_spec.run_at := v_now + v_spec.delay * interval '1 second';
@@ -44,20 +44,26 @@ BEGIN
         ELSE
             v_has_pending := true;
         END IF;
+        -- The last spec, which is usually the only one, stays in v_spec. Fields are read faster from there than from an array.
+        EXIT WHEN k = v_spec_count;
         v_specs[k] := v_spec;
     END LOOP;
 
-    FOR k IN 1 .. coalesce(cardinality(payloads), 0) LOOP
-        v_ids[k] := coalesce(ids[k], nextval('queuety.job_ids'));
-        v_lowest_id := least(v_lowest_id, v_ids[k]);
-    END LOOP;
+    IF ids IS NULL THEN
+        FOR k IN 1 .. cardinality(payloads) LOOP
+            ids[k] := nextval('queuety.job_ids');
+        END LOOP;
+        v_lowest_id := ids[1];
+    ELSE
+        v_lowest_id := (SELECT min(id) FROM unnest(ids) AS id);
+    END IF;
 
     INSERT INTO queuety.jobs (
         id, created_at, status, payload, run_id, epoch, index,
         handler, queue, priority, max_attempts, timeout, cost_units, rate_units, backoff, concurrency_group,
         concurrency_limit, uses_groups, uses_units, run_at, after_id, unique_key, role, step_name, trace,
         account, tags, parent_run_id, is_cleanup, requested_run_at, order_key, is_debounced, batch_key)
-    SELECT v_ids[k], v_now,
+    SELECT ids[k], v_now,
         CASE WHEN (s).is_unfilled THEN 'unfilled' WHEN (s).order_key IS NOT NULL THEN 'in_line'
             WHEN (s).run_at IS NULL THEN 'pending' ELSE 'scheduled' END,
         payloads[k], run_ids[k], epochs[k], indexes[k],
@@ -67,9 +73,9 @@ BEGIN
         (s).account, (s).tags::jsonb, (s).parent_run_id, (s).is_cleanup, CASE WHEN (s).delay IS NULL THEN (s).run_at END,
         coalesce(order_keys[k], (s).order_key), (s).is_debounced, queuety.batch_key(s, run_ids[k])
     -- OFFSET 0 keeps the subquery apart, so that a job's spec is looked up once, and not once for each column.
-    FROM (SELECT k, v_specs[coalesce(spec_numbers[k], 1)] AS s FROM generate_subscripts(payloads, 1) AS k OFFSET 0) AS given;
+    FROM (SELECT k, coalesce(v_specs[spec_numbers[k]], v_spec) AS s FROM generate_subscripts(payloads, 1) AS k OFFSET 0) AS given;
 
-    IF notifies AND v_has_pending AND v_ids IS NOT NULL THEN
+    IF notifies AND v_has_pending THEN
         PERFORM queuety.notify_workers('j', v_lowest_id::text);
     END IF;
     IF v_order_keys IS NOT NULL THEN
@@ -78,5 +84,5 @@ BEGIN
     IF v_soonest IS NOT NULL THEN
         PERFORM queuety.notify_due(extract(epoch FROM v_soonest - v_now));
     END IF;
-    RETURN v_ids;
+    RETURN ids;
 END $$;
