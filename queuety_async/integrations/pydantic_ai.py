@@ -8,6 +8,8 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, ClassVar, Literal, TypeVar
 
+import msgspec
+
 from queuety_async.app import Queuety
 from queuety_async.context import DurableStepOptions, current, running
 from queuety_async.durable.context import BodyContext
@@ -21,7 +23,9 @@ with extra("pydantic-ai"):
     from pydantic_ai import Agent, RunContext, durable_exec, messages
     from pydantic_ai.exceptions import AgentRunError, ModelHTTPError, UserError
     from pydantic_ai.models import Model
-    from pydantic_core import to_jsonable_python
+    from pydantic_core import PydanticSerializationError, to_jsonable_python
+
+    from queuety_async.integrations.pydantic_ai_answers import Question
 
 Deps = TypeVar("Deps")
 
@@ -191,9 +195,20 @@ class _Signals(durable_exec.ExternalEventWaiter):
     async def wait(
         self, name: str, *, ask: Callable[[str], Awaitable[Any]], timeout: timedelta | None
     ) -> Any:
-        context = current()
-        key = await context.step(f"{name}.token", lambda: secrets.token_hex(16))
-        answer = await context.step(f"{name}.ask", lambda: ask(_token(str(context.workflow_id), key)))
+        context, question = current(), Question.being_asked()
+
+        async def checked_answer() -> Any:
+            answer = await ask(_token(str(context.workflow_id), key))
+            if answer is not None and question is not None:
+                question.check(answer, may_be_partial=True)
+            return answer
+
+        # The question is recorded with the key, so that `resolve_external_event` can check answers to it.
+        asked = await context.step(
+            f"{name}.token", lambda: {"key": secrets.token_hex(16), "question": msgspec.to_builtins(question)}
+        )
+        key: str = asked["key"]
+        answer = await context.step(f"{name}.ask", checked_answer)
         if answer is not None:
             return answer
         try:
@@ -203,15 +218,27 @@ class _Signals(durable_exec.ExternalEventWaiter):
             raise durable_exec.ExternalEventError(f"No answer came within {timeout}.") from error
 
 
-async def resolve_external_event(app: Queuety, token: str, payload: object) -> None:
-    """Answer the wait that handed out `token`, such as one for an approval. Only the first answer counts."""
+async def resolve_external_event(app: Queuety, token: str, payload: object, *, partial: bool = False) -> None:
+    """Answer the wait that handed out `token`, such as one for an approval.
+
+    An answer that doesn't fit the waiting tool calls raises `InvalidPayload`, and the run goes on waiting.
+    So does one that leaves a call undecided, unless `partial` is true. The first answer that fits counts.
+    """
     token = token.strip().lower()
     run_id, _, rest = token.partition(":")
     key = rest.partition(":")[0]
     if not run_id.isdecimal() or token != _token(run_id, key):
         raise InvalidPayload("That is not a token which a durable agent has handed out.")
-    answer = {"payload": to_jsonable_python(payload, by_alias=True)}
-    await app.signal(int(run_id), f"answer:{key}", answer, idempotency_key=f"answer:{key}")
+    try:
+        answer = to_jsonable_python(payload, by_alias=True)
+    except PydanticSerializationError as error:
+        raise InvalidPayload(f"The answer can't be stored: {error}.") from None
+    run = app.workflows.get(int(run_id))
+    for entry in await run.timeline():
+        asked = entry.output if (entry.step_name or "").endswith(".token") else None
+        if isinstance(asked, dict) and asked.get("key") == key and asked["question"] is not None:
+            msgspec.convert(asked["question"], Question).check(answer, may_be_partial=partial)
+    await run.signal(f"answer:{key}", {"payload": answer}, idempotency_key=f"answer:{key}")
 
 
 def _token(run_id: str, key: str) -> str:

@@ -97,21 +97,64 @@ def asking_agent(made, calling, tokens):
     )
 
 
-async def test_a_fork_asks_again_after_an_answer_that_does_not_fit(
+async def test_an_answer_that_does_not_fit_is_refused_and_the_run_goes_on_waiting(
     app, flush, made, tokens, asking_agent, dispatch
 ):
     run = await dispatch(asking_agent)
     await flush()
-    await resolve_external_event(app, tokens[0][0], DeferredToolResults(approvals={"mistyped": True}))
+    [(token, call_id)] = tokens
+    approval = {"approvals": {call_id: True}}
+    for answer, cause in [
+        (DeferredToolResults(approvals={"mistyped": True}), f"'mistyped' in its approvals.*{call_id}"),
+        (DeferredToolResults(calls={call_id: "done"}), "in its calls"),
+        (approval | {"metadata": {"mistyped": {}}}, "in its metadata"),
+        (approval | {"answered_by": {"mistyped": "Ana"}}, "in its answered_by"),
+        ({"approvals": {call_id: "yes"}}, f"approvals.{call_id}: "),
+        ({"aprovals": {call_id: True}}, "undecided"),
+        (True, "not a DeferredToolResults"),
+        (None, "not a DeferredToolResults"),
+        (object(), "can't be stored"),
+    ]:
+        with pytest.raises(InvalidPayload, match=cause):
+            await resolve_external_event(app, token, answer)
+    await resolve_external_event(app, token, approval)
     await flush()
-    assert "not valid" in (await run.status()).error
+    assert (await run.result(timeout=0), made) == ("refunded", ["model", "refund", "model"])
 
-    fork = await run.fork(at=(await run.status()).budget.transitions - 2)
+
+async def test_a_partial_answer_leaves_the_other_calls_to_a_further_handler(app, flush, calling, dispatch):
+    asked = []
+
+    def ask(ctx, requests, token):
+        asked.append((token, requests.approvals[0].tool_call_id))
+
+    tools = [Tool(lambda: "done", name=name, requires_approval=True) for name in ("left", "right")]
+    handlers = [HandleDeferredToolCalls(ask, name=name) for name in ("first", "second")]
+    agent = Agent(
+        calling("left", "right"), name="helper", tools=tools, capabilities=[QueuetyDurability(), *handlers]
+    )
+    run = await dispatch(agent)
+    for is_partial in (True, False):
+        await flush()
+        token, call_id = asked[-1]
+        await resolve_external_event(app, token, {"approvals": {call_id: True}}, partial=is_partial)
     await flush()
-    [_, (token, call_id)] = tokens
-    await resolve_external_event(app, token, DeferredToolResults(approvals={call_id: True}))
+    assert await run.result(timeout=0) == "done done"
+
+
+async def test_a_handler_whose_own_answer_does_not_fit_is_asked_again(env, flush, made, calling, dispatch):
+    def ask(ctx, requests, token):
+        made.append("ask")
+        call_id = requests.approvals[0].tool_call_id if made.count("ask") > 1 else "mistyped"
+        return DeferredToolResults(approvals={call_id: True})
+
+    tool = Tool(lambda: "refunded", name="refund", requires_approval=True)
+    capabilities = [HandleDeferredToolCalls(ask), QueuetyDurability()]
+    run = await dispatch(Agent(calling("refund"), name="helper", tools=[tool], capabilities=capabilities))
     await flush()
-    assert (await fork.result(timeout=0), made) == ("refunded", ["model", "refund", "model"])
+    await env.advance(60)
+    await flush()
+    assert (await run.result(timeout=0), made) == ("refunded", ["model", "ask", "ask", "model"])
 
 
 async def test_a_tool_waits_days_for_an_approval_and_nothing_is_asked_again(
