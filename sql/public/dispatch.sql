@@ -26,15 +26,13 @@ BEGIN
         v_spec := v_spec || queuety.key_fields(name, v_spec, coalesce(payload, 'null')::json, v_handler.defaults::json);
     END IF;
     IF v_handler.is_templated THEN
+        -- A key belongs to its account, so a job that has one can't wait for a worker to fill the account in.
         IF v_spec ?& '{account, unique_key}' THEN
-            -- The account is taken out below, so add_keyed_jobs can't add it to the keys.
             v_account := queuety.fill_key(v_spec ->> 'account', coalesce(payload, 'null')::json, v_handler.defaults::json);
-            v_spec := v_spec || jsonb_build_object(
-                'unique_key', queuety.key_for_account(v_spec ->> 'unique_key', v_account),
-                'order_key', queuety.key_for_account(v_spec ->> 'order_key', v_account));
         END IF;
         -- It shows no group, no account and no units until they are known.
-        v_spec := v_spec - 'concurrency_group' - 'account' || '{"is_unfilled": true, "cost_units": 0, "rate_units": 0}';
+        v_spec := v_spec - 'concurrency_group'
+            || jsonb_build_object('account', v_account, 'is_unfilled', true, 'cost_units', 0, 'rate_units', 0);
     ELSE
         v_spec := jsonb_build_object('rate_units', v_spec -> 'cost_units') || v_spec;
         IF v_spec -> 'uses' <> '[]' THEN

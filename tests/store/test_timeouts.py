@@ -95,6 +95,25 @@ async def test_a_statement_that_an_administrator_cancels_is_named(app, conn):
     assert await app.jobs.count() == 1
 
 
+async def test_a_server_that_is_out_of_memory_is_busy_and_loses_no_outcome(app, conn, caplog):
+    calls = []
+    job = app.job(lambda: calls.append("ran") or 7, name="job")
+    await conn.execute("""
+        CREATE FUNCTION no_memory() RETURNS trigger LANGUAGE plpgsql AS $$
+        BEGIN RAISE out_of_memory USING MESSAGE = 'out of memory'; END $$;
+        CREATE TRIGGER no_memory BEFORE INSERT ON jobs FOR EACH ROW EXECUTE FUNCTION no_memory();
+        CREATE TRIGGER no_memory BEFORE INSERT ON finished_jobs FOR EACH ROW EXECUTE FUNCTION no_memory()
+    """)
+    with pytest.raises(DatabaseBusy, match=r"out of memory.*stored nothing"):
+        await job.dispatch()
+    await conn.execute("DROP TRIGGER no_memory ON jobs")
+    handle = await job.dispatch()
+    async with app.worker():
+        await eventually(lambda: "out of memory" in caplog.text)
+        await conn.execute("DROP TRIGGER no_memory ON finished_jobs")
+        assert (await handle.result(20), calls, await app.jobs.count()) == (7, ["ran"], 1)
+
+
 async def test_a_result_is_awaited_through_timeouts(env, conn):
     job = await env.app.job(lambda: 7, name="job").dispatch()
     async with with_setting(env, "lock_timeout=20") as app:

@@ -47,8 +47,8 @@ class Sharing:
         self._pauses = 0
         self._freed: list[str] = []
         self._reused: list[str | None] = []
-        self._refunded: set[str] = set()
-        self._unreserved: set[str] = set()
+        self._to_announce: set[str] = set()
+        """The digests of scopes that have more room, even if this worker uses its freed units again."""
         self._will_retry_soon = False
 
     @property
@@ -63,11 +63,11 @@ class Sharing:
         if units_key is not None:
             self._freed.append(units_key)
             if with_refund:
-                self._refunded.add(units_key)
+                self._to_announce.update(_digests([units_key]))
 
     def unreserve(self, digests: list[str]) -> None:
         """This worker no longer keeps units free in these scopes."""
-        self._unreserved.update(digests)
+        self._to_announce.update(digests)
 
     def freed_scopes(self) -> list[str]:
         """The digests of the scopes whose units this worker has freed since it last told the others."""
@@ -91,10 +91,9 @@ class Sharing:
             self._will_retry_soon = False
             return
         freed, reused, self._freed, self._reused = self._freed, self._reused, [], []
-        left, self._refunded = self._refunded, set()
+        digests, self._to_announce = self._to_announce, set()
         if freed and freed != reused:
-            left.update(Counter(freed) - Counter(filter(None, reused)))
-        digests, self._unreserved = [*_digests(left), *self._unreserved], set()
+            digests.update(_digests(Counter(freed) - Counter(filter(None, reused))))
         if digests:
             # On another connection, so that the next exchange need not wait. Polls make up for a failure.
             self._session.part(_hints).submit((worker_id, digests)).add_done_callback(
@@ -102,8 +101,8 @@ class Sharing:
             )
 
 
-def _hints(session: Session) -> Batcher[tuple[int, list[str]], None]:
-    async def send(hints: list[tuple[int, list[str]]]) -> list[None]:
+def _hints(session: Session) -> Batcher[tuple[int, set[str]], None]:
+    async def send(hints: list[tuple[int, set[str]]]) -> list[None]:
         by_worker: dict[int, set[str]] = {}
         for worker_id, digests in hints:
             by_worker.setdefault(worker_id, set()).update(digests)

@@ -23,7 +23,6 @@ from queuety_async.worker.running.transaction import LIMIT_IDLING
 PURGE_EVERY = 60.0
 RENEW_VERSIONS_EVERY = 3600.0
 RETRY_AFTER = 1.0
-RETENTION = "Retention"
 RELEASE_OWNERLESS = "SELECT queuety.release_ownerless_jobs()"
 
 Work = Callable[[], Awaitable[None]]
@@ -92,18 +91,21 @@ class Housekeeping:
         if has_unfilled_jobs:
             fill = partial(fill_templates, self._services.registry)
             self._start("Filling in templates", partial(self._in_transaction, fill))
-        # A purge that comes due while the last is under way stays due, and starts when that has ended.
-        if abs(database_time - self._purged_at) >= PURGE_EVERY and RETENTION not in self._under_way:
+        # What comes due while the last of its kind is under way stays due, and starts when that has ended.
+        is_purge_due = abs(database_time - self._purged_at) >= PURGE_EVERY
+        if is_purge_due and self._start("Retention", partial(self._purge, database_time)):
             self._purged_at = database_time
-            self._start(RETENTION, self._purge)
-        if abs(database_time - self._versions_renewed_at) >= RENEW_VERSIONS_EVERY:
+        is_renewal_due = abs(database_time - self._versions_renewed_at) >= RENEW_VERSIONS_EVERY
+        if is_renewal_due and self._start("Publishing the versions of handlers", self._renew_versions):
             self._versions_renewed_at = database_time
-            self._start("Publishing the versions of handlers", self._renew_versions)
 
-    def _start(self, activity: str, work: Work) -> None:
-        if self._tasks is not None and activity not in self._under_way:
-            self._under_way.add(activity)
-            self._tasks.start_soon(self._do, activity, work, name=activity)
+    def _start(self, activity: str, work: Work) -> bool:
+        """Returns whether it started."""
+        if self._tasks is None or activity in self._under_way:
+            return False
+        self._under_way.add(activity)
+        self._tasks.start_soon(self._do, activity, work, name=activity)
+        return True
 
     async def _do(self, activity: str, work: Work) -> None:
         try:
@@ -139,8 +141,7 @@ class Housekeeping:
         await retire_unused_versions(session)
         self._last_done.versions_renewed_at = self._versions_renewed_at
 
-    async def _purge(self) -> None:
-        began_at = self._purged_at
+    async def _purge(self, began_at: float) -> None:
         await self._services.fetch(RELEASE_OWNERLESS)
         if abs(began_at - self._last_done.swept_at) >= PURGE_EVERY:
             await self._sweeper.sweep()
