@@ -14,7 +14,7 @@ from queuety_async.store.database import Session
 ByKind: TypeAlias = dict[str, dict[str, Value]]
 
 # Decisions are made one at a time.
-TAKE_TURN = "SELECT pg_advisory_xact_lock(hashtext('queuety.declarations'), 0)"
+LOCK_DECLARATIONS = "SELECT pg_advisory_xact_lock(hashtext('queuety.declarations'), 0)"
 DECLARE_FOR_WORKER = """
 INSERT INTO queuety.worker_declarations VALUES ($1, true, encode(sha256(convert_to($2, 'UTF8')), 'hex'), $2)
 ON CONFLICT (worker_id) DO UPDATE SET digest = excluded.digest, declared = excluded.declared
@@ -72,7 +72,7 @@ class Declarations:
             if opening := self._values(start=progress.published):
                 count = len(self)
                 async with session.borrow() as connection, connection.transaction():
-                    await connection.fetch(TAKE_TURN)
+                    await connection.fetch(LOCK_DECLARATIONS)
                     await self._decide(session, connection, opening)
                 progress.published = count
 
@@ -80,7 +80,7 @@ class Declarations:
         """Record all that a worker's app declares, and store what follows from the live workers."""
         declared = _dump(self._values())
         async with connection.transaction():
-            await connection.fetch(TAKE_TURN)
+            await connection.fetch(LOCK_DECLARATIONS)
             await connection.fetch(DECLARE_FOR_WORKER, worker_id, declared)
             await self._decide(session, connection, opening={})
 

@@ -63,7 +63,7 @@ def _checked_rates(kind: ScopeKind, name: str, given: object) -> list[Rate]:
 
 def rate_change(kind: ScopeKind, name: str, rates: Rates | None, layer: str = "declared") -> LimitChange:
     checked = None if rates is None else _checked_rates(kind, name, rates)
-    return _scope(kind, name) | {f"{layer}_rates": checked, f"{layer}_rate": checked and checked[0].units}
+    return _scope(kind, name) | {f"{layer}_rates": checked}
 
 
 def declared(

@@ -118,14 +118,14 @@ class PermitBlock:
         ending = None
         if self._charge is not None:
             self._charge.note_ended_by_permit()
-            ending = ChargeEnding(self._charge.id, spend, labels if spend is not None else None)
+            ending = ChargeEnding(self._charge.id, spend, labels)
         stored = self._holder.line.end(self._ticket, units, ending)
         if self._job is not None and self._ticket.id is not None:
             self._job.release_permit(self._ticket.id, stored)
         if self._charge is None and spend is not None:
             # Nothing was charged ahead, but what was spent must still reach the ledger.
             with anyio.CancelScope(shield=True):
-                (await self._charges.make(self._charge_request(0))).settle(spend, labels)
+                await self._charges.record_spent(self._charge_request(spend), labels)
         self._raise_if_only_lost(error)
 
     async def _take(self, session: Session) -> None:

@@ -5,6 +5,8 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+import msgspec
+
 from queuety_async.errors import BudgetExceeded, InvalidTransition
 from queuety_async.spend.blocked_tasks import Task, blockers
 from queuety_async.spend.open_charge import OpenCharge, explained
@@ -59,6 +61,38 @@ class _Ask(Request[ChargeReply]):
             OpenCharge(self._writer, reply.id, has_meters=True).withdraw()
 
 
+class _LateCharge(OpenCharge):
+    """Money that was spent with no charge ahead. It is stored as a charge of 0, which is then settled.
+
+    That passes every limit, and is sent again like any settle: a repeat can only add a row of 0.
+    """
+
+    def __init__(self, writer: Writer, request: ChargeRequest) -> None:
+        super().__init__(writer, 0, has_meters=True)  # It gets its id with the first reply.
+        self._request: ChargeRequest | None = msgspec.structs.replace(request, amount=0, claim=None)
+        self._position = 0
+
+    def add_to(self, batch: Batch) -> int:
+        if self._request is None:
+            return super().add_to(batch)
+        self._position = len(batch.charges)
+        batch.charges.append(self._request)
+        return 0
+
+    def succeed(self, reply: BatchReply) -> None:
+        if self._request is None:
+            super().succeed(reply)
+        elif (made := reply.charges[self._position]).id is not None:
+            assert self._unstored is not None
+            self.id = self._unstored.id = made.id
+            self._request = None
+            self._writer.submit(self)
+        elif made.verdict == "busy":
+            self._writer.postpone(self)
+        else:
+            self.fail(_refusal(self._request, made))
+
+
 class Charges:
     """The charges of tasks that may be waiting for one another: those of one attempt.
 
@@ -106,13 +140,24 @@ class Charges:
         if reply.id is None:
             raise _refusal(request, reply)
         charge = OpenCharge(self._writer, reply.id, request.run_id is not None or request.account is not None)
+        self._keep(charge, task)
+        return charge
+
+    async def record_spent(self, request: ChargeRequest, labels: dict[str, str] | None) -> None:
+        """Store money that is spent already, even past a limit, after a cancel, or once an outage is over."""
+        task = asyncio.current_task()
+        assert task is not None
+        charge = _LateCharge(self._writer, request)
+        self._keep(charge, task)
+        await charge.settle_and_wait(request.amount, labels)
+
+    def _keep(self, charge: OpenCharge, task: Task) -> None:
         self._made[charge] = task
         if len(self._made) >= self._tidy_at:
             self._made = {
                 each: maker for each, maker in self._made.items() if each.is_open or not each.is_stored
             }
             self._tidy_at = 2 * len(self._made) + 64
-        return charge
 
     @contextmanager
     def awaiting_result(self, kind: str, id: int) -> Iterator[None]:

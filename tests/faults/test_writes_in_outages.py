@@ -39,6 +39,30 @@ async def test_a_settle_is_stored_when_the_database_is_back(app, server, is_canc
     assert [chunk.data async for chunk in job.stream()] == ["said in the outage"]
 
 
+@pytest.mark.slow
+async def test_a_permits_settle_outlasts_an_outage_although_nothing_was_charged_ahead(app, server):
+    has_entered, is_down, has_left = asyncio.Event(), asyncio.Event(), asyncio.Event()
+
+    @app.job(account="acme", max_attempts=1)
+    async def ask():
+        try:
+            async with app.permit() as permit:
+                has_entered.set()
+                await is_down.wait()
+                permit.settle(spend=90)
+        finally:
+            has_left.set()
+
+    job = await ask.dispatch()
+    async with app.worker(lease=300):
+        await has_entered.wait()
+        async with crashed(server):
+            is_down.set()
+            await asyncio.wait_for(has_left.wait(), 20)
+        await job.result(timeout=20)
+    assert (await app.accounts.balance("acme")).spent == 90
+
+
 async def test_a_settle_and_chunks_whose_reply_is_lost_are_stored_once(app, env, network):
     async with Queuety(network.dsn, schema=env.schema) as far_app:
 

@@ -5,7 +5,6 @@ import anyio
 import pytest
 
 from queuety_async import Allowance, BudgetExceeded, Queuety, Rate, WorkflowFailed
-from tests.support.waiting import eventually
 
 
 async def test_the_spend_is_charged_before_the_block_and_later_calls_see_its_settle(app, conn):
@@ -35,8 +34,37 @@ async def test_a_settle_reaches_the_ledger_although_nothing_was_charged_ahead(ap
             permit.settle(spend=12)
             if is_cancelled:
                 scope.cancel()
-    await eventually(lambda: app.db.fetch("SELECT FROM queuety.spend_ledger WHERE is_settled"))
     assert await ledger() == [(12, True)]
+
+
+@pytest.mark.parametrize("ahead", [None, 5])
+async def test_a_cancelled_job_still_pays_what_its_permit_settles(app, ledger, ahead):
+    has_entered = asyncio.Event()
+
+    @app.job(account="acme")
+    async def call():
+        async with app.permit(spend=ahead) as permit:
+            try:
+                has_entered.set()
+                await asyncio.Event().wait()
+            finally:
+                permit.settle(spend=12)
+
+    job = await call.dispatch()
+    async with app.worker():
+        await has_entered.wait()
+        await job.cancel()
+    assert (await ledger(), (await app.accounts.balance("acme")).spent) == ([(12, True)], 12)
+
+
+async def test_labels_that_are_settled_without_a_spend_reach_the_charge_and_leave_it_unsettled(app, ledger):
+    with app.acting_for("acme"):
+        async with app.permit(spend=600, labels={"model": "large"}) as permit:
+            permit.settle(labels={"request": "7"})
+    [(labels,)] = await app.db.fetch("SELECT labels::text FROM queuety.spend_ledger")
+    assert (json.loads(labels), await ledger()) == ({"model": "large", "request": "7"}, [(600, False)])
+    balance = await app.accounts.balance("acme")
+    assert (balance.spent, balance.unsettled) == (600, 600)
 
 
 @pytest.mark.parametrize("is_paused", [False, True])

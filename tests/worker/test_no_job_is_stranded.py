@@ -12,7 +12,7 @@ from tests.support.waiting import eventually, holds_someone_up, reaches
 
 @pytest.fixture
 def quick_sweeps(monkeypatch):
-    monkeypatch.setattr("queuety_async.worker.maintenance.maintainer.SWEEP_EVERY", 0)
+    monkeypatch.setattr("queuety_async.worker.maintenance.maintainer.LIST_HELD_JOBS_EVERY", 0)
 
 
 async def test_an_error_in_handling_an_error_fails_the_attempt(app):

@@ -18,7 +18,7 @@ from queuety_async.worker.running.attempt import HeldJobs
 from queuety_async.worker.running.runner import Runner
 from queuety_async.worker.settling.settler import Settler
 
-SWEEP_EVERY = 5.0
+LIST_HELD_JOBS_EVERY = 5.0
 DUE_RUNS_AT_ONCE = 500
 
 
@@ -85,7 +85,7 @@ class Maintainer:
         self._health = health
         self._held_jobs = held_jobs
         self._due_at = 0.0
-        self._sweep_at = time.monotonic() + SWEEP_EVERY
+        self._list_held_jobs_at = time.monotonic() + LIST_HELD_JOBS_EVERY
         self._last_reply: MaintenanceReply | None = None
         self._housekeeping_seen = 0
         self._failing_tasks: set[str] = set()
@@ -131,7 +131,7 @@ class Maintainer:
             most_due_runs=DUE_RUNS_AT_ONCE,
             skipped_runs=self._settler.runs_to_skip(now),
             report=self._status.take_report_if_due(now),
-            held_jobs=self._held_jobs_if_sweep_is_due(now),
+            held_jobs=self._held_jobs_if_due(now),
             wants_profiles=self._status.wants_profiles(now),
         )
 
@@ -162,11 +162,11 @@ class Maintainer:
             # Without stored profiles a worker only starts more carefully, so its claims need not wait.
             self._status.has_profiles = True
 
-    def _held_jobs_if_sweep_is_due(self, now: float) -> HeldJobs | None:
+    def _held_jobs_if_due(self, now: float) -> HeldJobs | None:
         """The database takes back any other job that it has down as this worker's."""
-        if now < self._sweep_at:
+        if now < self._list_held_jobs_at:
             return None
-        self._sweep_at = now + SWEEP_EVERY
+        self._list_held_jobs_at = now + LIST_HELD_JOBS_EVERY
         self._runner.end_abandoned()
         return self._held_jobs()
 

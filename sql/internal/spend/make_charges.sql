@@ -1,5 +1,6 @@
 -- A charge has an owner, which pays for it: its job, run and account, any of which may be missing. It also has a
 -- holder, which keeps it open: the permit's row in `jobs` if there is one, and otherwise the job's claim.
+-- Money that is spent already comes with no claim, so that it is stored even if its job has been cancelled.
 -- `stalls` are the open charges that can't be settled for as long as this one waits.
 -- `meter_ids`, `root_id` and `is_superseded` are filled in by store_charges.
 CREATE TYPE queuety.charge_request AS (

@@ -105,7 +105,7 @@ BEGIN
     RETURN replies;
 END $$;
 
--- The end of an open charge. With an amount it is settled, and `labels` are added to its own. With none, its amount
+-- The end of an open charge. `labels` are added to its own. With an amount it is settled. With none, its amount
 -- stands, unsettled. One that is withdrawn leaves the ledger, since what it was for never began.
 -- `meter_ids` is filled in by store_charges.
 CREATE TYPE queuety.charge_ending AS (id bigint, amount bigint, labels jsonb, is_withdrawn boolean, meter_ids bigint[]);
@@ -118,18 +118,19 @@ DECLARE
 BEGIN
     WITH ended AS MATERIALIZED (
         SELECT e.*, c.at, c.amount AS old_amount, CASE WHEN c.is_settled THEN 0 ELSE c.amount END AS old_unsettled
-        FROM unnest(endings) AS e JOIN queuety.charges AS c ON c.id = e.id WHERE e.amount IS NOT NULL OR e.is_withdrawn
+        FROM unnest(endings) AS e JOIN queuety.charges AS c ON c.id = e.id
+        WHERE e.amount IS NOT NULL OR e.labels IS NOT NULL OR e.is_withdrawn
     ), closed AS (
         DELETE FROM queuety.open_charges WHERE id = ANY (ARRAY(SELECT id FROM unnest(endings)))
     ), withdrawn AS (
         DELETE FROM queuety.charges WHERE id = ANY (ARRAY(SELECT id FROM ended WHERE is_withdrawn))
     ), settled AS (
-        UPDATE queuety.charges AS c SET amount = e.amount, is_settled = true,
+        UPDATE queuety.charges AS c SET amount = coalesce(e.amount, c.amount), is_settled = c.is_settled OR e.amount IS NOT NULL,
             labels = CASE WHEN c.is_erased IS NULL THEN coalesce(c.labels || e.labels, c.labels, e.labels) END
         FROM ended AS e WHERE c.id = e.id AND e.is_withdrawn IS NOT TRUE
     )
     SELECT array_agg(ROW(meter_ids, at, CASE WHEN is_withdrawn THEN 0 ELSE amount END - old_amount, -old_unsettled)::queuety.meter_change)
-    INTO v_changes FROM ended WHERE meter_ids <> '{}';
+    INTO v_changes FROM ended WHERE meter_ids <> '{}' AND (amount IS NOT NULL OR is_withdrawn);
     IF v_changes IS NOT NULL THEN
         PERFORM queuety.change_meters(v_changes);
     END IF;

@@ -25,7 +25,7 @@ BEGIN
         v_requests := ARRAY(
             SELECT ROW(r.amount, r.job_id, r.claim, r.permit_id, r.run_id, r.account, r.tags, r.labels, r.is_cleanup, r.stalls,
                 own.meter_ids, own.root_id,
-                r.job_id IS NOT NULL AND NOT EXISTS (SELECT FROM queuety.live_claims WHERE job_id = r.job_id AND claim = r.claim OFFSET 0)
+                r.claim IS NOT NULL AND NOT EXISTS (SELECT FROM queuety.live_claims WHERE job_id = r.job_id AND claim = r.claim OFFSET 0)
             )::queuety.charge_request
             FROM unnest(v_requests) WITH ORDINALITY AS r, queuety.meters_of(r.run_id, r.account) AS own ORDER BY ordinality);
         v_charged := ARRAY(SELECT DISTINCT unnest(meter_ids) FROM unnest(v_requests));

@@ -66,6 +66,7 @@ BEGIN
 END $$;
 
 -- Some of the jobs by which a run can get on, running ones first. None if a timer or a message will move it without them.
+-- Adding nothing to `wake_at` hides it from the planner, so that it finds the runs by id and not by another index.
 CREATE FUNCTION queuety.find_work_of_run(run bigint)
 RETURNS bigint[] LANGUAGE plpgsql STABLE AS $$
 DECLARE
