@@ -137,8 +137,10 @@ class _Builder:
     def add_annotation(self, annotation: Any) -> int:
         try:
             kind = inspect.type_info(annotation)
-        except Exception:  # Only pydantic can read it, or nothing can, which is reported where it is used.
-            return self._add_for_pydantic(annotation)
+        except Exception:
+            with suppress(Exception):
+                return self._add_for_pydantic(annotation)
+            return ANYTHING  # Nothing can read it, which is reported where it is used.
         return self._add(kind)
 
     def _new_part(self, model: object = None) -> tuple[int, Part]:
@@ -164,10 +166,9 @@ class _Builder:
         elif origin is None and hasattr(annotation, "__value__"):  # It was made by a `type` statement.
             part.choices = [self.add_annotation(annotation.__value__)]
         elif dataclasses.is_dataclass(annotation) or hasattr(annotation, "__required_keys__"):
-            with suppress(NameError):
-                hints = typing.get_type_hints(annotation)
-                part.fields = {name: self.add_annotation(hint) for name, hint in hints.items()}
-                part.literals = _literals({name: _literal_values(hint) for name, hint in hints.items()})
+            hints = typing.get_type_hints(annotation)
+            part.fields = {name: self.add_annotation(hint) for name, hint in hints.items()}
+            part.literals = _literals({name: _literal_values(hint) for name, hint in hints.items()})
         return number
 
     def _add(self, kind: inspect.Type) -> int:

@@ -126,7 +126,7 @@ def test_a_stored_shape_finds_what_would_be_dropped(annotation, value, expected)
     assert dropped_fields(stored, value) == expected
 
 
-@pytest.mark.parametrize("annotation", [int, Any, dict[str, list[Any]], str | None, Converting])
+@pytest.mark.parametrize("annotation", [int, Any, dict[str, list[Any]], str | None, Converting, [int]])
 def test_an_annotation_that_drops_nothing_has_no_shape_to_check(annotation):
     assert shape_of(annotation) == []
 
