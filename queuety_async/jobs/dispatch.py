@@ -18,17 +18,19 @@ from queuety_async.spend.owner import NOBODY, Owner, current_owner
 from queuety_async.store.batcher import BATCH_BYTES, BATCH_ITEMS, Batcher
 from queuety_async.store.connections import UNTIMED_TRANSACTION, LockTimeout, Queries, SchemaConnection
 from queuety_async.store.database import AnyConnection, Session
+from queuety_async.store.packed_lists import pack_list
 from queuety_async.values import codec
 
 R_co = TypeVar("R_co", covariant=True)
 R = TypeVar("R")
 
-# Payloads go as one text, since asyncpg is slow to encode a list. No JSON text holds the character \x01.
-PAYLOADS = r"string_to_array($2, E'\x01')"
-ADD_JOBS = f"SELECT queuety.add_jobs($1::text::jsonb, {PAYLOADS}, $3::integer[], order_keys => $4)"
-ADD_KEYED_JOBS = f"""
+ADD_JOBS = """
+SELECT queuety.add_jobs($1::text::jsonb, queuety.unpack_list($2), $3::integer[], order_keys => $4)
+"""
+ADD_KEYED_JOBS = """
 SELECT queuety.add_keyed_jobs(
-    $1::text::jsonb, {PAYLOADS}, $3::integer[], order_keys => $4, unique_keys => $5, may_wait => $6)
+    $1::text::jsonb, queuety.unpack_list($2), $3::integer[],
+    order_keys => $4, unique_keys => $5, may_wait => $6)
 """
 LOCK_KEYED_BATCHES = "SELECT pg_advisory_xact_lock(hashtext('queuety.keyed_batches'), 0)"
 FIND_MISSING = "SELECT id FROM unnest($1::bigint[]) AS id WHERE NOT queuety.has_job(id)"
@@ -209,7 +211,7 @@ def inheriting(spec: Spec, owner: Owner, trace: str | None) -> Spec:
 
 
 async def _insert(connection: Queries, calls: list[JobCall[Any]], may_wait: bool = True) -> Sequence[int]:
-    payloads = "\x01".join(map(_payload_of, calls))
+    payloads = pack_list(map(_payload_of, calls))
     distinct = list(dict.fromkeys(map(_spec_of, calls)))
     if not any(map(_has_key, distinct)):
         spec_numbers = None

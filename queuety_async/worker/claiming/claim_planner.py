@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from queuety_async.store.listener import POLL
+from queuety_async.store.packed_lists import pack_list
 from queuety_async.worker.alarm import Alarm
 from queuety_async.worker.claiming.keys import FIRST_KEY, LAST_KEY, end_of
 from queuety_async.worker.claiming.lane_search import MOST_LANES, RESERVE_FOR, LaneSearch
@@ -74,7 +75,7 @@ class ClaimPlanner:
         if now >= self._recheck_at:
             self._recheck_at = now + POLL * 0.9
             self._search.recheck()
-        self._in_flight = self._search.plan(room, "\x01".join(handlers), self._sharing.waits_for_locks, now)
+        self._in_flight = self._search.plan(room, pack_list(handlers), self._sharing.waits_for_locks, now)
         return self._in_flight
 
     def request_awaited(
@@ -85,7 +86,7 @@ class ClaimPlanner:
         own_queues = [LaneRange(queue + "\x01", end_of(queue)) for queue in self._queues or ()]
         self._in_flight = ClaimRequest(
             room=room,
-            handlers="\x01".join(handlers),
+            handlers=pack_list(handlers),
             ranges=own_queues or [LaneRange(FIRST_KEY, LAST_KEY)],
             most_lanes=MOST_LANES,
             is_in_order=False,

@@ -34,7 +34,7 @@ class ClaimRequest(NamedTuple):
 
     room: WorkerRoom
     handlers: str
-    """Their sorted names, divided by \\x01. asyncpg would take half a microsecond for each one in a list."""
+    """Their sorted names, as a packed list."""
     ranges: list[LaneRange]
     most_lanes: int
     is_in_order: bool

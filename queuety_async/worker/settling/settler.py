@@ -14,6 +14,7 @@ import msgspec
 from queuety_async.durable.engine.report import BodyReport
 from queuety_async.errors import Abort, DatabaseBusy
 from queuety_async.store.connections import Queries
+from queuety_async.store.packed_lists import pack_list
 from queuety_async.store.transactions import HandlerTransactions
 from queuety_async.values import codec
 from queuety_async.values.text import described
@@ -42,11 +43,11 @@ _job_order = attrgetter("job.id", "claim.token")
 
 
 class SettleRequest(NamedTuple):
-    """`queuety.settle_request`. Plain jobs that completed are most of the work, so they need no JSON."""
+    """`queuety.settle_request`. Plain jobs that completed are most of the work, so their lists are packed."""
 
-    completed_ids: list[int] | None
-    completed_claims: list[int] | None
-    completed_results: list[str | None] | None
+    completed_ids: str | None
+    completed_claims: str | None
+    completed_results: str | None
     stored_ids: list[int] | None
     outcomes: str | None
     moves: tuple[Any, ...] | None
@@ -169,16 +170,23 @@ class Settler:
         self._take_plain(now)
         if not self._plain_in_flight and not self._runs_in_flight:
             return None
-        unstored = [attempt for attempt in self._plain_in_flight if not attempt.is_settled]
-        stored = [each.job.id for each in self._plain_in_flight if each.is_settled and each.step is None]
-        completed = [attempt for attempt in unstored if attempt.result is not None]
-        outcomes = [attempt.outcome for attempt in unstored if attempt.result is None]
+        ids, claims, results, stored, outcomes = [], [], [], [], []
+        for attempt in self._plain_in_flight:
+            if attempt.is_settled:
+                if attempt.step is None:
+                    stored.append(attempt.job.id)
+            elif (result := attempt.result) is None:
+                outcomes.append(attempt.outcome)
+            else:
+                ids.append(f"{attempt.job.id}")
+                claims.append(f"{attempt.claim.token}")
+                results.append(result)
         moves = [run.request.move for run in self._runs_in_flight if run.request and run.request.move]
         moves_row, moves_bytes = document(moves).as_row() if moves else (None, 0)
         request = SettleRequest(
-            completed_ids=[attempt.job.id for attempt in completed] or None,
-            completed_claims=[attempt.claim.token for attempt in completed] or None,
-            completed_results=[attempt.result for attempt in completed] or None,
+            completed_ids=pack_list(ids) or None,
+            completed_claims=pack_list(claims) or None,
+            completed_results=pack_list(results) or None,
             stored_ids=stored or None,
             outcomes=codec.dump(outcomes) if outcomes else None,
             moves=moves_row,

@@ -1,7 +1,7 @@
 -- What a worker asks for. `ClaimRequest` is its twin, and explains how the worker chooses the ranges.
 CREATE TYPE queuety.claim_request AS (
     room queuety.worker_room,
-    handlers text,                  -- the names of the worker's handlers, sorted and divided by \x01
+    handlers text,                  -- the names of the worker's handlers, sorted, for unpack_list
     ranges queuety.lane_range[],    -- where to look for lanes, in the order in which they are served
     most_lanes integer,
     is_in_order boolean,            -- whether each queue goes strictly before the next
@@ -100,7 +100,7 @@ BEGIN
         v_lanes := queuety.sort_lanes(v_lanes, request.recently_served, request.is_in_order);
     END IF;
 
-    v_handlers := string_to_array(request.handlers, E'\x01');
+    v_handlers := queuety.unpack_list(request.handlers);
     v_scopes := queuety.find_limited_scopes(v_lanes);
     IF v_scopes IS NOT NULL THEN
         IF NOT queuety.lock_scopes(queuety.keys_of(v_scopes), request.waits_for_locks) THEN

@@ -1,6 +1,6 @@
 CREATE TYPE queuety.settle_request AS (
-    -- The plain jobs that completed, sorted by id.
-    completed_ids bigint[], completed_claims bigint[], completed_results text[],
+    -- The plain jobs that completed, sorted by id. Each of the three is for unpack_list.
+    completed_ids text, completed_claims text, completed_results text,
     stored_ids bigint[],    -- the plain jobs that their handlers' own transactions have completed, sorted
     outcomes jsonb,         -- a list of `outcome`, for the other jobs that move no run
     moves queuety.moves,    -- for commit_moves, with the outcomes that cause them
@@ -34,7 +34,8 @@ BEGIN
     END IF;
     IF request.completed_ids IS NOT NULL THEN
         v_count := queuety.finish_jobs(
-            request.completed_ids, request.completed_claims, NULL, request.completed_results, NULL, NULL, true);
+            queuety.unpack_list(request.completed_ids)::bigint[], queuety.unpack_list(request.completed_claims)::bigint[],
+            NULL, queuety.unpack_list(request.completed_results), NULL, NULL, in_exchange => true);
     END IF;
     IF request.stored_ids IS NOT NULL AND queuety.may_have_waiters(true) THEN
         PERFORM queuety.notify_waiters('jobs', request.stored_ids[1], request.stored_ids[cardinality(request.stored_ids)]);
