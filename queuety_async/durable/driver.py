@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from queuety_async.durable.engine.report import Accepted, BodyReport, BodyWaits, Failed, Stopped
+from queuety_async.durable.engine.report import Accepted, BodyReport, BodyWaits, Failed, Stopped, Then
 from queuety_async.durable.replay.body import Body
 from queuety_async.durable.replay.calls import BodyTimer, Call
 from queuety_async.durable.replay.changes import Difference
@@ -178,31 +178,36 @@ class Driver:
     def report(self, steps: int, now: float) -> BodyReport:
         """What there is to commit, with `steps` running once it has. `committed` must follow."""
         body = self.body
-        report = self.report_of(self._facts)
-        report.arrivals_read, report.signals_taken = self._arrivals_read, self._signals_taken
-        if self._rejections:
-            report.rejections, self._rejections = self._rejections, []
         if self.has_ended:
-            report.then = self.stopped or _ending(body)
-        else:
+            return self._report(self._facts, self.stopped or _ending(body))
+        if body.timers:
             for id, timer in body.timers.items():
                 if id not in body.record.timers:
                     self._note(TimerSet(id, min(timer.due, now + 2 * LONGEST_TIMER)))
-            due = self.next_due(now)
-            signals = sorted(self._signal_waits) if self._signal_waits else None
-            name = next(iter(body.waiting)).name if body.waiting else None
-            report.then = BodyWaits(steps, due, None if due is None else max(0.0, due - now), signals, name)
-            report.given_up = self._given_up
-            if self._to_start and self.difference is None:
-                report.calls = self._calls_to_start()
-        self._facts, self._given_up, self._arrivals_read, self._signals_taken = [], [], [], []
+        due = self.next_due(now)
+        signals = sorted(self._signal_waits) if self._signal_waits else None
+        name = next(iter(body.waiting)).name if body.waiting else None
+        waiting = BodyWaits(steps, due, None if due is None else max(0.0, due - now), signals, name)
+        report = self._report(self._facts, waiting)
+        if self._to_start and self.difference is None:
+            report.calls = self._calls_to_start()
         return report
 
-    def report_of(self, facts: list[AnyFact]) -> BodyReport:
-        return BodyReport(self.report_number, self.began_at, self.news_heard, self.signals_heard, facts, None)
+    def report_with(self, result: Result) -> BodyReport:
+        """For a result that the body is told once it is stored. What it was told before must come first."""
+        return self._report([*self._facts, result], None)
+
+    def _report(self, facts: list[AnyFact], then: Then | None) -> BodyReport:
+        return BodyReport(
+            self.report_number, self.began_at, self.news_heard, self.signals_heard, facts, then, [],
+            self._given_up, self._arrivals_read, self._signals_taken, self._rejections,
+        )  # fmt: skip
 
     def committed(self, accepted: Accepted) -> None:
         self.report_number = accepted.report.report_number + 1
+        self._facts = []
+        if self._given_up or self._arrivals_read or self._signals_taken:
+            self._given_up, self._arrivals_read, self._signals_taken, self._rejections = [], [], [], []
         for started in accepted.started:
             del self._to_start[started.call]
             self._note(started, is_stored=True)

@@ -191,6 +191,11 @@ class DedicatedConnection:
     def is_open(self) -> bool:
         return self._if_open() is not None
 
+    @property
+    def is_free(self) -> bool:
+        """Whether a statement would be sent at once."""
+        return not self._in_use.locked() and self.is_open
+
     def _if_open(self) -> SchemaConnection | None:
         return None if self._current is None or self._current.is_closed else self._current
 

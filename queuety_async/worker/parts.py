@@ -50,7 +50,7 @@ class Parts:
             connection, lease, settings, self._held_jobs, lambda: runner.stop("release")
         )
         self.status = status = StatusReporter(headroom, handlers)
-        host = Host(services, settler.add_report, lambda: status.is_draining)
+        host = Host(services, settler.add_report, connection, lambda: status.is_draining)
         self.bodies = services.bodies = Bodies(host, settings.concurrency)
         self.planner = planner = ClaimPlanner(settings.queues, sharing, alarm)
         self.waits = waits = services.waits

@@ -37,7 +37,7 @@ class Watchdog:
 
     async def run(self) -> None:
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._bodies.look_for_news)
+            tasks.start_soon(self._bodies.run)
             await self._watch()
 
     async def _watch(self) -> None:

@@ -80,3 +80,42 @@ async def test_many_bodies_raise_the_collectors_threshold_only_while_they_run(ap
         assert (seen, gc.get_threshold()[0]) == ({own_threshold and 10_700}, own_threshold)
     finally:
         gc.set_threshold(*before)
+
+
+async def test_a_steps_transaction_is_recorded_after_what_the_body_has_seen_already(app, flush, made):
+    """The body hears of "quick", and its report waits for "slow" to stop. "writes" commits meanwhile."""
+    has_begun, is_stopping, has_written = asyncio.Event(), asyncio.Event(), asyncio.Event()
+
+    async def slow():
+        try:
+            has_begun.set()
+            await asyncio.Event().wait()
+        finally:
+            is_stopping.set()
+            await has_written.wait()
+
+    async def writes():
+        await is_stopping.wait()
+        await current().transaction()
+        asyncio.current_task().add_done_callback(lambda _: has_written.set())
+
+    @app.durable
+    async def races() -> list[str]:
+        order, loser = [], asyncio.create_task(current().step("slow", slow))
+
+        async def run(name, make):
+            await current().step(name, make)
+            order.append(name)
+            loser.cancel()
+
+        await asyncio.gather(run("quick", has_begun.wait), run("writes", writes))
+        made.append(order)
+        await current().wait_for_signal("go on")
+        return order
+
+    run = await races.dispatch()
+    await flush()
+    assert made[0] == ["quick", "writes"]
+    await run.signal("go on")
+    await flush()
+    assert await run.result(timeout=0) == ["quick", "writes"]

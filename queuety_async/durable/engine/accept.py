@@ -59,6 +59,8 @@ def accept(move: Move, report: BodyReport) -> None:
             accepted.started = _start(move, report.calls)
         _wait(move, report, then)
     elif then is None:
+        if report.given_up:
+            _give_up(move, list(report.given_up))
         check_room(move, 0)
     elif isinstance(then, Stopped):
         raise StepFailed(then.error, then.exceeded)

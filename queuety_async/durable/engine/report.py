@@ -40,6 +40,9 @@ class BodyWaits(msgspec.Struct, gc=False):
     """The name of its oldest call, for the run's status."""
 
 
+Then = BodyWaits | Returned | StartedOver | Failed | Stopped
+
+
 class BodyReport(RunEvent):
     """All that a body has been told and has asked for since its last report.
 
@@ -51,8 +54,8 @@ class BodyReport(RunEvent):
     news_heard: int
     signals_heard: int
     facts: list[AnyFact]
-    then: BodyWaits | Returned | StartedOver | Failed | Stopped | None
-    """`None` in a report that only stores a result, which the body has not been told yet."""
+    then: Then | None
+    """`None` in a report whose last fact is a result that the body has not been told yet."""
     calls: list[tuple[CallId, OutsideRequest]] = msgspec.field(default_factory=list)
     given_up: Sequence[int] = ()
     """The numbers of calls that are to be cancelled."""

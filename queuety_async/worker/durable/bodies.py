@@ -4,6 +4,7 @@ import asyncio
 import logging
 from contextlib import suppress
 
+import anyio
 import asyncpg
 
 from queuety_async.context import Context
@@ -122,19 +123,24 @@ class Bodies:
         if self._jobs:
             self._may_have_news.set()
 
-    async def look_for_news(self) -> None:
-        """A body whose steps are running makes no report, and so would not hear of a signal or a result."""
+    async def run(self) -> None:
         try:
-            while True:
-                await self._may_have_news.wait()
-                self._may_have_news.clear()
-                with suppress(DatabaseUnavailable, asyncpg.PostgresError):  # The next maintenance asks again.
-                    for run_id, news in await self._host.services.fetch(COUNT_NEWS, list(self._jobs)):
-                        if (job := self._jobs.get(run_id)) is not None:
-                            job.hear_of_news(news)
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._host.recorder.run)
+                await self._look_for_news()
         finally:
             self._kept.drop_idle(longer_than=0)
             self._collector.fit(0)
+
+    async def _look_for_news(self) -> None:
+        """A body whose steps are running makes no report, and so would not hear of a signal or a result."""
+        while True:
+            await self._may_have_news.wait()
+            self._may_have_news.clear()
+            with suppress(DatabaseUnavailable, asyncpg.PostgresError):  # The next maintenance asks again.
+                for run_id, news in await self._host.services.fetch(COUNT_NEWS, list(self._jobs)):
+                    if (job := self._jobs.get(run_id)) is not None:
+                        job.hear_of_news(news)
 
     def _count(self) -> int:
         return len(self._jobs) + len(self._kept.by_run)

@@ -2,14 +2,15 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
 from queuety_async.context import Context
 from queuety_async.durable.context import Origin
 from queuety_async.durable.driver import Driver
-from queuety_async.durable.engine.accept import check_room
-from queuety_async.durable.engine.body_step import BODY_TIMEOUT
+from queuety_async.durable.engine.accept import accept, check_room
+from queuety_async.durable.engine.body_step import BODY_TIMEOUT, body_of
 from queuety_async.durable.engine.report import BodyReport, BodyWaits, Stopped
 from queuety_async.durable.function import Durable
 from queuety_async.durable.replay.calls import Call
@@ -23,50 +24,67 @@ from queuety_async.worker.running.arguments import read_state
 from queuety_async.worker.running.attempt import Attempt, StopReason
 from queuety_async.worker.running.executor import prepare_completion
 from queuety_async.workflows.engine.move import Move
-from queuety_async.workflows.engine.run import BodyProgress, Progress, Run, read_progress
+from queuety_async.workflows.engine.run import BodyProgress, Run
 from queuety_async.workflows.storage.mover import move_within
+
+Errand = Callable[["BodyJob"], Awaitable[BodyReport | None]]
+"""What only the job's own task can do, since it must wait. It may give the report that ends the job.
+
+It is not a bound method, which would leave the job in a cycle for the garbage collector.
+"""
 
 
 class BodyJob:
-    """One report is under way at a time, and the body is told nothing meanwhile.
+    """It goes round three stages: tell the body what has happened, commit that, and start the next steps.
+
+    Whoever finishes one stage begins the next, so the job's own task sleeps from one step to another.
+    One report is under way at a time, and the body is told nothing meanwhile.
 
     Whenever the body may differ from its record, the job is released. Whoever claims it next replays.
     """
 
     kept: KeptBody
+    _move: Move
+    """The run's next move, with nothing in it until a report is being committed."""
+    _report: BodyReport
+    """The latest one."""
+    _errand: asyncio.Future[Errand]
+    """It is done while the job's own task is busy with one, and once that task is told to stop."""
 
     def __init__(self, attempt: Attempt, context: Context, host: Host) -> None:
-        assert attempt.run is not None and isinstance(attempt.handler, Durable)
+        assert isinstance(attempt.handler, Durable)
         self.attempt = attempt
-        self.run: Run = attempt.run
         self.steps: dict[CallId, StepAttempt] = {}
         self._function: Durable[Any, Any] = attempt.handler
-        self._progress: Progress = read_progress(self.run.progress)
         self._context = context
         self._host = host
         self._ended: list[StepOutcome] = []
+        self._to_start: list[Call[Any]] = []
+        """The steps that follow from the latest report."""
         self._lost: dict[CallId, int] = {}
         """The attempts that each step has lost with the workers that had this job before."""
         self._news = self._steps_begun = 0
-        self._has_changed = False
-        self._has_made_steps = False
+        self._has_changed = True
+        self._is_committing = self._has_made_steps = False
         self._must_leave: Exception | None = None
         """What a step's task has found that ends the job."""
-        self._reporting = asyncio.Lock()
-        self._change: asyncio.Future[None] | None = None
+        self._turns: list[asyncio.Future[None]] = []
+        """Of the steps that wait to commit their own transactions."""
+
+    @property
+    def run(self) -> Run:
+        return self._move.run
 
     async def work(self, kept: KeptBody | None) -> BodyReport:
         """The report with which the job ends."""
         await self._begin(kept)
         try:
             while True:
-                async with self._reporting:
-                    self._has_changed = False
-                    if (last_report := await self._go_on()) is not None:
-                        return last_report
-                if not self._has_changed:
-                    self._change = self._host.loop.create_future()
-                    await self._change
+                self._errand = self._host.loop.create_future()
+                self._go_on()
+                errand = await self._errand
+                if (last_report := await errand(self)) is not None:
+                    return last_report
         except BaseException:
             await self._stop_steps()
             self.kept.driver.unload()
@@ -75,7 +93,7 @@ class BodyJob:
     def hear_of_news(self, count: int) -> None:
         if count > self._news:
             self._news = count
-            self._wake()
+            self._go_on_soon()
 
     def keep_time(self, database_time: float, last_database_time: float, now: float) -> None:
         """Steps time out by the database's clock too. The job's own timeout ends only a blocked loop."""
@@ -89,8 +107,13 @@ class BodyJob:
 
     async def _begin(self, kept: KeptBody | None) -> None:
         """Replay, unless the body is in memory. Only a new run, or one just seen, needs no load."""
-        progress, body = self._progress, self._progress.body
-        assert body is not None
+        run, services = self.attempt.run, self._host.services
+        assert run is not None
+        definition = services.definitions.get(run.definition) or await services.definitions.load(
+            services.session.dedicated, run.definition
+        )
+        self._move = Move(definition, run, services.registry.guards, ())
+        progress, body = self._move.progress, body_of(self._move)
         if kept is not None and (
             kept.driver.report_number < body.stopped_at_report
             or kept.driver.report_number > body.report_number
@@ -143,7 +166,7 @@ class BodyJob:
             or (not is_first and body.report_number != driver.report_number)
         ):
             raise RetryLater(0)
-        self.run, self._progress, kept.position = loaded.run, loaded.progress, loaded.progress.entries
+        self._move, kept.position = self._move.anew(loaded.run), loaded.progress.entries
         if is_first:
             driver.replay(loaded.facts, body, loaded.news.now)
             self._note_lost_attempts()
@@ -156,45 +179,53 @@ class BodyJob:
         if lost := self.attempt.job.attempt - 1:
             self._lost = {call.id: lost for call in self.kept.driver.due_steps(self._host.now())}
 
-    async def _go_on(self) -> BodyReport | None:
-        """Tell the body what has happened, commit that, and start the steps that follow from it."""
-        driver, host = self.kept.driver, self._host
-        if self._must_leave is not None:
-            raise self._must_leave
-        if self._news > driver.news_heard:
-            await self._load()
-        now = self._tell_outcomes()
-        if self.steps and self._stop_unwanted_steps():
-            return None
-        may_start = not self._progress.is_paused and driver.difference is None
-        may_start = may_start and not (self._has_made_steps and host.is_draining())
-        due = (
-            [] if driver.has_ended else [call for call in driver.due_steps(now) if call.id not in self.steps]
-        )
-        report = driver.report(len(self.steps) + len(due), now)
-        if report.calls and report.has_children:
-            await host.prepare_children(driver, report)
-        is_held = driver.difference is not None and not driver.has_ended
-        if not self.steps and not (due and may_start) and not is_held:
-            return report
-        if is_held:
-            report.held = f"The run is held. {driver.difference}"
-        if self._must_commit(report):
-            self._under_claim(report)
-            # A run that was held has an error to clear, which only the exchange does.
-            recorded = None if self._progress.error else await host.recorder.record(self.run, report)
-            if recorded is None:
-                self._confirm(await host.commit(self.run, report))
+    def _go_on_soon(self) -> None:
+        """Whatever else happens in this pass of the event loop goes into the same report."""
+        if not self._has_changed:
+            self._has_changed = True
+            self._host.loop.call_soon(self._go_on)
+
+    def _go_on(self) -> None:
+        """Take up what has happened, unless something is under way. That comes back here when it ends."""
+        if self._is_committing or not self._has_changed or self._errand.done():
+            return
+        try:
+            if self._must_leave is not None:
+                raise self._must_leave
+            while self._turns:
+                if not (turn := self._turns.pop(0)).cancelled():
+                    self._is_committing = True
+                    turn.set_result(None)
+                    return
+            if self._news > self.kept.driver.news_heard:
+                self._errand.set_result(BodyJob._load)
             else:
-                self._confirm(*recorded)
-        if is_held and not self.steps:
-            raise NeedsOtherCode(f"Run {self.run.id} is held. {driver.difference}")
-        if may_start and not self._progress.is_paused:
-            for call in due:
-                self._start(call)
-        if not self.steps:
-            self._wake()  # The run was paused meanwhile.
-        return None
+                self._has_changed = False
+                self._make_report()
+        except Exception as error:
+            self._errand.set_exception(error)
+
+    def _make_report(self) -> None:
+        driver, now = self.kept.driver, self._tell_outcomes()
+        if self.steps and self._stop_unwanted_steps():
+            return
+        has_ended = driver.has_ended
+        due = [] if has_ended else driver.due_steps(now)
+        if self.steps:
+            due = [call for call in due if call.id not in self.steps]
+        report = self._report = driver.report(len(self.steps) + len(due), now)
+        if driver.difference is not None and not has_ended:
+            report.held = f"The run is held. {driver.difference}"
+        is_stopping = self._move.progress.is_paused or (self._has_made_steps and self._host.is_draining())
+        self._to_start = [] if is_stopping or report.held else due
+        if not (self._to_start or self.steps or report.held):
+            self._errand.set_result(BodyJob._last_report)
+        elif not self._must_commit(report):
+            self._start_steps()
+        elif self._record(self._under_claim(report)):
+            self._is_committing = True
+        else:
+            self._errand.set_result(BodyJob._commit_in_exchange)
 
     def _tell_outcomes(self) -> float:
         driver = self.kept.driver
@@ -206,8 +237,7 @@ class BodyJob:
                 driver.tell(outcome)
         now = self._host.now()
         driver.take_early_signals(now)
-        body = self._progress.body
-        if driver.difference is not None and body is not None and body.cancel_reason is not None:
+        if driver.difference is not None and body_of(self._move).cancel_reason is not None:
             driver.stopped = Stopped(str(driver.difference))
         return now
 
@@ -221,22 +251,18 @@ class BodyJob:
 
     def _must_commit(self, report: BodyReport) -> bool:
         """A step that follows from nothing new can start at once, if the run's limits have room for it."""
-        body, waiting = self._progress.body, report.then
-        assert body is not None and isinstance(waiting, BodyWaits)
         if report.facts or report.calls or report.arrivals_read or report.signals_taken:
             return True
-        if report.news_heard != body.news_heard:
+        move, body, waiting = self._move, body_of(self._move), report.then
+        assert isinstance(waiting, BodyWaits)
+        if report.news_heard != body.news_heard or report.held != move.progress.error:
             return True
-        if waiting.due != body.due or waiting.signals != body.signals or report.held != self._progress.error:
+        if waiting.due != body.due or waiting.signals != body.signals:
             return True
-        definition = self._host.services.definitions.get(self.run.definition)
-        if definition is None:
+        try:
+            check_room(move, waiting.steps)
+        except BudgetExceeded:
             return True
-        if definition.limits or self._progress.limits or body.cleanup_limit is not None:
-            try:
-                check_room(Move(definition, self.run, {}, ()), waiting.steps)
-            except BudgetExceeded:
-                return True
         return False
 
     def _under_claim(self, report: BodyReport) -> BodyReport:
@@ -247,12 +273,54 @@ class BodyJob:
         self.kept.unconfirmed = report
         return report
 
-    def _confirm(self, move: Move | None, after: Run | None = None) -> None:
+    def _record(self, report: BodyReport) -> bool:
+        """Give the report's move to the recorder, if it is one for that."""
+        move = self._move
+        # A run that was held has an error to clear, which only the exchange does.
+        if len(report.facts) != 1 or report.calls or report.given_up or report.held or move.progress.error:
+            return False
+        try:
+            accept(move, report)
+        except BudgetExceeded:
+            return False
+        return self._host.recorder.add(move, self._recorded)
+
+    def _recorded(self, after: Run | None) -> None:
+        self._is_committing = False
+        if self._errand.done():
+            return
+        if after is None:
+            self._errand.set_result(BodyJob._commit_in_exchange)
+            return
+        self.kept.confirm(self._move)
+        self._move.go_on_from(after)
+        self._start_steps()
+        self._go_on()
+
+    async def _commit_in_exchange(self) -> None:
+        report = self._report
+        await self._host.prepare_children(self.kept.driver, report)
+        self._confirm(await self._host.commit(self.run, report))
+        self._start_steps()
+
+    async def _last_report(self) -> BodyReport:
+        await self._host.prepare_children(self.kept.driver, self._report)
+        return self._report
+
+    def _confirm(self, move: Move | None) -> None:
         if move is None or not self.kept.confirm(move):
             raise RetryLater(0)
-        self.run, self._progress = after or move.snapshot(), move.progress
-        assert move.progress.body is not None
-        self.hear_of_news(move.progress.body.news)
+        self._move = move.anew(move.snapshot())
+        self.hear_of_news(body_of(move).news)
+
+    def _start_steps(self) -> None:
+        if self._report.held and not self.steps:
+            raise NeedsOtherCode(f"Run {self.run.id} is held. {self.kept.driver.difference}")
+        if not self._move.progress.is_paused:
+            for call in self._to_start:
+                self._start(call)
+        if not self.steps:
+            self._has_changed = True  # The run was paused meanwhile.
 
     def _start(self, call: Call[Any]) -> None:
         failed = self.kept.driver.body.record.failed_attempts.get(call.id)
@@ -276,32 +344,48 @@ class BodyJob:
         finally:
             del self.steps[step.call.id]
             self._has_made_steps, step.task = True, None
-            self._wake()
+            if self.steps:
+                self._go_on_soon()
+            else:
+                self._has_changed = True
+                self._go_on()
 
     async def _commit_with(self, step: StepAttempt, result: Result) -> None:
-        """Record a step's result in its own transaction. That may fail, so the body is told afterwards."""
+        """Commit a step's own transaction, once no other report is under way."""
+        self._turns.append(turn := self._host.loop.create_future())
+        self._has_changed = True
+        self._go_on()
+        try:
+            await turn
+            await self._record_in_transaction(step, result)
+        finally:
+            if not turn.cancelled():
+                self._is_committing = self._has_changed = False
+                self._go_on_soon()
+
+    async def _record_in_transaction(self, step: StepAttempt, result: Result) -> None:
+        """That may fail, so the body is told afterwards."""
         services, driver, transaction = self._host.services, self.kept.driver, step.transaction
         assert transaction is not None and self.run.id is not None
-        async with self._reporting:
-            if step.stop_reason is not None or self._must_leave or result.call not in driver.steps:
-                step.stop("cancelled", time.monotonic())
-                raise asyncio.CancelledError
-            connection = await prepare_completion(transaction, step, services)
-            report = self._under_claim(driver.report_of([result]))
-            try:
-                move = await move_within(services.registry, connection, self.run.id, report, self.run)
-                if move.reply is not None:
-                    await transaction.commit()
-            finally:
-                self.kept.unconfirmed = None
-            self.kept.unconfirmed = report
-            try:
-                self._confirm(move)
-            except RetryLater as error:
-                self._must_leave = error
-                step.stop("release", time.monotonic())
-                raise
-            driver.tell(result, is_stored=True)
+        if step.stop_reason is not None or self._must_leave or result.call not in driver.steps:
+            step.stop("cancelled", time.monotonic())
+            raise asyncio.CancelledError
+        connection = await prepare_completion(transaction, step, services)
+        report = self._under_claim(driver.report_with(result))
+        try:
+            move = await move_within(services.registry, connection, self.run.id, report, self.run)
+            if move.reply is not None:
+                await transaction.commit()
+        finally:
+            self.kept.unconfirmed = None
+        self.kept.unconfirmed = report
+        try:
+            self._confirm(move)
+        except RetryLater as error:
+            self._must_leave = error
+            step.stop("release", time.monotonic())
+            raise
+        driver.tell(result, is_stored=True)
 
     async def _stop_steps(self) -> None:
         """The job keeps its slot until they have stopped."""
@@ -310,10 +394,7 @@ class BodyJob:
             self.attempt.has_single_attempt_step = True
         for step in self.steps.values():
             step.stop(reason, time.monotonic())
+        for turn in self._turns:
+            turn.cancel()
         while tasks := [step.task for step in self.steps.values() if step.task and not step.task.done()]:
             await asyncio.wait(tasks)
-
-    def _wake(self) -> None:
-        self._has_changed = True
-        if self._change is not None and not self._change.done():
-            self._change.set_result(None)

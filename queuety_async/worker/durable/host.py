@@ -12,6 +12,7 @@ from queuety_async.durable.requests import ChildRequest, RunWait
 from queuety_async.durable.storage import BodyRequest, LoadedBody, load_bodies
 from queuety_async.errors import DatabaseUnavailable, InvalidTransition, NotFound
 from queuety_async.store.batcher import Batcher
+from queuety_async.store.connections import DedicatedConnection
 from queuety_async.store.database import Session
 from queuety_async.store.listener import POLL
 from queuety_async.worker.durable.recorder import Recorder
@@ -28,10 +29,16 @@ Commit = Callable[[Run, BodyReport], asyncio.Future[Move | None]]
 
 
 class Host:
-    def __init__(self, services: Services, commit: Commit, is_draining: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        services: Services,
+        commit: Commit,
+        exchange: DedicatedConnection,
+        is_draining: Callable[[], bool],
+    ) -> None:
         self.services = services
         self.commit = commit
-        self.recorder = Recorder(services)
+        self.recorder = Recorder(services.session.dedicated, exchange)
         self.is_draining = is_draining
         self.loop = asyncio.get_running_loop()
         self._offset = 0.0
@@ -63,6 +70,8 @@ class Host:
 
     async def prepare_children(self, driver: Driver, report: BodyReport) -> None:
         """Store the definitions of the report's children. After a retry, go on with those that exist."""
+        if not report.calls or not report.has_children:
+            return
         earlier, bundles = driver.body.record.children, set()
         for place, (call, request) in enumerate(report.calls):
             if isinstance(request, ChildRequest):

@@ -1,22 +1,15 @@
-"""Commit the most common report, that one step has succeeded, with a statement that can do nothing else.
+"""Commit the most common move, which adds one step's result, with a statement that can do nothing else.
 
-The move is decided like any other. It only skips the exchange, which is made for every kind of effect and
-may be busy with a claim. Whatever isn't committed here goes to the exchange, which finds out why.
+It only skips the exchange, which is made for every kind of effect and may be busy with a claim. Whatever
+isn't committed here goes to the exchange, which finds out why.
 """
 
-from functools import partial
+import asyncio
+from collections.abc import Callable, Collection
 
-import asyncpg
-
-from queuety_async.durable.engine.report import BodyReport, BodyWaits
-from queuety_async.durable.replay.record import Result
-from queuety_async.errors import DatabaseUnavailable
-from queuety_async.store.batcher import BATCH_BYTES, Batcher
-from queuety_async.store.database import Session
-from queuety_async.worker.running.services import Services
+from queuety_async.store.connections import DedicatedConnection
 from queuety_async.workflows.engine.move import Move
-from queuety_async.workflows.engine.run import Missing, Run
-from queuety_async.workflows.engine.transition import transition
+from queuety_async.workflows.engine.run import Run
 
 RECORD = "SELECT queuety.record_steps($1)"
 MOST_AT_ONCE = 200
@@ -24,51 +17,53 @@ MOST_AT_ONCE = 200
 LARGEST_VALUE = 100_000
 
 RecordedStep = tuple[int | str | None, ...]
-"""`queuety.recorded_step`. The run's id comes first."""
+"""`queuety.recorded_step`."""
+OnAnswer = Callable[[Run | None], None]
+"""Is given the run as it is after the move, or `None` if the move is not known to have committed."""
 
 
 class Recorder:
-    def __init__(self, services: Services) -> None:
-        self._services = services
-        self._batcher: Batcher[RecordedStep, bool] | None = None
+    """It answers by calling back, so that a body's next step starts with no task to wake in between."""
 
-    async def record(self, run: Run, report: BodyReport) -> tuple[Move, Run] | None:
-        """The move that has committed, and the run after it. `None` if it is not known to have."""
-        if report.job is None or (move := self._decide(run, report)) is None:
-            return None
-        [entry], after = move.entries, move.snapshot()
+    def __init__(self, shared: DedicatedConnection, of_exchange: DedicatedConnection) -> None:
+        self._shared = shared
+        self._of_exchange = of_exchange
+        self._waiting: list[tuple[RecordedStep, Run, OnAnswer]] = []
+        self._has_arrived = asyncio.Event()
+
+    def add(self, move: Move, on_answer: OnAnswer) -> bool:
+        """False if the move does more than the statement can."""
+        if len(move.entries) != 1 or move.effects or move.jobs or move.changes_timers:
+            return False
+        [entry] = move.entries
+        if entry.patch is None or len(entry.patch) > LARGEST_VALUE or move.running_job is None:
+            return False
+        after, (job_id, claim) = move.snapshot(), move.running_job
         step = (
-            run.id, run.revision, *report.job, after.progress, move.step_name,
+            after.id, move.run.revision, job_id, claim, after.progress, move.step_name,
             entry.position, entry.transition, entry.step_name, entry.resume, entry.patch, entry.fact,
         )  # fmt: skip
-        if self._batcher is None:
-            self._batcher = self._services.session.part(_batcher)
-        share = max(len(entry.patch or ""), BATCH_BYTES // MOST_AT_ONCE)
+        if not self._waiting:
+            self._has_arrived.set()
+        self._waiting.append((step, after, on_answer))
+        return True
+
+    async def run(self) -> None:
+        while True:
+            while self._waiting:
+                batch, self._waiting = self._waiting[:MOST_AT_ONCE], self._waiting[MOST_AT_ONCE:]
+                moved = await self._commit([step for step, _, _ in batch])
+                for _, after, on_answer in batch:
+                    on_answer(after if after.id in moved else None)
+            self._has_arrived.clear()
+            await self._has_arrived.wait()
+
+    async def _commit(self, steps: list[RecordedStep]) -> Collection[int]:
+        """The runs that are known to have moved."""
+        # The server process that has just claimed a lone function is awake, and has its rows at hand.
+        is_alone = len(steps) == 1 and self._of_exchange.is_free
         try:
-            return (move, after) if await self._batcher.send(step, share) else None
-        except (DatabaseUnavailable, asyncpg.PostgresError):
-            return None
-
-    def _decide(self, run: Run, report: BodyReport) -> Move | None:
-        """The report's move, if that leaves the run's status and timers as they are, and starts nothing."""
-        if len(report.facts) != 1 or report.calls or report.held or type(report.then) is not BodyWaits:
-            return None
-        fact, definition = report.facts[0], self._services.definitions.get(run.definition)
-        if definition is None or type(fact) is not Result or not 0 < len(fact.value or "") < LARGEST_VALUE:
-            return None
-        try:
-            move = transition(definition, run, (report,), self._services.registry.guards)
-        except Missing:
-            return None
-        is_more = move.effects or move.jobs or move.changes_timers or move.progress.outcome
-        return None if is_more or len(move.entries) != 1 else move
-
-
-def _batcher(session: Session) -> Batcher[RecordedStep, bool]:
-    return Batcher(session, partial(_send, session))
-
-
-async def _send(session: Session, steps: list[RecordedStep]) -> list[bool]:
-    [(run_ids,)] = await session.dedicated.fetch(RECORD, steps)
-    moved = set(run_ids or ())
-    return [step[0] in moved for step in steps]
+            [(run_ids,)] = await (self._of_exchange if is_alone else self._shared).fetch(RECORD, steps)
+        except Exception:
+            return ()
+        return set(run_ids or ())

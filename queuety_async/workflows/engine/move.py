@@ -263,6 +263,14 @@ class Move:
             self._consumed |= {number}
             self.effects.append(ConsumeSignal(number))
 
+    def anew(self, run: Run) -> "Move":
+        """An empty move from another revision of the same run."""
+        return Move(self.definition, run, self.guards, ())
+
+    def go_on_from(self, snapshot: Run) -> None:
+        """Like `anew`, but without reading the progress again, for a move that only added entries."""
+        self.run, self.entries, self.reply = snapshot, [], None
+
     def snapshot(self) -> Run:
         """The run as it is once this move has committed."""
         run = self.run
