@@ -183,7 +183,7 @@ class PermitLine:
         for id in answer.overlapping_ids or ():
             if (on_overlap := self._waiting[id].on_overlap) is not None:
                 on_overlap()
-        claim = self.planner.receive(answer.claimed, now)
+        claim = self.planner.receive(answer.claimed, answer.claimed_permits or [], now)
         units_keys = {job.id: job.units_key for job in claim.jobs} if claim else {}
         for verdict in (PermitVerdict(*row) for row in answer.verdicts or ()):
             ticket = self._waiting.pop(verdict.id)

@@ -100,3 +100,4 @@ class PermitReply(msgspec.Struct):
     admitted_at: datetime | None
     deferred_charges: list[int] | None
     claimed: Any
+    claimed_permits: list[Any] | None

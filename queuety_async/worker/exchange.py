@@ -18,7 +18,8 @@ class Exchange(RoundTrips):
     # There is a row for each claimed job. Only the first has the replies, since their arrays end there.
     statement = """
 SELECT is_registered, is_time_expected, clock_seconds, unnest(ARRAY[settled]) AS settled,
-    unnest(ARRAY[maintained]) AS maintained, unnest(ARRAY[claimed]) AS claimed, unnest(claimed_jobs) AS job
+    unnest(ARRAY[maintained]) AS maintained, unnest(ARRAY[claimed]) AS claimed,
+    queuety.read_taken_jobs(taken) AS job
 FROM queuety.exchange(
     worker => $1, connection_number => $2, expected => $3, to_settle => $4, to_maintain => $5, to_claim => $6)
 """
@@ -65,10 +66,10 @@ FROM queuety.exchange(
 
     def _reply_in(self, rows: list[Any]) -> Any:
         first = rows[0]
-        if first["job"] is None:
+        if first["claimed"] is None:
             return first
-        claimed = dict(first["claimed"], jobs=[row["job"] for row in rows])
-        return dict(first, claimed=claimed.values())
+        jobs = [] if first["job"] is None else [row["job"] for row in rows]
+        return dict(first, claimed=(first["claimed"], jobs))
 
     def _ended(self, answered: list[Part], outage: Exception | None) -> None:
         claimer = self._claimer

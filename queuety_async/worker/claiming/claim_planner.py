@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
-from itertools import islice
+from itertools import islice, starmap
 from typing import Any, NamedTuple
 
 from queuety_async.store.listener import POLL
@@ -101,9 +101,9 @@ class ClaimPlanner:
         )
         return self._in_flight
 
-    def receive(self, reply: Any, now: float) -> Claimed | None:
-        """`None` if no claim was made."""
-        claimed = self._take_reply(reply, now)
+    def receive(self, reply: Any, job_rows: list[Any], now: float) -> Claimed | None:
+        """`job_rows` are those of `queuety.read_taken_jobs`. Gives `None` if no claim was made."""
+        claimed = self._take_reply(reply, job_rows, now)
         hinted_in, self._hinted_in = self._hinted_in, math.inf
         if hinted_in < math.inf:
             self._claim_after_rest(hinted_in)
@@ -112,7 +112,7 @@ class ClaimPlanner:
     def undo(self) -> None:
         self.due_at, self._in_flight = 0.0, None
 
-    def _take_reply(self, reply: Any, now: float) -> Claimed | None:
+    def _take_reply(self, reply: Any, job_rows: list[Any], now: float) -> Claimed | None:
         request, self._in_flight = self._in_flight, None
         if reply is None or request is None:
             return None  # The database holds that the lease has ended, or doubts its clock.
@@ -125,9 +125,9 @@ class ClaimPlanner:
             else:
                 self._give_way(now)
             return None
-        jobs = [ClaimedJob(*row) for row in answer.jobs or ()]
-        items = (ClaimedJob(*row) for row in answer.items or ())
-        batches = [list(islice(items, size)) for size in answer.batch_sizes or ()]
+        taken, sizes = starmap(ClaimedJob, job_rows), answer.batch_sizes or ()
+        jobs = list(islice(taken, len(job_rows) - sum(sizes)))
+        batches = [list(islice(taken, size)) for size in sizes]
         # A batch's first item holds the units for all.
         holders = jobs + [batch[0] for batch in batches]
         self._sharing.claimed(holders)
@@ -137,7 +137,9 @@ class ClaimPlanner:
         is_blocked = any(lane.scope is not None for lane in refused)
         self._sharing.is_blocked = is_blocked or (not is_ordinary and self._sharing.is_blocked)
         is_full = len(holders) == request.room.slots
-        has_more = (is_ordinary and self._search.learn(answer, lanes, is_full, now)) or bool(answer.has_more)
+        has_more = (is_ordinary and self._search.learn(answer, lanes, bool(holders), is_full, now)) or bool(
+            answer.has_more
+        )
         if is_full or has_more or (holders and any(lane.reason == "worker" for lane in refused)):
             self.hurry()
         if is_ordinary:

@@ -125,7 +125,8 @@ class Claimer:
 
     def _take_reply(self, reply: Any, now: float) -> None:
         request, self._in_flight, self.found_nothing = self._in_flight, None, False
-        claimed = self._planner.receive(reply, now)
+        answer, job_rows = reply or (None, [])
+        claimed = self._planner.receive(answer, job_rows, now)
         if claimed is None or request is None:
             return
         if claimed.slots:

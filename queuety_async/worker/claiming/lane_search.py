@@ -111,13 +111,15 @@ class LaneSearch:
         self._stopped_for_arrivals = reply.lanes is None and reply.arrivals is not None
         self._skipped.note_arrivals(reply.arrivals or ())
 
-    def learn(self, reply: ClaimReply, lanes: list[LaneReport], is_full: bool, now: float) -> bool:
+    def learn(
+        self, reply: ClaimReply, lanes: list[LaneReport], took_jobs: bool, is_full: bool, now: float
+    ) -> bool:
         """True if the claim left lanes unseen. It `is_full` if it took all the jobs that it had room for."""
         self._hints.learn(lanes, reply.search_seconds, now)
         self._leave_out_permits(lanes)
         is_cut_short = reply.stop_key is not None
         saw_all = not is_cut_short and not self._left_ranges_out
-        is_stuck = not saw_all and not (reply.jobs or reply.items)
+        is_stuck = not saw_all and not took_jobs
         next_heads = (
             dict(zip([lane.key for lane in lanes], reply.next_heads, strict=True)) if reply.next_heads else {}
         )

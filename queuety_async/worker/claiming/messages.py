@@ -77,12 +77,12 @@ def by_group(lanes: list[LaneReport]) -> LanesByGroup:
 
 
 class ClaimReply(msgspec.Struct):
-    """`queuety.claim_reply`. `jobs` and `lanes` have rows that `ClaimedJob` and `LaneReport` read."""
+    """`queuety.claim_reply`. `lanes` has rows that `LaneReport` reads."""
 
     token: int
     database_time: float
-    jobs: list[Any] | None
-    items: list[Any] | None
+    taken: None
+    """The exchange takes this out, and sends the jobs as rows of their own."""
     batch_sizes: list[int] | None
     lanes: list[Any] | None
     stop_range: int | None

@@ -71,7 +71,7 @@ END $$;
 -- back with only the jobs that are in none.
 CREATE FUNCTION queuety.take_batches(
     batches queuety.batch[], worker bigint, token bigint, at timestamptz, INOUT admitted tid[],
-    OUT items queuety.claimed_job[], OUT sizes integer[]
+    OUT items tid[], OUT sizes integer[]
 ) LANGUAGE plpgsql AS $$
 DECLARE
     v_batch queuety.batch;
@@ -82,7 +82,7 @@ BEGIN
         admitted := array_remove(admitted, v_batch.first_tid);
         v_tids := queuety.lock_admitted_jobs(v_batch.tids);
         CONTINUE WHEN v_tids = '{}';
-        items := items || queuety.take_jobs(v_tids, worker, token, at, true, (SELECT id FROM queuety.jobs WHERE ctid = v_tids[1]));
+        items := items || queuety.take_jobs(v_tids, worker, token, at, (SELECT id FROM queuety.jobs WHERE ctid = v_tids[1]));
         sizes := sizes || cardinality(v_tids);
     END LOOP;
 END $$;

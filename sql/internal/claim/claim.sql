@@ -28,8 +28,8 @@ CREATE TYPE queuety.lane_report AS (
 CREATE TYPE queuety.claim_reply AS (
     token bigint,                   -- fences all that the claimed jobs write
     database_time double precision,
-    jobs queuety.claimed_job[],
-    items queuety.claimed_job[], batch_sizes integer[],     -- the batches, one after the other
+    taken queuety.taken_jobs,       -- NULL if it took none
+    batch_sizes integer[],
     lanes queuety.lane_report[],    -- NULL if no claim was made, for the sake of arrivals or of another claim's lock
     stop_range integer, stop_key text,  -- as in find_lanes
     search_seconds double precision,
@@ -111,7 +111,9 @@ BEGIN
         v_handler := array_position((request.room).handlers, (v_lanes[1]).handler);
         v_tids := CASE WHEN (request.room).batch_sizes[v_handler] IS NULL THEN queuety.lock_unlimited_jobs(v_lanes[1], request.room, v_handler) END;
         IF v_tids IS NOT NULL THEN
-            v_reply.jobs := queuety.take_jobs(v_tids, worker, v_reply.token, queuety.now(), false);
+            IF v_tids <> '{}' THEN
+                v_reply.taken := ROW(queuety.take_jobs(v_tids, worker, v_reply.token, queuety.now()), false);
+            END IF;
             v_reply.lanes := ARRAY[queuety.report_lane(v_lanes[1], nullif(cardinality(v_tids), 0))];
             v_reply.database_time := date_part('epoch', queuety.now());
             RETURN v_reply;
@@ -125,8 +127,9 @@ BEGIN
         v_reply.given_up := queuety.store_reservations(v_served.scopes, worker, v_now, request.reserve_for);
     END IF;
 
-    v_reply.jobs := v_served.jobs;
-    v_reply.items := v_served.items;
+    IF v_served.jobs || v_served.items <> '{}' THEN
+        v_reply.taken := ROW(v_served.jobs || v_served.items, v_scopes IS NOT NULL);
+    END IF;
     v_reply.batch_sizes := v_served.batch_sizes;
     v_reply.has_more := v_reply.has_more OR v_served.has_more;
     v_reply.lanes := queuety.report_lanes(worker, v_lanes, v_served.scopes, v_served.last_served, v_served.refusals, v_served.batch_waits, v_now);
@@ -144,9 +147,9 @@ END $$;
 CREATE FUNCTION queuety.serve_lanes(
     worker bigint, token bigint, at timestamptz, request queuety.claim_request, lanes queuety.lane[],
     rules queuety.lane_rules[], only_places bigint[],
-    INOUT scopes queuety.scope[], OUT jobs queuety.claimed_job[], OUT last_served integer[],
+    INOUT scopes queuety.scope[], OUT jobs tid[], OUT last_served integer[],
     OUT next_places bigint[], OUT refusals queuety.refusal[], OUT has_more boolean, OUT has_room boolean,
-    OUT items queuety.claimed_job[], OUT batch_sizes integer[], OUT batch_waits double precision[]
+    OUT items tid[], OUT batch_sizes integer[], OUT batch_waits double precision[]
 ) LANGUAGE plpgsql AS $$
 DECLARE
     v_most_rounds constant integer := 40;
@@ -157,7 +160,7 @@ DECLARE
     v_batched record;
     v_decided record;
     v_refusal queuety.refusal;
-    v_taken queuety.claimed_job[];
+    v_taken tid[];
     v_admitted integer := 0;
 BEGIN
     has_more := false;
@@ -214,7 +217,7 @@ BEGIN
             v_room.slots := v_room.slots - coalesce(cardinality(v_batched.sizes), 0);
         END IF;
         IF v_decided.admitted IS NOT NULL THEN
-            v_taken := queuety.take_jobs(queuety.lock_admitted_jobs(v_decided.admitted), worker, token, at, scopes IS NOT NULL);
+            v_taken := queuety.take_jobs(queuety.lock_admitted_jobs(v_decided.admitted), worker, token, at);
             jobs := jobs || v_taken;
             v_room.slots := v_room.slots - cardinality(v_taken);
             -- A job that another worker took meanwhile was counted against the limits here, and may have kept one out.

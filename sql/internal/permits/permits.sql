@@ -31,7 +31,8 @@ CREATE TYPE queuety.permit_reply AS (
     verdicts queuety.permit_verdict[],
     admitted_at timestamptz,        -- by the clock of rates
     deferred_charges bigint[],      -- the charges whose endings must be sent again
-    claimed queuety.claim_reply
+    claimed queuety.claim_reply,
+    claimed_permits queuety.claimed_job[]
 );
 
 -- A permit holder's one call: end permits, add new ones, claim those that fit, and store their charges. The first
@@ -45,7 +46,7 @@ SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off S
 SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     v_exchange record := queuety.exchange(holder, connection_number, expected, NULL, NULL, NULL);
-    v_reply queuety.permit_reply := ROW(queuety.server_fingerprint(), NULL, NULL, NULL, NULL, NULL, NULL);
+    v_reply queuety.permit_reply := ROW(queuety.server_fingerprint(), NULL, NULL, NULL, NULL, NULL, NULL, NULL);
     v_endings queuety.permit_ending[];
     v_charge_endings jsonb;
     v_added record;
@@ -89,12 +90,10 @@ BEGIN
         v_reply.admitted_at := queuety.steady_now();
         v_exchange := queuety.exchange(holder, connection_number, expected, NULL, NULL, request.to_claim);
         v_reply.claimed := v_exchange.claimed;
-        IF v_exchange.claimed_jobs IS NOT NULL THEN
-            v_reply.claimed.jobs := v_exchange.claimed_jobs;
-        END IF;
+        v_reply.claimed_permits := ARRAY(SELECT queuety.read_taken_jobs(v_exchange.taken));
     END IF;
 
-    v_charged := queuety.charge_permits((v_reply.claimed).jobs, v_reply.admitted_at, v_charge_endings);
+    v_charged := queuety.charge_permits(v_reply.claimed_permits, v_reply.admitted_at, v_charge_endings);
     v_reply.verdicts := v_charged.verdicts;
     v_reply.deferred_charges := v_charged.deferred;
     IF v_reply.new_ids IS NOT NULL THEN

@@ -5,8 +5,7 @@
 -- Nothing is done while the time is not what the worker expects, since the clock may have stepped. It is checked
 -- again between the parts. Those that were left out have NULL replies, and `is_time_expected` is false.
 --
--- The claim's jobs come apart from the rest of its reply, so that the worker can ask for a row for each. PostgreSQL
--- keeps a kilobyte for every nested field until it has sent the row, and one large row made a drain a tenth slower.
+-- The caller passes `taken` to read_taken_jobs, in the same statement, and so gets a row for each claimed job.
 --
 -- A queue's statistics are always stale, and a plan made for an empty table would later read a whole backlog.
 -- So the settings below leave the planner only index scans and nested loops, in every function called from here.
@@ -15,7 +14,7 @@ CREATE FUNCTION queuety.exchange(
     to_settle queuety.settle_request, to_maintain queuety.maintenance_request, to_claim queuety.claim_request,
     OUT is_registered boolean, OUT is_time_expected boolean, OUT clock_seconds double precision,
     OUT settled queuety.settle_reply, OUT maintained queuety.maintenance_reply, OUT claimed queuety.claim_reply,
-    OUT claimed_jobs queuety.claimed_job[]
+    OUT taken queuety.taken_jobs
 ) LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off SET enable_mergejoin = off
 SET jit = off SET plan_cache_mode = force_generic_plan AS $$
@@ -52,9 +51,9 @@ BEGIN
     IF to_claim IS DISTINCT FROM NULL AND v_holds_lease AND is_time_expected THEN
         claimed := queuety.claim(worker, to_claim);
         claimed.database_time := claimed.database_time - date_part('epoch', v_stepped);
-        IF coalesce(cardinality(claimed.jobs), 0) + coalesce(cardinality(claimed.items), 0) > 0
-            AND NOT queuety.is_time_expected(expected, v_stepped)
-        THEN
+        taken := claimed.taken;
+        claimed.taken := NULL;  -- The worker has no use for ctids.
+        IF taken.tids IS NOT NULL AND NOT queuety.is_time_expected(expected, v_stepped) THEN
             RAISE 'The clock may have stepped during a claim, which may therefore have passed a rate.' USING ERRCODE = 'QT011';
         END IF;
     END IF;
@@ -62,15 +61,11 @@ BEGIN
     -- A worker usually claims the next steps of its own runs at once. The others are woken only for any that
     -- it left. Appending '' hides the status from the planner, which would use the index of pending jobs.
     IF settled.added_jobs IS NOT NULL THEN
-        IF cardinality(settled.added_jobs) > coalesce(cardinality(claimed.jobs), 0) OR EXISTS (
+        IF cardinality(settled.added_jobs) > coalesce(cardinality(taken.tids), 0) OR EXISTS (
             SELECT FROM queuety.jobs WHERE id = ANY (settled.added_jobs) AND status || '' = 'pending'
         ) THEN
             PERFORM queuety.notify_workers('j', settled.added_jobs[1]::text, worker);
         END IF;
         settled.added_jobs := NULL;  -- The worker has no use for them.
-    END IF;
-    IF claimed.jobs IS NOT NULL THEN
-        claimed_jobs := claimed.jobs;
-        claimed.jobs := NULL;
     END IF;
 END $$;
