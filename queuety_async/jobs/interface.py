@@ -1,13 +1,13 @@
 """What one version of a handler takes, so that a process without its code can check a payload."""
 
-import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
 
+from queuety_async.values.digest import digest_of
 from queuety_async.values.readers import is_pydantic
-from queuety_async.values.shapes import Shape, dropped_fields, shape_of
+from queuety_async.values.shapes import Shape, dropped_fields, fields_at_default, shape_of
 
 JSON_KINDS = {
     type(None): "null",
@@ -43,10 +43,17 @@ class Interface(msgspec.Struct, frozen=True):
 
     def dropped_fields(self, arguments: Mapping[str, Any]) -> set[str]:
         """The paths of the fields inside these arguments that this version would not read."""
+        return self._paths(dropped_fields, arguments)
+
+    def fields_at_default(self, arguments: Mapping[str, Any]) -> set[str]:
+        """The paths of those that this version would fill in with the same values, if they were left out."""
+        return self._paths(fields_at_default, arguments)
+
+    def _paths(self, find: Callable[[Shape, Any], set[str]], arguments: Mapping[str, Any]) -> set[str]:
         return {
             name + path
             for name, parameter in self.parameters.items()
-            for path in dropped_fields(parameter.shape, arguments.get(name))
+            for path in find(parameter.shape, arguments.get(name))
         }
 
     def find_fault(self, arguments: Mapping[str, Any]) -> str | None:
@@ -89,7 +96,3 @@ def _kinds(schema: dict[str, Any], definitions: dict[str, Any]) -> list[str] | N
         return sorted({JSON_KINDS[type(choice)] for choice in schema["enum"]})
     # A decimal is written as a string, but is read from a number too.
     return [schema["type"]] if "type" in schema and schema.get("format") != "decimal" else None
-
-
-def digest_of(value: object) -> str:
-    return hashlib.sha256(msgspec.json.encode(value, order="sorted", enc_hook=repr)).hexdigest()[:16]

@@ -4,6 +4,7 @@ During a deploy, a payload may fit one version and not another. So a payload tha
 is given up only if it fits no other version either.
 """
 
+import shlex
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,7 +19,7 @@ from queuety_async.values import codec
 from queuety_async.values.shapes import is_within
 
 PUBLISH = "SELECT queuety.publish_handler_versions($1::text::jsonb)"
-RETIRE = "SELECT queuety.retire_handler_versions()"
+FORGET_UNUSED = "SELECT queuety.forget_unused_versions()"
 READ = """
 SELECT name, interface::text FROM queuety.handler_versions WHERE name = ANY ($1::text[])
 ORDER BY published_at, digest
@@ -31,6 +32,13 @@ class NeedsOtherVersion(NeedsOtherCode):
     """A payload fits only another version of its handler, so every worker with this version must leave it."""
 
 
+def needs_other_version(name: str, cause: str) -> NeedsOtherVersion:
+    return NeedsOtherVersion(
+        f"{cause.rstrip('.')}. Start a worker with the version of {name!r} that takes this. "
+        f"If that version is gone for good, run `queuety handler forget-versions {shlex.quote(name)}`."
+    )
+
+
 async def publish_versions(session: Session, signatures: Mapping[str, Signature]) -> None:
     """Store these handlers' versions, or note that they are still in use."""
     rows = [
@@ -41,8 +49,8 @@ async def publish_versions(session: Session, signatures: Mapping[str, Signature]
         await session.dedicated.fetch(PUBLISH, codec.dump(rows))
 
 
-async def retire_unused_versions(session: Session) -> None:
-    await session.fetch(RETIRE)
+async def forget_unused_versions(session: Session) -> None:
+    await session.fetch(FORGET_UNUSED)
 
 
 async def refuse_if_no_version_fits(session: Session, name: str, payload: str) -> None:
@@ -80,14 +88,14 @@ async def may_fit_other_version(session: Session, name: str, own: Signature, pay
 
 
 async def leave_if_another_reads_more(session: Session, name: str, own: Signature, payload: str) -> None:
-    """For a payload that fits `own`. A field inside an argument is dropped only if no version reads it."""
+    """For a payload that fits `own`. A field inside an argument is dropped only if no version needs it."""
     arguments = codec.decode(payload)
     if not (dropped := own.interface.dropped_fields(arguments)):
         return
     for version in await session.part(_reader).submit(name):
         # Only one that drops less counts, or two versions could each leave a job to the other.
-        if version.find_fault(arguments) is None and (theirs := version.dropped_fields(arguments)) < dropped:
-            raise _lacks_field(min(dropped - theirs))
+        if version.find_fault(arguments) is None and not _outside(version.dropped_fields(arguments), dropped):
+            _leave_if_it_needs_any(name, version, arguments, dropped)
 
 
 async def leave_if_a_later_reads_more(
@@ -103,13 +111,20 @@ async def leave_if_a_later_reads_more(
         if version == own.interface:
             return
         if arguments.keys() <= version.parameters.keys():
-            unread = version.dropped_fields(arguments)
-            if read := [path for path in dropped if not any(is_within(path, each) for each in unread)]:
-                raise _lacks_field(min(read))
+            _leave_if_it_needs_any(name, version, arguments, dropped)
 
 
-def _lacks_field(path: str) -> NeedsOtherVersion:
-    return NeedsOtherVersion(f"it needs another version of its handler. This one has no field {path!r}.")
+def _leave_if_it_needs_any(
+    name: str, version: Interface, arguments: Mapping[str, Any], paths: set[str]
+) -> None:
+    """A version writes a new field into every value, so all its work would wait if a default counted."""
+    read = _outside(paths, version.dropped_fields(arguments))
+    if read and (needed := read - version.fields_at_default(arguments)):
+        raise needs_other_version(name, f"The worker's code has no field {min(needed)!r}")
+
+
+def _outside(paths: set[str], others: set[str]) -> set[str]:
+    return {path for path in paths if not any(is_within(path, other) for other in others)}
 
 
 async def has_other_version(session: Session, name: str, own: Signature) -> bool:

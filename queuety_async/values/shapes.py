@@ -6,13 +6,14 @@ A shape is plain data, so one version of an app can tell what another version wo
 import dataclasses
 import enum
 import typing
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 from msgspec import inspect
 
+from queuety_async.values.digest import digest_of
 from queuety_async.values.readers import UNIONS, is_pydantic
 
 MODELS = (inspect.StructType, inspect.DataclassType, inspect.TypedDictType)
@@ -29,6 +30,8 @@ class Part(msgspec.Struct, omit_defaults=True):
     required: list[str] = []
     literals: dict[str, list[str | int]] = {}
     """The fields that take only certain values. With `required`, they tell apart the models of a union."""
+    defaults: dict[str, str] = {}
+    """A digest of each field's default, where that is a constant or an empty collection."""
     items: list[int] | None = None
     """By position. The last one reads all further items too."""
     choices: list[int] | None = None
@@ -59,7 +62,22 @@ def drops_nested_fields(shape: Shape) -> bool:
 
 def dropped_fields(shape: Shape, value: Any) -> set[str]:
     """Their paths, such as `.lines[].discount`."""
-    dropped = set()
+    return {f"{path}.{key}" for path, key, _, models in _fields_in(shape, value) if not models}
+
+
+def fields_at_default(shape: Shape, value: Any) -> set[str]:
+    """The paths of the fields that hold their default, in every item that has them."""
+    is_default: dict[str, bool] = {}
+    for outer, key, member, models in _fields_in(shape, value):
+        if is_default.get(path := f"{outer}.{key}", True):
+            is_default[path] = bool(models) and all(
+                key in model.defaults and model.defaults[key] == digest_of(member) for model in models
+            )
+    return {path for path in is_default if is_default[path]}
+
+
+def _fields_in(shape: Shape, value: Any) -> Iterator[tuple[str, str, Any, list[Part]]]:
+    """For each field: the path of its object, its key, its value, and the models that read it."""
     unread = [([0], value, "")] if shape else []
     while unread:
         numbers, value, path = unread.pop()
@@ -70,13 +88,16 @@ def dropped_fields(shape: Shape, value: Any) -> set[str]:
                     unread.append(([items[min(n, len(items) - 1)] for items in lists], item, f"{path}[]"))
         elif isinstance(value, dict) and (models := _best_fits(_alternatives(shape, numbers), value)):
             for key, member in value.items():
-                if readers := [model.fields[key] for model in models if model.fields and key in model.fields]:
-                    unread.append((readers, member, f"{path}.{key}"))
+                if owners := [model for model in models if model.fields and key in model.fields]:
+                    yield path, key, member, owners
+                    if isinstance(member, dict | list):
+                        unread.append(
+                            ([each.fields[key] for each in owners if each.fields], member, f"{path}.{key}")
+                        )
                 elif readers := [model.other_keys for model in models if model.other_keys is not None]:
                     unread.append((readers, member, f"{path}[]"))
                 else:
-                    dropped.add(f"{path}.{key}")
-    return dropped
+                    yield path, key, member, []
 
 
 def is_within(path: str, outer: str) -> bool:
@@ -118,6 +139,16 @@ def _literals(choices: Mapping[str, Iterable[Any]]) -> dict[str, list[str | int]
         for name, values in choices.items()
     }
     return {name: values for name, values in stored.items() if values and {*map(type, values)} <= {str, int}}
+
+
+def _defaults(fields: Mapping[str, Any]) -> dict[str, str]:
+    """The fields are those of msgspec, pydantic or a dataclass. A factory of the user's is never called."""
+    digests = {}
+    for name, field in fields.items():
+        default = field.default_factory() if field.default_factory in (list, dict, set) else field.default
+        with suppress(TypeError, ValueError):  # It has no default, or none that JSON can hold.
+            digests[name] = digest_of(msgspec.to_builtins(default, order="sorted"))
+    return digests
 
 
 def _literal_values(annotation: Any) -> tuple[Any, ...]:
@@ -169,6 +200,8 @@ class _Builder:
             hints = typing.get_type_hints(annotation)
             part.fields = {name: self.add_annotation(hint) for name, hint in hints.items()}
             part.literals = _literals({name: _literal_values(hint) for name, hint in hints.items()})
+            if dataclasses.is_dataclass(annotation):
+                part.defaults = _defaults({field.name: field for field in dataclasses.fields(annotation)})
         return number
 
     def _add(self, kind: inspect.Type) -> int:
@@ -185,6 +218,7 @@ class _Builder:
             case _ if isinstance(kind, MODELS):
                 part.fields = {field.encode_name: self._add(field.type) for field in kind.fields}
                 part.required = [field.encode_name for field in kind.fields if field.required]
+                part.defaults = _defaults({field.encode_name: field for field in kind.fields})
                 part.literals = _literals(
                     {field.encode_name: getattr(field.type, "values", ()) for field in kind.fields}
                 )
@@ -214,6 +248,7 @@ class _Builder:
             return
         part.fields = {}
         part.other_keys = ANYTHING if model.model_config.get("extra") == "allow" else None
+        part.defaults = _defaults(model.model_fields)
         part.literals = _literals(
             {name: _literal_values(field.annotation) for name, field in model.model_fields.items()}
         )

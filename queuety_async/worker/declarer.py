@@ -1,7 +1,12 @@
 """Keep what a worker's app declares in force for as long as the worker lives."""
 
+from queuety_async.values import codec
 from queuety_async.worker.registration import Registration
 from queuety_async.worker.running.services import Services
+
+NOTE_VERSIONS = (
+    "UPDATE queuety.worker_declarations SET handler_versions = $2::text::jsonb WHERE worker_id = $1"
+)
 
 
 class Declarer:
@@ -26,4 +31,8 @@ class Declarer:
         assert worker_id is not None
         async with self._services.borrow() as connection:
             await self._declarations.decide_again(self._services.session, connection, worker_id)
+            if self.has_news:
+                handlers = self._services.registry.handlers
+                versions = {name: handler.signature.interface.digest for name, handler in handlers.items()}
+                await connection.fetch(NOTE_VERSIONS, worker_id, codec.dump(versions))
         self._declared_as, self._declared_count = worker_id, count

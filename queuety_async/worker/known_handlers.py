@@ -1,9 +1,9 @@
 """The handlers that a worker claims jobs for."""
 
 from queuety_async.jobs.handler import Registry
-from queuety_async.jobs.interface import digest_of
 from queuety_async.memory.headroom import Headroom
 from queuety_async.memory.profile import Profile
+from queuety_async.values.digest import digest_of
 
 
 class KnownHandlers:

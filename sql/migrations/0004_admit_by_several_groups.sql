@@ -55,8 +55,8 @@ CREATE INDEX jobs_returned ON queuety.jobs (place) WHERE status = 'pending' AND 
 ALTER TABLE queuety.limits
     ADD declared_rates jsonb CHECK (jsonb_array_length(declared_rates) > 0),
     ADD live_rates jsonb CHECK (jsonb_array_length(live_rates) > 0),
-    -- Since when it has had a rate without a break, by steady_now(). It is NULL if that began before this column.
-    ADD has_rates_since timestamptz;
+    -- Since when its rates have counted every start, by steady_now(). It is NULL if that began before this column.
+    ADD counts_since timestamptz;
 UPDATE queuety.limits SET
     declared_rates = CASE WHEN declared_rate IS NOT NULL
         THEN jsonb_build_array(jsonb_build_object('units', declared_rate, 'per', declared_per)) END,

@@ -13,5 +13,6 @@ CREATE TABLE queuety.worker_declarations (
     worker_id bigint PRIMARY KEY,
     is_counted boolean NOT NULL,    -- whether the last decision took the worker to be alive
     digest text NOT NULL,           -- of `declared`, so that equal ones are read only once
-    declared text NOT NULL          -- as JSON: {kind: {name: value}}
+    declared text NOT NULL,         -- as JSON: {kind: {name: value}}
+    handler_versions jsonb          -- {name: digest}, as in the table handler_versions
 );

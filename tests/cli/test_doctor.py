@@ -28,7 +28,7 @@ def server():
 
 async def test_a_healthy_database_passes_every_check(queuety):
     lines = (await queuety("doctor")).out.splitlines()
-    checks = ["connection", "schema", "wake-ups", "transactions", "workers", "jobs"]
+    checks = ["connection", "schema", "wake-ups", "transactions", "workers", "jobs", "schedules"]
     assert [line.split()[:2] for line in lines] == [["ok", check] for check in checks]
 
 
@@ -117,6 +117,28 @@ async def test_it_finds_jobs_that_no_live_worker_can_run_even_behind_a_pause(que
             assert await examined(queuety) == (0, {})
     assert code == 1
     assert f"'export' in the queue 'exports' (1, such as job {job.id})" in found["jobs"][0]
+
+
+async def test_it_names_the_cure_for_a_handler_that_was_renamed(queuety, app, open_app):
+    await (await open_app()).job(lambda: None, name="thumb").dispatch()
+    app.job(lambda: None, name="thumbnail")
+    async with app.worker():
+        _, found = await examined(queuety)
+    assert "keep the old name with name=" in found["jobs"][0]
+
+
+async def test_it_finds_a_schedule_that_a_rollback_has_left_behind(queuety, env, app, open_app):
+    newer = await open_app()
+    newer.schedule("new digest", newer.job(lambda: None, name="digest").bind(), every=60)
+    await newer.worker().flush()
+    assert await examined(queuety) == (0, {})
+    await env.advance(120)
+    await app.worker().flush()
+    code, found = await examined(queuety)
+    assert (code, list(found)) == (0, ["schedules"])
+    assert "queuety schedule remove 'new digest'" in found["schedules"][0]
+    await queuety("schedule", "pause", "new digest")
+    assert await examined(queuety) == (0, {})
 
 
 async def test_it_finds_jobs_that_need_more_than_a_whole_budget(queuety, app):

@@ -118,6 +118,23 @@ async def test_a_permit_from_before_a_rate_was_set_gives_nothing_back_to_it(app,
             pass
 
 
+@pytest.mark.parametrize(("first", "then"), [("tokens", "tokens"), ("tok*", "tokens"), ("tokens", "tok*")])
+async def test_a_permit_from_before_a_window_grew_gives_nothing_back_to_it(app, env, ask, first, then):
+    longer = [Rate(1000, per=1), Rate(1000, per=3600)]
+    await app.groups.set_rate(first, Rate(1000, per=1))
+    if then == "tok*":
+        await app.groups.set_rate(then, longer)  # The exact name wins until its rate is removed.
+    forgotten = await ask(uses={"tokens": 1000}).has_entered()
+    await env.advance(5)
+    await app.worker().flush()  # Its retention deletes the count that has expired.
+    await (app.groups.remove_rate(first) if then == "tok*" else app.groups.set_rate(then, longer))
+    await (await ask(uses={"tokens": 1000}).has_entered()).leave()
+    await forgotten.leave(uses={"tokens": 0})
+    with pytest.raises(TimeoutError, match="tokens"):
+        async with app.permit(uses={"tokens": 1}, timeout=0):
+            pass
+
+
 async def test_a_permit_gives_units_back_to_a_rate_that_has_changed_meanwhile(app, ask):
     await app.groups.set_rate("tokens", Rate(1000, per=60))
     counted = await ask(uses={"tokens": 1000}).has_entered()

@@ -1,6 +1,7 @@
 """A shape tells which fields of a value its annotation would drop."""
 
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -8,7 +9,13 @@ import pytest
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, RootModel, model_validator
 from typing_extensions import TypeAliasType, TypedDict
 
-from queuety_async.values.shapes import Shape, dropped_fields, drops_nested_fields, shape_of
+from queuety_async.values.shapes import (
+    Shape,
+    dropped_fields,
+    drops_nested_fields,
+    fields_at_default,
+    shape_of,
+)
 
 
 @dataclass
@@ -136,3 +143,36 @@ def test_an_annotation_that_drops_nothing_has_no_shape_to_check(annotation):
 )
 def test_a_shape_tells_whether_it_drops_more_than_the_outermost_keys(annotation, expected):
     assert drops_nested_fields(shape_of(annotation)) == expected
+
+
+@dataclass
+class Price:
+    amount: Decimal = Decimal("1.5")
+    count: int = 0
+    note: str | None = None
+    tags: list[str] = field(default_factory=list)
+    code: str = field(default_factory=lambda: "made")
+
+
+class Mixed(BaseModel):
+    price: Price | Card
+    tags: list[str] = Field(default_factory=list)
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value", "expected"),
+    [
+        (
+            Price,
+            {"amount": "1.5", "count": 0, "note": None, "tags": []},
+            {".amount", ".count", ".note", ".tags"},
+        ),
+        (Price, {"amount": "2", "count": False, "note": "", "tags": ["a"], "code": "made", "new": 0}, set()),
+        (list[Price], [{"count": 0, "note": None}, {"count": 1}, {"count": 0}], {"[].note"}),
+        (Cheque, {"bank": None, "tip": 0}, {".tip"}),
+        (Mixed, {"price": {"count": 0}, "tags": []}, {".price.count", ".tags"}),
+    ],
+)
+def test_a_stored_shape_finds_the_fields_that_hold_their_default(annotation, value, expected):
+    stored = msgspec.json.decode(msgspec.json.encode(shape_of(annotation)), type=Shape)
+    assert fields_at_default(stored, value) == expected

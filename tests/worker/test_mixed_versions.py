@@ -372,3 +372,38 @@ async def test_a_branch_whose_item_has_a_new_field_waits_for_a_worker_that_reads
     await old.worker().flush()
     await app.worker().flush()
     assert [each["output"] for each in (await run.result(0))["prices"]["results"]] == [5, "old"]
+
+
+@pytest.mark.parametrize("kind", ["dataclass", "struct", "pydantic"])
+async def test_a_new_field_that_holds_its_default_holds_up_no_job_or_step(app, open_app, kind):
+    old, order = await open_app(), {"lines": [{"sku": "a", "discount": 0}], "discount": 0}
+
+    @old.job(name="bill")
+    async def old_bill(order: order_types(kind)) -> str:
+        return "old"
+
+    @app.job
+    async def bill(order: order_types(kind, "discount")) -> str: ...
+
+    await publish_checkout(old, order_types(kind))
+    checkout = await publish_checkout(app, order_types(kind, "discount"))
+    run, job = await checkout.dispatch({"order": order}), await app.jobs.dispatch("bill", {"order": order})
+    await old.worker().flush()
+    assert ((await run.status()).status, await job.result(0)) == ("completed", "old")
+
+
+async def test_a_new_field_waits_even_if_it_holds_something_that_no_version_reads(app, open_app):
+    old = await open_app()
+
+    @old.job(name="bill")
+    async def old_bill(cart: make_dataclass("Cart", [])) -> str:
+        return "old"
+
+    @app.job
+    async def bill(cart: make_dataclass("Cart", [("order", order_types("struct"))])) -> str:
+        return "new"
+
+    job = await app.jobs.dispatch("bill", {"cart": {"order": {"lines": [], "unknown_to_all": 1}}})
+    await old.worker().flush()
+    await app.worker().flush()
+    assert await job.result(0) == "new"

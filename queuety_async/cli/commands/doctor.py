@@ -1,6 +1,7 @@
 """`queuety doctor`."""
 
 import asyncio
+import shlex
 from collections.abc import AsyncIterator
 from typing import Annotated, Literal
 
@@ -43,6 +44,11 @@ SELECT * FROM (
     FROM pg_prepared_xacts WHERE database = current_database()
 ) AS open WHERE age > $1 ORDER BY age DESC
 """
+OVERDUE_SCHEDULES = """
+SELECT name, call IS NULL AS is_declared, date_part('epoch', queuety.now() - next_at) AS lateness
+FROM queuety.schedules WHERE NOT is_paused AND next_at < queuety.now() - interval '10 seconds'
+ORDER BY next_at, name
+"""
 SEES_ALL = "SELECT pg_has_role('pg_read_all_stats', 'USAGE')"
 
 cli = commands()
@@ -64,7 +70,7 @@ def doctor(
     dsn: Dsn = None,
     schema: Schema = None,
 ) -> int:
-    """Check the connection, the schema, wake-ups, old transactions, the workers, and jobs that can't run.
+    """Check the connection, the schema, wake-ups, old transactions, the workers, jobs and schedules.
 
     It exits 1 if it finds a problem. A warning alone leaves it at 0.
     """
@@ -97,6 +103,7 @@ async def _examine(app: Queuety, age: float) -> list[Finding]:
         if schema[0].status == "ok":
             findings += await _findings("workers", _workers(Monitor(app)))
             findings += await _findings("jobs", _jobs(Monitor(app)))
+            findings += await _findings("schedules", _schedules(session))
         return findings
     finally:
         await app.db.close()
@@ -196,10 +203,15 @@ async def _jobs(monitor: Monitor) -> Check:
             why = f"{waiting.detail}. Raise the limit, or cancel them"
         elif waiting.reason == "needs_other_code":
             why = f"no live worker has the code that they need. {waiting.detail.rstrip('.')}"
-        elif not is_served and not waiting.is_permit:
-            why = "no live worker has that handler and serves that queue. Start one with `queuety work`"
-        else:
+        elif is_served or waiting.is_permit:
             continue
+        elif workers and not any(waiting.name in worker.handlers for worker in workers):
+            why = (
+                "no live worker has that handler. Start one that does, or cancel them. "
+                "If you have renamed it, keep the old name with name="
+            )
+        else:
+            why = "no live worker has that handler and serves that queue. Start one with `queuety work`"
         is_fine = False
         if waiting.is_permit:
             yield "problem", f"{waiting.jobs.of('permit')} can't be given: {waiting.detail}. Raise the limit."
@@ -214,3 +226,17 @@ async def _jobs(monitor: Monitor) -> Check:
         yield "problem", f"{held}. Retry or cancel it."
     if is_fine:
         yield "ok", f"No job that is due lacks a worker. Live workers: {len(workers)}."
+
+
+async def _schedules(session: Session) -> Check:
+    overdue = await session.fetch(OVERDUE_SCHEDULES)
+    for name, is_declared, lateness in overdue:
+        cure = "It fires only while a worker runs."
+        if is_declared:
+            cure = (
+                "It fires only while a worker's app declares it. "
+                f"If none is meant to, run `queuety schedule remove {shlex.quote(name)}`."
+            )
+        yield "warning", f"The schedule {name!r} is {duration(lateness)} overdue. {cure}"
+    if not overdue:
+        yield "ok", "None is overdue."

@@ -6,7 +6,7 @@ from functools import partial
 import anyio
 from anyio.abc import TaskGroup
 
-from queuety_async.jobs.versions import retire_unused_versions
+from queuety_async.jobs.versions import forget_unused_versions
 from queuety_async.schedules.firing import Firing
 from queuety_async.schedules.schedule import Schedules
 from queuety_async.store.connections import SchemaConnection, is_outage
@@ -138,7 +138,7 @@ class Housekeeping:
     async def _renew_versions(self) -> None:
         session = self._services.session
         await self._services.registry.publish_versions(session)
-        await retire_unused_versions(session)
+        await forget_unused_versions(session)
         self._last_done.versions_renewed_at = self._versions_renewed_at
 
     async def _purge(self, began_at: float) -> None:

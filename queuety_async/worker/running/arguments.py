@@ -9,11 +9,11 @@ import msgspec
 from queuety_async.durable.function import Durable
 from queuety_async.errors import Abort, DatabaseUnavailable, InvalidDefinition, InvalidPayload, RetryLater
 from queuety_async.jobs.versions import (
-    NeedsOtherVersion,
     has_other_version,
     leave_if_a_later_reads_more,
     leave_if_another_reads_more,
     may_fit_other_version,
+    needs_other_version,
 )
 from queuety_async.machines.state import Event
 from queuety_async.spend.charges import job_was_lost
@@ -90,7 +90,7 @@ async def _after_misfit(
     except DatabaseUnavailable:
         return RetryLater(1)
     if may_fit:
-        return NeedsOtherVersion(f"it needs another version of its handler. On this one: {error}")
+        return needs_other_version(name, str(error))
     return Abort(str(error))
 
 

@@ -1,9 +1,16 @@
 -- How many units more, or fewer, some work that was admitted at a time of steady_now() has really used.
 CREATE TYPE queuety.rate_correction AS (scope text COLLATE "C", admitted_at timestamptz, change numeric);
 
+-- NULL if there is no rate.
+CREATE FUNCTION queuety.longest_window(rates jsonb)
+RETURNS interval LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN (SELECT max(per) FROM jsonb_to_recordset(rates) AS rate (per double precision)) * interval '1 second';
+END $$;
+
 -- Further units count from now. Units that were not used leave the span in which they were counted, and can be
--- used at once. There is nothing to give back if that span has expired, or if the scope had no rate yet that
--- could count them. The caller holds the scopes' locks.
+-- used at once. There is nothing to give back if that span has expired, or if the scope's present rates may
+-- not have counted them. The caller holds the scopes' locks.
 CREATE FUNCTION queuety.correct_rates(corrections queuety.rate_correction[])
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
@@ -15,9 +22,9 @@ DECLARE
 BEGIN
     FOREACH v_scope IN ARRAY queuety.find_limits(ARRAY(SELECT DISTINCT scope FROM unnest(corrections)), queuety.now()) LOOP
         CONTINUE WHEN v_scope.rates IS NULL;
-        v_longest := (SELECT max(per) FROM jsonb_to_recordset(v_scope.rates) AS rate (per double precision)) * interval '1 second';
+        v_longest := queuety.longest_window(v_scope.rates);
         v_counted_since := (
-            SELECT min(coalesce(has_rates_since, '-infinity')) FROM (
+            SELECT max(coalesce(counts_since, '-infinity')) FROM (
                 SELECT * FROM queuety.limits WHERE is_pattern AND starts_with(v_scope.key, scope)
                 UNION ALL
                 SELECT * FROM queuety.limits WHERE NOT is_pattern AND scope = v_scope.key

@@ -6,6 +6,8 @@ DECLARE
     v_change jsonb;
     v_old queuety.limits;
     v_new queuety.limits;
+    v_old_window interval;
+    v_new_window interval;
 BEGIN
     FOR v_change IN SELECT jsonb_array_elements(changes) LOOP
         -- Read twice, so that only a real change takes the lock.
@@ -18,8 +20,16 @@ BEGIN
         END LOOP;
         CONTINUE WHEN v_new IS NOT DISTINCT FROM v_old;
 
-        IF coalesce(v_old.live_rates, v_old.declared_rates) IS NULL THEN
-            v_new.has_rates_since := queuety.steady_now();
+        -- A start is kept only for the longest window of its time, so a longer window may lack it.
+        v_old_window := queuety.longest_window(coalesce(v_old.live_rates, v_old.declared_rates));
+        v_new_window := queuety.longest_window(coalesce(v_new.live_rates, v_new.declared_rates));
+        IF v_old_window IS NULL OR v_new_window > v_old_window THEN
+            v_new.counts_since := queuety.steady_now();
+        ELSIF v_new_window IS NULL THEN
+            -- A pattern's rates take the place of those that are removed.
+            UPDATE queuety.limits SET counts_since = queuety.steady_now()
+            WHERE is_pattern AND starts_with(v_new.scope, scope)
+                AND queuety.longest_window(coalesce(live_rates, declared_rates)) > v_old_window;
         END IF;
         DELETE FROM queuety.limits WHERE scope = v_new.scope AND is_pattern = v_new.is_pattern;
         INSERT INTO queuety.limits SELECT v_new.*
