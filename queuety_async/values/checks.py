@@ -7,7 +7,7 @@ accepts in silence, such as NaN or keys that collide, and measures a value witho
 import enum
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 from datetime import datetime, time, timedelta
 from itertools import islice
 from typing import Any
@@ -214,7 +214,8 @@ def _measure_other(value: Any, reader: Reader, depth: int, walk: _Walk) -> int:
             raise TypeError
         size = len(value) if isinstance(value, bytes | bytearray) else len(msgspec.json.encode(value))
     except (TypeError, ValueError):
-        raise _Refusal(f"JSON can't hold a value of type {name}") from None
+        cure = ". Await it first" if isinstance(value, Awaitable) else ""
+        raise _Refusal(f"JSON can't hold a value of type {name}{cure}") from None
     if not reader:
         raise _Refusal(
             f"a value of type {name} would come back as something else. "

@@ -47,6 +47,22 @@ async def test_results_keep_their_types_and_no_call_is_made_again(app, env, flus
     assert numbered == [(1, "quote"), (2, "stamp"), (3, "3600")]
 
 
+@pytest.mark.parametrize("wrap", [asyncio.ensure_future, asyncio.shield, asyncio.gather])
+async def test_the_set_that_wait_returns_has_the_same_order_on_a_replay(app, flush, made, note, wrap):
+    @app.durable
+    async def unordered() -> None:
+        done, _ = await asyncio.wait([wrap(note(str(number))) for number in range(12)])
+        await note(repr([each.result() for each in done]))
+        await current().wait_for_signal("go")
+
+    run = await unordered.dispatch()
+    await flush()
+    await run.signal("go")
+    await flush()
+    await run.result(timeout=0)
+    assert len(made) == 13
+
+
 async def test_a_call_is_a_real_job_that_its_group_admits(app, flush):
     await app.groups.set_budget("model", 2)
     running, most = set(), []

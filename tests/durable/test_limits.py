@@ -206,6 +206,33 @@ async def test_a_retry_is_refused_once_the_body_has_acted_on_the_failure(app, fl
         await run.retry()
 
 
+@pytest.mark.parametrize("way", ["gather", "task group"])
+async def test_a_call_that_never_started_does_not_stand_in_the_way_of_a_retry(
+    app, flush, made, note, flaky, way
+):
+    @app.durable
+    async def one_at_a_time() -> None:
+        turns = asyncio.Semaphore(1)
+
+        async def limited(call):
+            async with turns:  # The failure lets the next task in, just before the body ends.
+                await call()
+
+        parts = map(limited, [lambda: note("first"), flaky, lambda: note("last")])
+        if way == "gather":
+            await asyncio.gather(*parts)
+        async with asyncio.TaskGroup() as group:
+            for part in parts:
+                group.create_task(part)
+
+    run = await one_at_a_time.dispatch()
+    await flush()
+    await run.retry()
+    await flush()
+    await run.result(timeout=0)
+    assert made == ["first", "flaky", "flaky", "last"]
+
+
 async def test_a_fork_keeps_the_first_results(app, flush, made):
     @app.job
     async def draw() -> int:

@@ -3,6 +3,7 @@
 import asyncio
 import random
 import time
+from contextlib import suppress
 
 import anyio
 import pytest
@@ -12,6 +13,14 @@ from queuety_async import InvalidDefinition, InvalidTransition, WorkflowFailed, 
 
 async def a_socket(app, note):
     await asyncio.open_connection("127.0.0.1", 9)
+
+
+async def a_socket_in_a_task_of_a_library(app, note):
+    await anyio.connect_tcp("127.0.0.1", 9)
+
+
+async def an_unawaited_argument(app, note):
+    await note(note("inner"))
 
 
 async def a_thread(app, note):
@@ -84,6 +93,8 @@ async def a_stream(app, note):
     ("mistake", "cure"),
     [
         (a_socket, r"can't use the network.*current\(\).step"),
+        (a_socket_in_a_task_of_a_library, r"can't use the network.*current\(\).step"),
+        (an_unawaited_argument, "Await it first"),
         (a_thread, r"can't use a thread.*current\(\).step"),
         (a_thread_of_anyio, r"can't use a thread.*current\(\).step"),
         (a_process, r"can't run a process.*current\(\).step"),
@@ -114,6 +125,86 @@ async def test_a_mistake_names_its_line_and_its_cure(app, flush, made, note, mis
     with pytest.raises(WorkflowFailed, match=cure):
         await run.result()
     assert made == []
+
+
+@pytest.mark.parametrize("mistake", [a_socket, a_thread, a_charge])
+async def test_a_refusal_fails_the_run_although_the_body_catches_it(app, flush, made, note, mistake):
+    is_mended = False
+
+    @app.durable
+    async def forgiving() -> str:
+        await note("before")
+        with suppress(Exception):
+            if not is_mended:
+                await mistake(app, note)
+        return await note("after")
+
+    run = await forgiving.dispatch()
+    await flush()
+    with pytest.raises(WorkflowFailed, match="A durable function can't"):
+        await run.result(timeout=0)
+    assert made == ["before"]
+
+    is_mended = True
+    await run.retry()
+    await flush()
+    assert (await run.result(timeout=0), made) == ("AFTER", ["before", "after"])
+
+
+async def test_a_call_that_was_never_awaited_is_noticed_at_start_over(app, flush, note):
+    @app.durable
+    async def forgetful(is_first: bool) -> None:
+        if is_first:
+            note("lost")
+            forgetful.start_over(False)
+
+    run = await forgetful.dispatch(True)
+    await flush()
+    with pytest.raises(WorkflowFailed, match="never awaited"):
+        await run.result(timeout=0)
+
+
+async def test_an_event_of_another_loop_is_named_with_its_cure(app, flush):
+    shared = asyncio.Event()
+    with suppress(TimeoutError):
+        await asyncio.wait_for(shared.wait(), 0.001)
+
+    @app.durable
+    async def sharing() -> None:
+        await shared.wait()
+
+    run = await sharing.dispatch()
+    await flush()
+    line = sharing.function.__code__.co_firstlineno + 2
+    with pytest.raises(WorkflowFailed, match=rf"test_mistakes.py, line {line}\).*Make it in the body"):
+        await run.result(timeout=0)
+
+
+async def test_a_wait_for_a_task_that_has_died_names_its_error_and_can_be_retried(app, flush, made):
+    @app.job(max_attempts=1)
+    async def flaky() -> None:
+        made.append("flaky")
+        if len(made) == 1:
+            raise ValueError("down")
+
+    @app.durable
+    async def pool() -> None:
+        done = asyncio.Event()
+
+        async def work():
+            await flaky()
+            done.set()
+
+        asyncio.create_task(work())  # noqa: RUF006
+        await done.wait()
+
+    run = await pool.dispatch()
+    await flush()
+    with pytest.raises(WorkflowFailed, match=r"one of its tasks failed with JobFailed.*down.*TaskGroup"):
+        await run.result(timeout=0)
+    await run.retry()
+    await flush()
+    await run.result(timeout=0)
 
 
 async def test_a_result_from_the_clock_and_a_body_that_spins_fail_their_runs(app, flush):

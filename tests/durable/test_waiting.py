@@ -180,6 +180,26 @@ async def test_a_cancel_is_raised_at_the_await_and_cleanup_runs_durably_children
         await run.result()
 
 
+async def test_every_task_of_a_cancelled_gather_finishes_its_cleanup(app, flush, made, note):
+    async def part(name, things):
+        try:
+            await current().wait_for_signal(name)
+        finally:
+            for thing in things:
+                await asyncio.gather(note(thing))
+
+    @app.durable
+    async def both() -> None:
+        asyncio.create_task(part("in the background", "z"))  # noqa: RUF006
+        await asyncio.gather(part("short", ""), part("long", "abc"))
+
+    run = await both.dispatch()
+    await flush()
+    await run.cancel()
+    await flush()
+    assert ((await run.status()).status, made) == ("cancelled", list("abcz"))
+
+
 async def test_cleanup_begins_only_when_the_cancelled_step_has_stopped(app, made, note):
     async def endless():
         made.append("began")

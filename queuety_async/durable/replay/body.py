@@ -15,7 +15,7 @@ from queuety_async.durable.replay.calls import BodyTimer, Call
 from queuety_async.durable.replay.changes import Difference, Unclaimed
 from queuety_async.durable.replay.ending import Ending, Raised, Returned, StartedOver, causes, start_over_in
 from queuety_async.durable.replay.loop import MOST_ROUNDS, BodyLoop, Callback, Spinning
-from queuety_async.durable.replay.mistakes import users_line
+from queuety_async.durable.replay.mistakes import WAITS_OUTSIDE, explained, users_line, waiting_frames
 from queuety_async.durable.replay.record import (
     HAS_EFFECTS,
     AnyFact,
@@ -28,6 +28,7 @@ from queuety_async.durable.replay.record import (
     Started,
 )
 from queuety_async.errors import InvalidTransition
+from queuety_async.values.text import described
 
 MOST_AWAITS_ON_UNLOADING = 100
 _CANCEL = CallId("signal", "")
@@ -67,6 +68,8 @@ class Body:
         # What a retry must know: the failures and timers that the body has seen since its last call.
         self._effects = 0
         self._last_seen: list[CallId] = []
+        self._made_since: set[CallId] = set()
+        """The calls made since then. They count only once it is idle, since none starts before that."""
 
     def start(self, function: Callable[[], Awaitable[str]], context: Context, line: str) -> None:
         """`function` gives the body's result as JSON. `line` is where it is defined."""
@@ -137,6 +140,7 @@ class Body:
                 break
         # With no cycle left, the body is freed at once, and the garbage collector has nothing to do.
         del self._main, loop.set_timer
+        loop.last_failed = None
 
     # What calls and timers ask of their body.
 
@@ -153,8 +157,8 @@ class Body:
         if self.made is not None:
             self.made.append(call)
         if call.kind in HAS_EFFECTS:
-            self._effects += 1
-            self._last_seen.clear()
+            if self._last_seen:
+                self._made_since.add(call.id)
         elif call.kind == "signal":
             self._new_signal_waits.append(call)
         if (recorded := self.record.results.get(call.id)) is None:
@@ -165,6 +169,7 @@ class Body:
     def give_up(self, call: Call[Any]) -> None:
         if self.waiting.pop(call.id, None) is not None:
             self.given_up.append(call.id)
+            self._made_since.discard(call.id)
 
     def error_of(self, call: CallId, failure: Failure) -> Exception:
         error = failure.exception()
@@ -223,16 +228,31 @@ class Body:
         if self.ending is not None:
             return
         self.loop.run_until_idle()
+        if self._made_since:
+            self._effects += 1
+            self._made_since.clear()
+            self._last_seen.clear()
         if self._main.done():
             self.ending = self._outcome or Raised(asyncio.CancelledError(), [])
         elif not self.waiting and not self.timers:
-            self._refuse(
-                f"The body waits for something that is not recorded ({self._waiting_line()}), so it would "
-                "never go on. It may be a connection, a lock or a queue that was made outside the body. "
-                "Use that in a job, or in `await current().step(name, make)`."
-            )
+            self._refuse_endless_wait()
         elif self._new_signal_waits:
             self._check_signal_waits()
+
+    def _refuse_endless_wait(self) -> None:
+        line = users_line(waiting_frames(self._main))
+        if (cause := self.loop.unseen_error()) is None:
+            self._refuse(
+                f"The body waits for something that is not recorded ({line}), so it would never go on. "
+                + WAITS_OUTSIDE
+            )
+            return
+        error = InvalidTransition(
+            f"The body would wait for ever ({line}), after one of its tasks failed with {described(cause)}. "
+            "Start tasks in an asyncio.TaskGroup, which passes their errors on."
+        )
+        error.__cause__ = cause
+        self.ending = Raised(error, self._to_make_again(error))
 
     def _check_signal_waits(self) -> None:
         """This is done when the body is idle, since a cancelled wait may take a few rounds to end."""
@@ -253,33 +273,39 @@ class Body:
     async def _run(self, function: Callable[[], Awaitable[str]]) -> None:
         try:
             outcome: Ending = Returned(await function())
-            self._check_all_awaited()
         except Unloaded:
             return
         except BaseException as error:
             start_over = start_over_in(error)
-            outcome = Raised(error, None) if start_over is None else StartedOver(start_over.arguments)
+            outcome = StartedOver(start_over.arguments) if start_over else Raised(explained(error), None)
+        if self.unawaited and not isinstance(outcome, Raised):
+            outcome = self._never_awaited() or outcome
         # As `asyncio.run` does, cancel the tasks that are left, and let them clean up.
         while tasks := [task for task in self.loop.tasks if not task.done()]:
-            for task in tasks:
-                task.cancel()
+            # A cancelled `gather` ends with its first task. A second cancel would stop what the others undo.
+            undoing = [task for task in tasks if self.cancel_reason is not None and task.cancelling()]
+            if not undoing:
+                for task in tasks:
+                    task.cancel()
             try:
-                await asyncio.gather(*tasks, return_exceptions=True)
+                await asyncio.gather(*undoing or tasks, return_exceptions=True)
             except asyncio.CancelledError:
                 continue
         if isinstance(outcome, Raised):
             outcome.again = self._to_make_again(outcome.error)
         self._outcome = outcome
 
-    def _check_all_awaited(self) -> None:
+    def _never_awaited(self) -> Raised | None:
         # A task that was cancelled before it began has not yet told its call so.
         cancelled = {id(task.get_coro()) for task in self.loop.tasks if task.cancelling()}
         for call in self.unawaited.values():
             if id(call) not in cancelled:
-                raise InvalidTransition(
+                why = (
                     f"The call of {call.name!r} ({call.line}) was never awaited, so it was never made. "
                     "Await it. To start a job and not wait for it, use `await job.dispatch(...)`."
                 )
+                return Raised(InvalidTransition(why), None)
+        return None
 
     def _to_make_again(self, error: BaseException) -> list[CallId] | None:
         found = list(causes(error))
@@ -293,11 +319,3 @@ class Body:
 
     def _refuse(self, why: str) -> None:
         self.ending = Raised(InvalidTransition(why), [])
-
-    def _waiting_line(self) -> str:
-        frames = []
-        awaited: Any = self._main.get_coro()
-        while (frame := getattr(awaited, "cr_frame", None)) is not None:
-            frames.append(frame)
-            awaited = awaited.cr_await
-        return users_line(reversed(frames))

@@ -26,6 +26,8 @@ MOST_ROUNDS = 200_000
 _HAS_ONE_TASK_A_THREAD = sys.version_info >= (3, 14)
 """Whether a thread may have only one current task, whatever its loop."""
 _ANYIO_THREAD = "run_sync_in_worker_thread"
+_WATCHED_MAKERS = frozenset({"submit", _ANYIO_THREAD, "__init__"})
+_Gathering: Any = vars(asyncio.tasks)["_GatheringFuture"]
 _AS_COMPLETED = asyncio.as_completed.__code__
 
 
@@ -71,6 +73,21 @@ class OrderedTask(asyncio.Task[Any]):
         return self._number
 
 
+class OrderedFuture(asyncio.Future[Any]):
+    """The same for a future, such as the one that `shield` returns."""
+
+    _number: int
+
+    def __hash__(self) -> int:
+        return self._number
+
+
+class OrderedGathering(_Gathering):  # type: ignore[misc]
+    """The same for what `gather` returns."""
+
+    __hash__ = OrderedFuture.__hash__
+
+
 class InlineInBodies(ThreadPoolExecutor):
     """For a library that sends pure functions to threads. A body's loop calls them instead."""
 
@@ -95,7 +112,8 @@ class BodyLoop(asyncio.AbstractEventLoop):
         self.is_in_callback = False
         self.ready: deque[Callback] = deque()
         self.set_timer = set_timer
-        self._tasks_made = 0
+        self._tasks_made = self._futures_made = 0
+        self.last_failed: asyncio.Task[Any] | None = None
         self._given_order: dict[object, int] = {}
         self._unordered: list[tuple[int, Callback]] = []
 
@@ -147,7 +165,9 @@ class BodyLoop(asyncio.AbstractEventLoop):
         return self.set_timer(when, Callback(callback, args, context))
 
     def create_future(self) -> asyncio.Future[Any]:
-        return asyncio.Future(loop=self)
+        future = OrderedFuture(loop=self)
+        future._number = self._futures_made = self._futures_made + 1
+        return future
 
     def create_task(self, coro: Any, *, name: str | None = None, context: Any = None, **_: Any) -> Any:
         place = self._place_in_as_completed(coro) if type(coro) is CoroutineType else None
@@ -156,8 +176,23 @@ class BodyLoop(asyncio.AbstractEventLoop):
         if place is not None:
             self._unordered.append((place, self.ready.pop()))
         self.tasks[task] = None
-        task.add_done_callback(self.tasks.pop)
+        task.add_done_callback(self._forget)
         return task
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        del self.tasks[task]
+        if task._log_traceback:
+            self.last_failed = task
+
+    def unseen_error(self) -> BaseException | None:
+        """The error of the task that failed last, unless something has asked that task for its outcome."""
+        task = self.last_failed
+        return task.exception() if task is not None and task._log_traceback else None
+
+    def fail(self, error: Exception) -> None:
+        """As a callback, this ends the body with `error`, and no `except` of the body's sees that."""
+        if not self.is_quiet:
+            raise error
 
     def _place_in_as_completed(self, coroutine: Any) -> int | None:
         """`as_completed` starts coroutines in the order of a set, which is that of their addresses.
@@ -197,9 +232,15 @@ class BodyLoop(asyncio.AbstractEventLoop):
             log.error("In a durable function: %s", context["message"], exc_info=context.get("exception"))
 
     def get_debug(self) -> bool:
-        # anyio starts its threads without the loop. All that the loop sees is the future that it makes
-        # first, since every new future calls this method.
+        # `gather` makes its future without the loop, and anyio starts its threads without it. All that the
+        # loop sees of either is a call of this method, which every new future makes.
         maker = sys._getframe(1)
+        if maker.f_code.co_name not in _WATCHED_MAKERS:
+            return False
+        if maker.f_code is _Gathering.__init__.__code__:
+            future = maker.f_locals["self"]
+            future.__class__ = OrderedGathering
+            future._number = self._futures_made = self._futures_made + 1
         if maker.f_code.co_name == "submit" and maker.f_back is not None:
             maker = maker.f_back
         if maker.f_code.co_name == _ANYIO_THREAD:

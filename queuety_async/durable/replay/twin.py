@@ -11,7 +11,8 @@ from queuety_async.durable.replay.record import AnyFact
 def _not_repeatable(how: str) -> str:
     return (
         f"The body is not repeatable. When it was run twice, {how}. Read the clock, random numbers and "
-        "anything else that can change in a step, as in `await current().step('now', time.time)`."
+        "anything else that can change in a step, as in `await current().step('now', time.time)`. "
+        "A step must return what it finds, since a replay skips what it does to the body's variables."
     )
 
 
