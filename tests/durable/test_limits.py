@@ -99,6 +99,30 @@ async def test_finally_runs_only_when_a_run_that_a_limit_failed_is_cancelled(app
     assert ((await run.status()).status, made) == ("cancelled", ["one", "undo one", "undo more"])
 
 
+@pytest.mark.parametrize("is_child", [False, True])
+async def test_cleanup_runs_although_its_tree_has_no_units_left(app, flush, made, note, is_child):
+    @app.durable
+    async def work() -> None:
+        try:
+            await note("one")
+            await current().wait_for_signal("go")
+        finally:
+            await note("undo one")
+            await note("undo more")
+
+    @app.durable
+    async def parent() -> None:
+        await work()
+
+    run = await (parent if is_child else work).options(max_tree_cost_units=1).dispatch()
+    await flush()
+    await run.cancel()
+    await asyncio.wait_for(flush(), 10)
+    status = await run.status()
+    assert (status.status, status.budget.tree_cost_units) == ("cancelled", 3)
+    assert made == ["one", "undo one", "undo more"]
+
+
 async def test_a_deadline_and_a_loop_of_sleeps_end_a_run(app, env, flush):
     @app.durable(must_complete_within=3600)
     async def restless() -> None:

@@ -73,6 +73,8 @@ class TreeUse(msgspec.Struct, gc=False):
     cost_units: int
     held_units: int
     workflows: int
+    is_cleanup: bool
+    """The calls of a cancelled body are counted, but no limit on cost refuses them."""
 
 
 class MovesDocument(msgspec.Struct, omit_defaults=True):
@@ -186,7 +188,8 @@ def _add_tree_use(result: MovesDocument, move: Move, number: int) -> None:
     guardrails, progress = move.guardrails, move.progress
     added = guardrails.added_cost_units, guardrails.added_held_units, guardrails.new_descendants
     if move.run.trees and any(added):
-        result.tree_uses.append(TreeUse(number, move.run.trees, *added))
+        is_cleanup = progress.body is not None and progress.body.cleanup_limit is not None
+        result.tree_uses.append(TreeUse(number, move.run.trees, *added, is_cleanup))
     if (tree := guardrails.new_tree) is not None:
         tree = msgspec.structs.replace(
             tree,

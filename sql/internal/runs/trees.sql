@@ -25,9 +25,10 @@ END $$;
 -- If a limit refused the count, the other fields name it. If a tree was only locked, they are NULL.
 CREATE TYPE queuety.tree_count AS (is_counted boolean, budget text, allowed bigint, needed numeric);
 
--- Adds to the counters of trees, all or none. A counter that goes down always fits.
+-- Adds to the counters of trees, all or none. A counter that goes down always fits, and so does a cleanup's cost.
 CREATE FUNCTION queuety.count_in_trees(
-    tree_ids bigint[], more_cost bigint, more_held bigint, more_workflows bigint, may_wait boolean
+    tree_ids bigint[], more_cost bigint, more_held bigint, more_workflows bigint, may_wait boolean,
+    is_cleanup boolean DEFAULT false
 ) RETURNS queuety.tree_count LANGUAGE plpgsql AS $$
 DECLARE
     v_id bigint;
@@ -48,7 +49,7 @@ BEGIN
             END IF;
         END IF;
         v_cost := v_tree.cost_units::numeric + v_tree.held_units + more_cost + more_held;
-        IF more_cost + more_held > 0 AND v_cost > v_tree.max_tree_cost_units THEN
+        IF more_cost + more_held > 0 AND v_cost > v_tree.max_tree_cost_units AND NOT is_cleanup THEN
             RETURN (false, 'max_tree_cost_units', v_tree.max_tree_cost_units, v_cost)::queuety.tree_count;
         ELSIF more_workflows > 0 AND v_tree.workflows + more_workflows > v_tree.max_tree_workflows THEN
             RETURN (false, 'max_tree_workflows', v_tree.max_tree_workflows, v_tree.workflows + more_workflows)::queuety.tree_count;
@@ -67,10 +68,13 @@ DECLARE
     v_use record;
 BEGIN
     FOR v_use IN
-        SELECT * FROM jsonb_to_recordset(uses) AS use (move integer, trees bigint[], cost_units bigint, held_units bigint, workflows bigint)
+        SELECT * FROM jsonb_to_recordset(uses) AS use (
+            move integer, trees bigint[], cost_units bigint, held_units bigint, workflows bigint, is_cleanup boolean)
     LOOP
         CONTINUE WHEN run_ids[v_use.move] IS NULL;
-        IF NOT (queuety.count_in_trees(v_use.trees, v_use.cost_units, v_use.held_units, v_use.workflows, may_wait)).is_counted THEN
+        IF NOT (queuety.count_in_trees(
+            v_use.trees, v_use.cost_units, v_use.held_units, v_use.workflows, may_wait, v_use.is_cleanup
+        )).is_counted THEN
             run_ids[v_use.move] := NULL;
         END IF;
     END LOOP;
