@@ -38,7 +38,7 @@ def digest(arguments: object) -> str:
 
 def by_name(handler: Handler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """So that it makes no difference whether an argument is passed by position or by name."""
-    return dict(zip(handler.signature.named, args, strict=False), **kwargs)
+    return dict(zip(handler.signature.named, args), **kwargs)  # noqa: B905 - zip is slower with a keyword.
 
 
 def digestible(argument: object) -> object:

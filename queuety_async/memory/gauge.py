@@ -62,6 +62,8 @@ class Gauge:
         if not profile.is_known or before - self.baseline > NOISE or now - self.sampled_at >= SAMPLE_EVERY:
             self.sample(now)
         drop, drops = before - self.rss, profile.drops
+        if not profile.suspected_bytes and max(drop, profile.dropped_bytes, *drops) <= NOISE:
+            return  # Most jobs teach nothing, and have no earlier doubt to clear.
         if in_thread and drop <= NOISE and self.grew_at >= started and self._undeclared() == [profile]:
             # A thread frees its memory before we hear of its end, so an earlier sample saw the drop.
             return

@@ -24,10 +24,10 @@ def record_facts(move: Move, facts: Iterable[AnyFact]) -> None:
     for fact in facts:
         progress.entries += 1
         body.length += 1
-        if isinstance(fact, (Result, GivenUp)):
+        if type(fact) is Result or type(fact) is GivenUp:
             progress.transitions += 1
-            entry = HistoryEntry(progress.entries, progress.transitions, "transition", fact.call.name)
-            entry.resume = _fork_point(progress.cost_units, progress.started_workflows)
+            resume = _fork_point(progress.cost_units, progress.started_workflows)
+            entry = HistoryEntry(progress.entries, progress.transitions, "transition", fact.call.name, resume)
             if isinstance(fact, GivenUp):
                 entry.detail = "given up"
             elif fact.failure is not None:

@@ -15,6 +15,8 @@ from operator import itemgetter
 from types import CoroutineType, FrameType
 from typing import Any, NoReturn, TypeVarTuple
 
+import msgspec
+
 from queuety_async.durable.replay.mistakes import USE_A_STEP, refusal
 
 log = logging.getLogger("queuety")
@@ -43,17 +45,12 @@ class Spinning(Exception):
     """The body's loop never becomes idle."""
 
 
-class Callback:
+class Callback(msgspec.Struct, eq=False):
     """What `call_soon` returns."""
 
-    __slots__ = ("arguments", "context", "function")
-
-    def __init__(
-        self, function: Callable[..., object], arguments: tuple[Any, ...], context: Context | None
-    ) -> None:
-        self.function: Callable[..., object] | None = function
-        self.arguments = arguments
-        self.context = copy_context() if context is None else context
+    function: Callable[..., object] | None
+    arguments: tuple[Any, ...]
+    context: Context
 
     def cancel(self) -> None:
         self.function = None
@@ -150,19 +147,19 @@ class BodyLoop(asyncio.AbstractEventLoop):
         return self.clock
 
     def call_soon(self, callback: Callable[[*Ts], object], *args: *Ts, context: Context | None = None) -> Any:
-        handle = Callback(callback, args, context)
+        handle = Callback(callback, args, copy_context() if context is None else context)
         self.ready.append(handle)
         return handle
 
     def call_later(
         self, delay: float, callback: Callable[[*Ts], object], *args: *Ts, context: Context | None = None
     ) -> Any:
-        return self.set_timer(self.clock + delay, Callback(callback, args, context))
+        return self.call_at(self.clock + delay, callback, *args, context=context)
 
     def call_at(
         self, when: float, callback: Callable[[*Ts], object], *args: *Ts, context: Context | None = None
     ) -> Any:
-        return self.set_timer(when, Callback(callback, args, context))
+        return self.set_timer(when, Callback(callback, args, copy_context() if context is None else context))
 
     def create_future(self) -> asyncio.Future[Any]:
         future = OrderedFuture(loop=self)

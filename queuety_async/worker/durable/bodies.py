@@ -49,17 +49,17 @@ class Bodies:
             attempt.event = ended
             return
         self._host.saw_time(claim.database_time, claim.started_at)
-        body_job = self._jobs[step.run_id] = BodyJob(attempt, context, self._host)
+        body_job = self._jobs[step.run_id] = BodyJob(attempt, self._host)
         if self._count() > self._fitted_to:
             self._fit_collector()
         try:
-            ended.report = await body_job.work(self._kept.take(step.run_id))
+            ended.report = await body_job.work(self._kept.take(step.run_id), context)
         finally:
             if self._jobs.get(step.run_id) is body_job:
                 del self._jobs[step.run_id]
-        self._kept.keep(step.run_id, body_job.kept, ended.report)
+        self._kept.keep(step.run_id, body_job.body.kept, ended.report)
         # The job's own reports have moved the run since the claim.
-        attempt.run, attempt.event = body_job.run, ended
+        attempt.run, attempt.event = body_job.body.move.run, ended
 
     async def call_ended(self, attempt: Attempt) -> None:
         """If the job's body is in memory and waits for nothing else, tell it now.

@@ -50,6 +50,11 @@ StepOutcome = Result | AttemptFailed | Stopped
 
 class StepContext(JobContext):
     _is_durable = True
+    _attempt: "StepAttempt"
+
+    @property
+    def _step_of_job(self) -> StepOfJob:  # type: ignore[override]
+        return StepOfJob(self._attempt.place, self._attempt.call.name, self._attempt.number)
 
     def _call_job(self, job: Any, *_: Any) -> NoReturn:
         raise WrongPlace(
@@ -67,9 +72,9 @@ class StepContext(JobContext):
     async def _emit_in_transaction(self, data: str) -> None:
         """For the body's own `emit()`, which commits with its place in the record."""
         await self.transaction()
-        attempt, step = self._attempt, self._step_of_job
-        assert attempt.transaction is not None and step is not None
-        emission = Emission(self.job_id, attempt.claim.token, step.place * NUMBERS_OF_A_STEP, [data])
+        attempt = self._attempt
+        assert attempt.transaction is not None
+        emission = Emission(self.job_id, attempt.claim.token, attempt.place * NUMBERS_OF_A_STEP, [data])
         [(is_held,)] = await attempt.transaction.connection.fetch(EMIT, codec.dump([emission]))
         if not is_held:
             raise job_was_lost(self.job_id)
@@ -78,10 +83,12 @@ class StepContext(JobContext):
 class StepAttempt(Attempt):
     """It has the job's id and claim, but a number, a timeout and a transaction of its own."""
 
-    conflicts = 0
-    """How often the step's transaction has lost to another before."""
+    _timer: asyncio.TimerHandle | None = None
 
-    def __init__(self, of_body: Attempt, call: Call[Any], number: int, place: int, host: Host) -> None:
+    def __init__(
+        self, of_body: Attempt, call: Call[Any], number: int, conflicts: int, place: int, host: Host
+    ) -> None:
+        """`conflicts` is how often the step's transaction has lost to another before."""
         self.request: StepRequest = call.request
         job = msgspec.structs.replace(of_body.job, attempt=number, timeout=self.request.attempts.timeout)
         claim = Claim(of_body.claim.token, of_body.claim.worker_id, time.monotonic(), host.now())
@@ -89,10 +96,10 @@ class StepAttempt(Attempt):
         self.step = of_body.step
         self.call = call
         self.number = number
+        self.conflicts = conflicts
+        self.place = place
         self._of_body = of_body
-        self._place = place
         self._host = host
-        self._timer: asyncio.TimerHandle | None = None
 
     @property
     def slot_holder(self) -> Attempt:
@@ -121,7 +128,6 @@ class StepAttempt(Attempt):
             raise asyncio.CancelledError
         context = StepContext(self, self._host.services)
         context.step_name = self.call.name
-        context._step_of_job = StepOfJob(self._place, self.call.name, self.number)
         running.set(context)
         if self.job.timeout < TIMED_BY_MAINTENANCE:
             self._keep_timeout()
