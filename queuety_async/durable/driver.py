@@ -76,7 +76,7 @@ class Driver:
         """The steps that the body waits for, whether they are running or not."""
         self.stopped: Stopped | None = None
         self.difference: Difference | None = None
-        """Why the run must be held, if this code would repeat a call of its record."""
+        """Why the run must be held, if this code would repeat a call of its record, or can't read one."""
         self._twin = Twin(self.body, make_body(self.began_at)) if has_twin else None
         self._to_start: dict[CallId, Call[Any]] = {}
         self._signal_waits: dict[str, CallId] = {}
@@ -242,8 +242,10 @@ class Driver:
     def _run(self, facts: Sequence[AnyFact], *, is_stored: bool = False) -> None:
         body = self.body
         body.add(facts, is_stored=is_stored)
-        if self._twin is not None and (mistake := self._twin.follow(facts)) and self.stopped is None:
-            self.stopped = Stopped(mistake)
+        if self._twin is not None and (mistake := self._twin.follow(facts, is_stored=is_stored)):
+            self.stopped = self.stopped or Stopped(mistake)
+        if body.misfit is not None:
+            self.difference = body.misfit
         for fact in facts:
             if type(fact) is Result:
                 self._forget(fact.call)

@@ -188,11 +188,16 @@ class Durable(Handler, DurableWithOptions[P, R]):
 
     def new_body(self, arguments: str, origin: Origin, began_at: float) -> Body:
         """A body that has not run yet."""
+        try:
+            decoded = self.signature.decode_arguments(arguments)
+        except InvalidPayload as error:
+            cure = "Deploy code that takes these arguments. To remove or retype one, use a new version=."
+            raise InvalidPayload(f"{error}. {cure}") from None
         body = Body(began_at, self._is_registered)
         body.loop.name = self.run_name
         variables = copy_context()
         variables.run(running.set, BodyContext(body, self, self.run_name, origin))
-        body.start(partial(self._run, self.signature.decode_arguments(arguments)), variables, self._line)
+        body.start(partial(self._run, decoded), variables, self._line)
         return body
 
     async def _run(self, arguments: dict[str, Any]) -> str:

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from queuety_async import current
+from queuety_async import InvalidPayload, current
 
 
 @pytest.fixture
@@ -281,3 +281,82 @@ async def test_a_fork_that_is_held_for_its_new_id_says_so_and_shows_the_argument
     fork = await run.fork(at=1)
     await app.worker().flush()
     assert f'They are now {{"amount":{fork.id}}}. This run is a fork' in (await fork.status()).error
+
+
+@pytest.fixture
+def deploy_quote(open_app, made):
+    """Opens an app whose job `quote` is annotated with `kind`, and returns 5 whatever that is."""
+
+    async def deploy(kind):
+        app = await open_app()
+
+        @app.job
+        async def quote() -> kind:
+            return 5
+
+        @app.durable
+        async def order() -> object:
+            try:
+                async with asyncio.timeout(3600):
+                    price = await quote()
+            except InvalidPayload:
+                price = "unreadable"
+                await current().step("undo", lambda: made.append("undo"))
+            await current().wait_for_signal("ship")
+            return price
+
+        app.order = order
+        return app
+
+    return deploy
+
+
+async def test_a_recorded_result_that_no_longer_fits_its_type_holds_the_run(deploy_quote, made):
+    old = await deploy_quote(int)
+    run = await old.order.dispatch()
+    await old.worker().flush()
+    new = await deploy_quote(str)
+    [difference] = await new.check_replay()
+    assert "The result of 'quote' doesn't fit" in difference.why
+    await run.signal("ship")
+    await new.worker().flush()
+    status = await run.status()
+    assert (status.status, made) == ("running", [])
+    assert difference.why in status.error
+    await old.worker().flush()
+    assert await run.result(0) == 5
+
+
+async def test_a_run_that_is_held_for_a_result_can_be_cancelled(deploy_quote, made):
+    old = await deploy_quote(int)
+    run = await old.order.dispatch()
+    await old.worker().flush()
+    await run.cancel()
+    await (await deploy_quote(str)).worker().flush()
+    assert ((await run.status()).status, made) == ("cancelled", [])
+
+
+async def test_a_result_that_never_fitted_its_type_raises_on_every_replay(deploy_quote, made):
+    app = await deploy_quote(str)
+    run = await app.order.dispatch()
+    await app.worker().flush()
+    assert await app.check_replay() == []
+    await run.signal("ship")
+    await (await deploy_quote(str)).worker().flush()
+    assert (await run.result(0), made) == ("unreadable", ["undo"])
+
+
+async def test_a_run_whose_arguments_no_longer_fit_is_held_with_the_cure(open_app):
+    old, new = await open_app(), await open_app()
+
+    @old.durable(name="order")
+    async def old_order(amount: int) -> None: ...
+
+    @new.durable
+    async def order() -> None: ...
+
+    run = await old_order.dispatch(1)
+    [difference] = await new.check_replay()
+    await new.worker().flush()
+    for why in (difference.why, (await run.status()).error):
+        assert "`amount`" in why and "version=" in why

@@ -34,7 +34,7 @@ def record_facts(move: Move, facts: Iterable[AnyFact]) -> None:
                 entry.detail = str(fact.failure.exception())
                 body.bytes += len(entry.detail.encode())
             elif (value := fact.value) is not None:
-                entry.patch, fact = value, Result(fact.call, fact.clock)
+                entry.patch, fact = value, Result(fact.call, fact.clock, None, None, fact.was_unreadable)
                 body.bytes += len(value) if value.isascii() else len(value.encode())
         elif isinstance(fact, Started):
             entry = HistoryEntry(progress.entries, progress.transitions, "called", fact.call.name)

@@ -12,7 +12,7 @@ from contextvars import Context
 from typing import Any
 
 from queuety_async.durable.replay.calls import BodyTimer, Call
-from queuety_async.durable.replay.changes import Difference, Unclaimed
+from queuety_async.durable.replay.changes import Difference, Unclaimed, changed_type
 from queuety_async.durable.replay.ending import Ending, Raised, Returned, StartedOver, causes, start_over_in
 from queuety_async.durable.replay.loop import MOST_ROUNDS, BodyLoop, Callback, Spinning
 from queuety_async.durable.replay.mistakes import WAITS_OUTSIDE, explained, users_line, waiting_frames
@@ -27,7 +27,7 @@ from queuety_async.durable.replay.record import (
     Result,
     Started,
 )
-from queuety_async.errors import InvalidTransition
+from queuety_async.errors import InvalidPayload, InvalidTransition
 from queuety_async.values.text import described
 
 MOST_AWAITS_ON_UNLOADING = 100
@@ -49,6 +49,8 @@ class Body:
         self.timers: dict[CallId, BodyTimer] = {}
         self.ending: Ending | None = None
         self.cancel_reason: str | None = None
+        self.misfit: Difference | None = None
+        """Why it has stopped at a recorded result that this code can't read. It is told nothing more."""
         self.calls_written = 0
         self.unawaited: dict[int, Call[Any]] = {}
         self.given_up: list[CallId] = []
@@ -62,7 +64,7 @@ class Body:
         self._unclaimed = Unclaimed(is_registered)
         self._new_signal_waits: list[Call[Any]] = []
         self._last_signal_waits: dict[str, CallId] = {}
-        self._stored_length = self._replayed_to = 0
+        self._stored_length = self._replayed_to = self._last_told = 0
         self._outcome: Ending | None = None
         self._has_seen_timer = False
         # What a retry must know: the failures and timers that the body has seen since its last call.
@@ -94,7 +96,7 @@ class Body:
         try:
             if self.loop.ready:
                 self._settle()
-            while self._answerable and self.ending is None:
+            while self._answerable and self.ending is None and self.misfit is None:
                 self._answer(*heapq.heappop(self._answerable))
         except Spinning:
             self._refuse(
@@ -177,6 +179,14 @@ class Body:
         self._last_seen.append(call)
         return error
 
+    def stops_at_misfit(self, call: Call[Any], result: Result, error: InvalidPayload) -> bool:
+        """A body that once read this result must not get an error instead, since it might undo its work."""
+        if self._last_told > self._stored_length:
+            result.was_unreadable = True
+        if not result.was_unreadable:
+            self.misfit, self.waiting[call.id] = changed_type(call, error), call
+        return not result.was_unreadable
+
     def _set_timer(self, when: float, callback: Callback) -> BodyTimer:
         record, clock = self.record, self.loop.clock
         length = max(0.0, when - clock)
@@ -198,6 +208,7 @@ class Body:
         if (call := self.waiting.pop(id, None)) is not None:
             _, result = self.record.results.pop(id)
             call.future.set_result(result)
+            self._last_told = place
         elif (timer := self.timers.pop(id, None)) is not None:
             _, result = self.record.results.pop(id)
             loop.clock = max(loop.clock, timer.loop_time)

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar
 
 from queuety_async.durable.replay.loop import BodyLoop, Callback
 from queuety_async.durable.replay.record import CallId, CallKind, Failure, Result
-from queuety_async.errors import InvalidTransition
+from queuety_async.errors import InvalidPayload, InvalidTransition
 
 T = TypeVar("T")
 
@@ -26,6 +26,8 @@ class Caller(Protocol):
     def give_up(self, call: "Call[Any]") -> None: ...
 
     def error_of(self, call: CallId, failure: Failure) -> Exception: ...
+
+    def stops_at_misfit(self, call: "Call[Any]", result: Result, error: InvalidPayload) -> bool: ...
 
 
 class Call(Coroutine[Any, Any, T]):
@@ -94,7 +96,12 @@ class Call(Coroutine[Any, Any, T]):
         if result.failure is not None:
             raise body.error_of(result.call, result.failure)
         assert result.value is not None
-        return self.decode(result.value)
+        try:
+            return self.decode(result.value)
+        except InvalidPayload as error:
+            if body.stops_at_misfit(self, result, error):
+                yield from asyncio.Future(loop=body.loop)  # This lasts until the body leaves memory.
+            raise
 
     def send(self, value: None, /) -> Any:
         if self._steps is None:

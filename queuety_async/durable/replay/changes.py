@@ -6,6 +6,7 @@ from typing import Any
 
 from queuety_async.durable.replay.calls import Call
 from queuety_async.durable.replay.record import CallId
+from queuety_async.errors import InvalidPayload
 from queuety_async.values.text import storable
 
 _CURE = "Deploy the code that the run began with, and give the new code a new version=."
@@ -18,7 +19,7 @@ LONGEST_ARGUMENTS = 300
 
 @dataclass(frozen=True)
 class Difference:
-    """A call that must not be made, since it stands in for the `recorded` one."""
+    """Why this code must not go on from the `recorded` call. Mostly, another call stands in for that one."""
 
     what: str
     advice: str
@@ -29,6 +30,11 @@ class Difference:
     def __str__(self) -> str:
         now = "" if self.arguments is None else f"They are now {self.arguments}. "
         return f"{self.what} {now}{self.advice}"
+
+
+def changed_type(call: Call[Any], error: InvalidPayload) -> Difference:
+    what = f"The body can't read what is recorded for {call.id} ({call.line}). {storable(str(error))}."
+    return Difference(what, f"Its type has changed. {_CURE}", call.id)
 
 
 class Unclaimed:
@@ -70,8 +76,8 @@ class Unclaimed:
                     f"The body calls {new.id} ({new.line}) with other arguments than those in its record.",
                     f"{_OF_A_FORK if is_fork else ''}"
                     "If they come from a clock or a random number, make them in a step. Otherwise the "
-                    "code has changed them, or has inserted this call before a recorded one of the same "
-                    f"name. {_CURE}",
+                    "code has changed them or their types' fields, or has inserted this call before a "
+                    f"recorded one of the same name. {_CURE}",
                     next(iter(recorded)),
                     None if payload is None else storable(payload, LONGEST_ARGUMENTS),
                 )

@@ -96,6 +96,8 @@ class Result(Fact, tag="result"):
     clock: float
     value: str | None = None
     failure: Failure | None = None
+    was_unreadable: bool = False
+    """Whether `value` didn't fit its type when the body was first told. If it did, a misfit is a change."""
 
 
 class GivenUp(Fact, tag="given_up"):

@@ -24,10 +24,10 @@ class Twin:
         self._first = first
         first.made, body.made = [], []
 
-    def follow(self, facts: Sequence[AnyFact]) -> str | None:
+    def follow(self, facts: Sequence[AnyFact], *, is_stored: bool) -> str | None:
         """Tell it what the first has just been told, and say how the two differ, if they do."""
         first, second = self._first, self.body
-        second.add(facts)
+        second.add(facts, is_stored=is_stored)
         second.fresh.clear()
         second.given_up.clear()
         calls = list(zip_longest(first.made or (), second.made or ()))
