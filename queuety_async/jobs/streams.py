@@ -137,15 +137,8 @@ async def read_stream(
 
 
 def _chunk(row: Any) -> Chunk:
-    return Chunk(
-        id=row["id"],
-        workflow_id=row["run_id"],
-        step=row["step_name"],
-        index=row["index"],
-        attempt=row["attempt"],
-        data=codec.decode(row["data"]),
-        job_id=row["job_id"],
-    )
+    _, _, _, id, run_id, step_name, index, attempt, data, job_id = row
+    return Chunk(id, run_id, step_name, index, attempt, codec.decode(data), job_id)
 
 
 async def read_artifacts(db: Database, kind: str, owner_id: int) -> dict[str, Any]:

@@ -60,7 +60,10 @@ class Selection:
 
         Rows that are made meanwhile are left alone, and no row is met twice, so it always comes to an end.
         """
-        [(newest,)] = await self._db.fetch(f"SELECT coalesce(max(id), 0) FROM queuety.{self._view}")
+        # With max(), PostgreSQL would read every row of a view that joins tables.
+        [(newest,)] = await self._db.fetch(
+            f"SELECT coalesce((SELECT id FROM queuety.{self._view} ORDER BY id DESC LIMIT 1), 0)"
+        )
         read_ids = f"SELECT ARRAY(SELECT id FROM queuety.{self._view} {{where}} ORDER BY id {{limit}}) AS ids"
         rest, count = self.where("id <= {}", newest), 0
         while ids := (await rest._fetch(read_ids, batch_size))[0]["ids"]:

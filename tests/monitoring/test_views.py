@@ -156,3 +156,30 @@ async def test_a_repeated_list_of_jobs_keeps_a_plan_for_its_own_values(open_app,
         "%job_status%",
     )
     assert (custom, generic) == (12, 0)
+
+
+VOLATILE_CALLS = r"""
+SELECT DISTINCT relname, proname FROM pg_rewrite JOIN pg_class ON pg_class.oid = ev_class,
+    regexp_matches(ev_action::text, ':funcid (\d+)', 'g') AS called
+    JOIN pg_proc ON pg_proc.oid = called[1]::oid
+WHERE relnamespace = current_schema()::regnamespace AND provolatile = 'v'
+"""
+
+
+async def test_no_view_calls_a_volatile_function(conn):
+    """PostgreSQL can't merge such a view into a query, so a page of it would read all its rows."""
+    await conn.execute("CREATE VIEW known_culprit AS SELECT random()")
+    assert [tuple(row) for row in await conn.fetch(VOLATILE_CALLS)] == [("known_culprit", "random")]
+
+
+@pytest.mark.parametrize("view", ["workflow_status", "machine_status"])
+async def test_a_page_of_runs_reads_only_the_newest(app, conn, view):
+    await app.workflows.dispatch_many([app.workflow("nap").delay(60).bind()] * 1000)
+    await app.machines.dispatch_many(
+        [app.machine("door").state("shut").on("open", "open").state("open").bind()] * 1000
+    )
+    await conn.execute("ANALYZE runs, definitions")
+    query = f"SELECT * FROM {view} ORDER BY id DESC LIMIT 5"
+    plan = "\n".join(line for (line,) in await conn.fetch(f"EXPLAIN {query}"))
+    assert "Index Scan Backward using runs_pkey" in plan, plan
+    assert "Sort" not in plan, plan

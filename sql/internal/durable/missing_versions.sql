@@ -20,9 +20,9 @@ CROSS JOIN LATERAL (SELECT concat_ws('@', d.name, d.version) AS handler) AS own
 CROSS JOIN LATERAL (
     SELECT array_agg(nullif(substr(known, length(d.name) + 2), '')) AS versions
     FROM queuety.workers AS w, unnest(w.handlers) AS known
-    WHERE w.status = 'working' AND w.lease_until > queuety.now() AND starts_with(known || '@', d.name || '@')
+    WHERE w.status = 'working' AND w.lease_until > (SELECT queuety.stable_now()) AND starts_with(known || '@', d.name || '@')
         -- This is tested first, so the handlers are not gone through one by one while all is well.
         AND NOT EXISTS (
-            SELECT FROM queuety.workers WHERE status = 'working' AND lease_until > queuety.now() AND own.handler = ANY (handlers))
+            SELECT FROM queuety.workers WHERE status = 'working' AND lease_until > (SELECT queuety.stable_now()) AND own.handler = ANY (handlers))
 ) AS live
 WHERE d.is_durable AND live.versions IS NOT NULL;

@@ -1,13 +1,23 @@
+-- Why the body of a durable function can't be claimed, if live workers have only other versions of it.
+--
+-- It is a function, since in the view it would be set up for every read. It runs as its owner, like those in survey.sql.
+CREATE FUNCTION queuety.why_body_waits(run bigint, definition_hash text)
+RETURNS text LANGUAGE plpgsql STABLE SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    -- Appending '' hides the status from the planner, which would otherwise search all pending jobs.
+    v_pending text[] := ARRAY(SELECT handler FROM queuety.jobs WHERE run_id = run AND status || '' = 'pending');
+BEGIN
+    IF v_pending = '{}' THEN
+        RETURN NULL;
+    END IF;
+    RETURN (SELECT why FROM queuety.missing_versions WHERE hash = definition_hash AND handler = ANY (v_pending));
+END $$;
+
 -- Workflow runs and machines alike. The tree is the innermost that the run counts against.
 CREATE VIEW queuety.run_status AS
 SELECT r.id, d.name, d.is_machine, r.status,
-    coalesce(r.error, CASE WHEN d.is_durable AND r.finished_at IS NULL THEN (
-        -- Jobs are read only if the version is missing. OFFSET 0 keeps the planner from searching all that are pending.
-        SELECT CASE WHEN EXISTS (
-            SELECT FROM (SELECT handler, status FROM queuety.jobs WHERE run_id = r.id OFFSET 0) AS own
-            WHERE own.handler = m.handler AND own.status = 'pending'
-        ) THEN m.why END FROM queuety.missing_versions AS m WHERE m.hash = r.definition
-    ) END) AS error,
+    coalesce(r.error, CASE WHEN d.is_durable AND r.finished_at IS NULL THEN queuety.why_body_waits(r.id, r.definition) END) AS error,
     CASE WHEN r.status <> 'completed' OR d.is_machine THEN coalesce((p ->> 'position')::integer, 0) END AS current_step,
     r.step_name AS current_step_name,
     d.version AS definition_version, r.definition AS definition_hash, r.idempotency_key, r.parent_id,
