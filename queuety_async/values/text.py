@@ -5,6 +5,7 @@ import reprlib
 import traceback
 from collections.abc import Iterator
 from itertools import islice
+from types import TracebackType
 
 from queuety_async.errors import InvalidDefinition, QueuetyError
 
@@ -78,9 +79,19 @@ def _with_members(error: BaseException) -> Iterator[BaseException]:
 def traceback_of(error: BaseException) -> str | None:
     """Its traceback as storable text, or None if the error can't be formatted."""
     try:
-        return storable("".join(traceback.format_exception(loggable(error))), LONGEST_TRACEBACK)
+        error = loggable(error)
+        lines = traceback.format_exception(type(error), error, _from_users_code(error.__traceback__))
+        return storable("".join(lines), LONGEST_TRACEBACK)
     except Exception:
         return None
+
+
+def _from_users_code(whole: TracebackType | None) -> TracebackType | None:
+    """Our frames that led to a handler say nothing about its error, and are slow to format."""
+    rest = whole
+    while rest is not None and str(rest.tb_frame.f_globals.get("__name__")).startswith("queuety_async."):
+        rest = rest.tb_next
+    return rest or whole
 
 
 def loggable(error: BaseException) -> BaseException:

@@ -40,6 +40,36 @@ async def test_a_failing_job_backs_off_until_it_is_buried(app, env, backoff, wai
         await job.result()
 
 
+async def test_a_traceback_begins_at_the_handler(app):
+    job = await raising(app, KeyError("sku"), max_attempts=1).dispatch()
+    await app.worker().flush()
+    assert (await job.status()).traceback.splitlines()[1].startswith(f'  File "{__file__}"')
+
+
+async def test_outcomes_that_are_stored_together_each_keep_their_own_fate(app, env):
+    has_cancelled = asyncio.Event()
+
+    @app.job(backoff=[100], memory_mb=1)
+    async def end(how: str) -> None:
+        if how == "cancelled":
+            try:
+                await app.jobs.get(current().job_id).cancel()
+            finally:
+                has_cancelled.set()
+        await has_cancelled.wait()
+        raise RetryLater(500) if how == "later" else KeyError(how)
+
+    jobs = await app.jobs.dispatch_many(map(end.bind, ["first", "cancelled", "later", "last"]))
+    before = await env.now()
+    await app.worker().flush()
+    first, cancelled, later, last = [await job.status() for job in jobs]
+    assert (first.status, first.attempts, first.error) == ("scheduled", 1, "KeyError: 'first'")
+    assert (last.status, last.attempts, last.error) == ("scheduled", 1, "KeyError: 'last'")
+    assert (later.status, later.attempts, later.error) == ("scheduled", 0, None)
+    assert last.run_at < before + timedelta(seconds=500) <= later.run_at
+    assert cancelled.status == "cancelled"
+
+
 @given(st.integers(1, 2**31))
 def test_the_default_backoff_doubles_with_jitter_up_to_an_hour(attempt):
     longest = min(2 ** min(attempt, 20), 3600)

@@ -50,7 +50,7 @@ BEGIN
     RETURN coalesce(v_reply, ROW(NULL, NULL, NULL)::queuety.settle_reply);
 END $$;
 
--- Stores a list of `outcome`, sorted by job. Those that end their jobs are stored together, and the rest singly.
+-- Stores a list of `outcome`, sorted by job. Each ends its job, or puts it back in line.
 CREATE FUNCTION queuety.settle_jobs(outcomes jsonb)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
@@ -61,23 +61,27 @@ BEGIN
     SELECT array_agg(id) FILTER (WHERE ends) AS ids, array_agg(claim) FILTER (WHERE ends) AS claims,
         array_agg(status) FILTER (WHERE ends) AS statuses, array_agg(result) FILTER (WHERE ends) AS results,
         array_agg(error) FILTER (WHERE ends) AS errors, array_agg(traceback) FILTER (WHERE ends) AS tracebacks,
-        array_agg(o) FILTER (WHERE NOT ends OR hook IS NOT NULL) AS singles
+        array_agg(id) FILTER (WHERE NOT ends) AS returning_ids, array_agg(o) FILTER (WHERE NOT ends) AS returns,
+        array_agg(o) FILTER (WHERE hook IS NOT NULL OR pause IS NOT NULL OR status = 'decline') AS with_effects
     INTO v
     FROM jsonb_populate_recordset(NULL::queuety.outcome, outcomes) AS o,
         LATERAL (SELECT status IN ('completed', 'buried', 'cancelled') AS ends) AS kind;
 
-    IF v.singles IS NOT NULL THEN
-        FOREACH v_outcome IN ARRAY v.singles LOOP
-            PERFORM queuety.settle_singly(v_outcome);
+    IF v.with_effects IS NOT NULL THEN
+        FOREACH v_outcome IN ARRAY v.with_effects LOOP
+            PERFORM queuety.apply_outcome_effects(v_outcome);
         END LOOP;
+    END IF;
+    IF v.returning_ids IS NOT NULL THEN
+        PERFORM queuety.requeue_jobs(v.returning_ids, v.returns);
     END IF;
     IF v.ids IS NOT NULL THEN
         v_count := queuety.finish_jobs(v.ids, v.claims, v.statuses, v.results, v.errors, v.tracebacks);
     END IF;
 END $$;
 
--- Puts a job back in line, with the pause that it asked for, or adds the hook of one that is being buried.
-CREATE FUNCTION queuety.settle_singly(outcome queuety.outcome)
+-- Adds the hook of a job that is being buried, notes who has declined a job, or makes the pause that one asked for.
+CREATE FUNCTION queuety.apply_outcome_effects(outcome queuety.outcome)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     v_job record;
@@ -109,8 +113,6 @@ BEGIN
         WHERE id = outcome.id;
         PERFORM queuety.note_why_runs_wait(ARRAY(SELECT run_id FROM queuety.jobs WHERE id = outcome.id), NULL, ARRAY[outcome.error]);
     END IF;
-    PERFORM queuety.requeue_job(
-        outcome.id, outcome.claim, outcome.status = 'retry', outcome.delay, outcome.error, outcome.traceback);
     IF outcome.pause = 'queue' THEN
         PERFORM queuety.pause_scope('queue:' || v_job.queue, outcome.delay);
     ELSIF outcome.pause = 'group' THEN
@@ -118,30 +120,5 @@ BEGIN
         -- workers lock their rows in the same order.
         PERFORM queuety.pause_scope('group:' || name, outcome.delay)
         FROM (SELECT DISTINCT name FROM unnest(v_job.groups) AS name WHERE name IS NOT NULL ORDER BY name) AS sorted;
-    END IF;
-END $$;
-
--- Puts a processing job back in line, after `delay` seconds if given. With no delay it was only interrupted,
--- and keeps its place. A job that was cancelled meanwhile finishes instead.
-CREATE FUNCTION queuety.requeue_job(
-    job_id bigint, job_claim bigint, spends_attempt boolean, delay double precision DEFAULT NULL,
-    new_error text DEFAULT NULL, new_traceback text DEFAULT NULL
-) RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    UPDATE queuety.jobs SET
-        status = CASE WHEN delay IS NULL THEN 'pending' ELSE 'scheduled' END,
-        run_at = coalesce(queuety.now() + delay * interval '1 second', run_at),
-        attempts = attempts - (NOT spends_attempt)::integer, worker_id = NULL, claim = NULL,
-        batch_key = CASE WHEN NOT spends_attempt THEN batch_key END,    -- An item is retried singly.
-        error = coalesce(new_error, error),
-        traceback = CASE WHEN new_error IS NULL THEN traceback ELSE new_traceback END
-    WHERE id = job_id AND claim = job_claim AND stop_reason IS NULL;
-    IF NOT FOUND THEN
-        PERFORM queuety.finish_jobs(ARRAY[job_id], ARRAY[job_claim], '{cancelled}', NULL, NULL, NULL);
-    ELSIF delay IS NULL THEN
-        PERFORM queuety.notify_workers('j', '0');
-    ELSE
-        -- Rounded to 50 ms, since PostgreSQL sends equal notifications of one transaction only once.
-        PERFORM queuety.notify_due(floor(delay * 20) / 20);
     END IF;
 END $$;

@@ -61,7 +61,7 @@ BEGIN
                 is_suspect = max_attempts > 1 AND (losses IS NOT NULL OR attempts >= max_attempts)
             WHERE id = v_job.id;
         END IF;
-        PERFORM queuety.requeue_job(v_job.id, v_job.claim, v_spends_attempt, NULL,
+        PERFORM queuety.take_back_job(v_job.id, v_job.claim, v_spends_attempt,
             CASE WHEN v_has_died THEN 'its worker died, or lost its lease' END);
     END LOOP;
     DELETE FROM queuety.workers WHERE id = worker;
@@ -95,7 +95,7 @@ END $$;
 CREATE FUNCTION queuety.release_unheld_jobs(worker bigint, held queuety.held_jobs, may_have_run boolean)
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM queuety.requeue_job(id, claim, may_have_run, NULL, CASE WHEN may_have_run THEN 'its worker no longer held it' END)
+    PERFORM queuety.take_back_job(id, claim, may_have_run, CASE WHEN may_have_run THEN 'its worker no longer held it' END)
     FROM (
         SELECT id, claim FROM queuety.active_jobs WHERE worker_id = worker
         EXCEPT SELECT * FROM unnest(held.ids, held.claims)
@@ -106,7 +106,7 @@ END $$;
 CREATE FUNCTION queuety.release_ownerless_jobs()
 RETURNS void LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 BEGIN
-    PERFORM queuety.requeue_job(id, claim, true, NULL, 'its worker no longer held it') FROM (
+    PERFORM queuety.take_back_job(id, claim, true, 'its worker no longer held it') FROM (
         SELECT id, claim FROM queuety.jobs AS j WHERE status = 'processing'
             AND NOT EXISTS (SELECT FROM queuety.workers AS w WHERE w.id = j.worker_id AND w.oldest_claim <= j.claim)
         FOR UPDATE SKIP LOCKED
