@@ -1,6 +1,5 @@
 """Read how much memory this process holds, and how much its container or host has left."""
 
-import mmap
 import os
 import re
 import sys
@@ -16,14 +15,7 @@ UNLIMITED = 2**62  # cgroup v1 writes "no limit" as 2**63, rounded down to a pag
 
 def process_memory() -> int:
     """This process's resident memory, in bytes."""
-    if sys.platform != "linux":
-        return _process(os.getpid()).memory_info().rss
-    # A worker may ask as each job ends, and psutil takes three times as long to read the same file.
-    file = os.open("/proc/self/statm", os.O_RDONLY)
-    try:
-        return int(os.read(file, 200).split()[1]) * mmap.PAGESIZE
-    finally:
-        os.close(file)
+    return _process(os.getpid()).memory_info().rss
 
 
 def highest_process_memory() -> int:
