@@ -226,6 +226,37 @@ async def test_cleanup_begins_only_when_the_cancelled_step_has_stopped(app, made
     assert "Then its cleanup failed: OSError: cleanup broke" in status.error
 
 
+@pytest.mark.slow
+async def test_a_cancel_does_not_cut_short_a_job_that_is_already_stopping_its_steps(app, made, note, caplog):
+    async def endless():
+        made.append("began")
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.sleep(2)  # The job hears of the cancel meanwhile.
+            made.append("stopped")
+
+    async def ticks():
+        while True:  # The refusal of one of these results tells the job first.
+            await current().step("tick", lambda: asyncio.sleep(0.01))
+
+    @app.durable
+    async def work() -> None:
+        try:
+            await asyncio.gather(current().step("endless", endless), ticks())
+        finally:
+            await note("undone")
+
+    run = await work.dispatch()
+    async with app.worker():
+        await eventually(lambda: made)
+        await run.cancel()
+        await reaches(run, "cancelled")
+    gc.collect()
+    assert made == ["began", "stopped", "undone"]
+    assert "destroyed" not in caplog.text
+
+
 async def test_a_run_that_never_began_is_cancelled_at_once_and_an_ended_one_is_not(app, flush, made, note):
     @app.durable
     async def work() -> None:
@@ -265,6 +296,28 @@ async def test_leaving_memory_starts_nothing_and_is_no_cancel(app, flush, made, 
     await flush()
     assert (made, caplog.records) == ([], [])
     assert (await run.status()).status == "waiting_for_signal"
+
+
+async def test_a_body_that_swallows_everything_never_runs_outside_its_run(app, flush, made, note, caplog):
+    @app.durable
+    async def stubborn() -> None:
+        while True:
+            try:
+                await current().wait_for_signal("go")
+                return
+            except BaseException as error:
+                if isinstance(error, GeneratorExit):  # from the garbage collector
+                    await note("outside")
+
+    run = await stubborn.dispatch()
+    await flush()
+    gc.collect()
+    assert made == []
+    line = stubborn.function.__code__.co_firstlineno + 4
+    assert f"test_waiting.py, line {line}" in caplog.text and "except Exception" in caplog.text
+    await run.signal("go")
+    await flush()
+    await run.result(timeout=0)
 
 
 async def test_a_pause_lets_what_is_running_finish_and_holds_the_next_call(app, flush, made, note):

@@ -6,7 +6,9 @@ result that it waits for. What it still waits for after that is the worker's to 
 """
 
 import asyncio
+import ctypes
 import heapq
+import logging
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import Context
 from typing import Any
@@ -29,6 +31,8 @@ from queuety_async.durable.replay.record import (
 )
 from queuety_async.errors import InvalidPayload, InvalidTransition
 from queuety_async.values.text import described
+
+log = logging.getLogger("queuety")
 
 MOST_AWAITS_ON_UNLOADING = 100
 _CANCEL = CallId("signal", "")
@@ -138,11 +142,27 @@ class Body:
                     awaited.set_exception(Unloaded())
             try:
                 loop.run_until_idle()
-            except (Exception, SystemExit):
+            except Spinning:
+                self._never_free(tasks[0])
                 break
+            except (Exception, SystemExit):  # from a plain callback
+                continue
+        else:
+            self._never_free(tasks[0])
         # With no cycle left, the body is freed at once, and the garbage collector has nothing to do.
         del self._main, loop.set_timer
         loop.last_failed = None
+
+    def _never_free(self, task: asyncio.Task[Any]) -> None:
+        """Python closes a coroutine that it frees, even at exit. This one would go on outside its run."""
+        for each in (self._main, *self.loop.tasks):
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(each))
+        log.warning(
+            "The function %r can't leave memory, since it catches every exception and goes on (%s). "
+            "Write `except Exception`, not `except:` or `except BaseException`.",
+            self.loop.name,
+            users_line(waiting_frames(task)),
+        )
 
     # What calls and timers ask of their body.
 

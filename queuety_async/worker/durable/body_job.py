@@ -64,8 +64,10 @@ class BodyJob:
                 if (last_report := await errand(self)) is not None:
                     return last_report
         except BaseException:
-            await self._stop_steps()
-            self.body.driver.unload()
+            try:
+                await self._stop_steps()
+            finally:
+                self.body.driver.unload()
             raise
 
     def hear_of_news(self, count: int) -> None:
@@ -246,5 +248,12 @@ class BodyJob:
             step.stop(reason, time.monotonic())
         for turn in self._turns:
             turn.cancel()
+        # A job that is leaving for another reason may be told to stop meanwhile. It must still wait.
+        cancel = None
         while tasks := [step.task for step in self._steps.values() if step.task and not step.task.done()]:
-            await asyncio.wait(tasks)
+            try:
+                await asyncio.wait(tasks)
+            except asyncio.CancelledError as error:
+                cancel = error
+        if cancel is not None:
+            raise cancel
