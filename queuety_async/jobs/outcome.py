@@ -25,3 +25,8 @@ class Outcome(msgspec.Struct, omit_defaults=True, gc=False):
     hook: Spec | None = None
     declines_for_version: bool = False
     """Whether a `decline` also holds for the other workers that have the same versions of the handlers."""
+
+    @property
+    def is_put_off(self) -> bool:
+        """Whether it is left to another worker or a later time, and spends no attempt."""
+        return self.status == "decline" or (self.status == "release" and self.delay is not None)

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from queuety_async.errors import InvalidPayload, NeedsOtherCode
+from queuety_async.errors import InvalidPayload, NeedsOtherCode, RetryLater
 from queuety_async.jobs.interface import Interface
 from queuety_async.jobs.signature import Signature
 from queuety_async.store.batcher import Batcher
@@ -20,6 +20,7 @@ from queuety_async.values.shapes import is_within
 
 PUBLISH = "SELECT queuety.publish_handler_versions($1::text::jsonb)"
 FORGET_UNUSED = "SELECT queuety.forget_unused_versions()"
+HAS_WORKER = "SELECT queuety.has_worker_with_version($1, $2)"
 READ = """
 SELECT name, interface::text FROM queuety.handler_versions WHERE name = ANY ($1::text[])
 ORDER BY published_at, digest
@@ -94,33 +95,46 @@ async def leave_if_another_reads_more(session: Session, name: str, own: Signatur
         return
     for version in await session.part(_reader).submit(name):
         # Only one that drops less counts, or two versions could each leave a job to the other.
-        if version.find_fault(arguments) is None and not _outside(version.dropped_fields(arguments), dropped):
-            _leave_if_it_needs_any(name, version, arguments, dropped)
+        if version.find_fault(arguments) is not None or _outside(version.dropped_fields(arguments), dropped):
+            continue
+        if needed := _needed(version, arguments, dropped):
+            raise _lacks_field(name, needed)
 
 
-async def leave_if_a_later_reads_more(
-    session: Session, name: str, own: Signature, arguments: Mapping[str, Any], kept: set[str]
+async def leave_step_if_another_reads_more(
+    session: Session, job_id: int, name: str, own: Signature, arguments: Mapping[str, Any], kept: set[str]
 ) -> None:
     """For a step. `kept` has the paths that lose nothing by being left unread.
 
-    An earlier version doesn't count, since runs outlive it: removing a field would stop them all.
+    An earlier version counts only while a worker has it, as when a deploy returns to it. Runs outlive
+    versions, so removing a field would otherwise stop them all.
     """
     if not (dropped := own.interface.dropped_fields(arguments) - kept):
         return
+    is_later = True
     for version in reversed(await session.part(_reader).submit(name)):
         if version == own.interface:
-            return
-        if arguments.keys() <= version.parameters.keys():
-            _leave_if_it_needs_any(name, version, arguments, dropped)
+            is_later = False
+        elif arguments.keys() <= version.parameters.keys():
+            if not (needed := _needed(version, arguments, dropped)):
+                continue
+            if is_later:
+                raise _lacks_field(name, needed)
+            if (await session.fetch(HAS_WORKER, job_id, version.digest))[0][0]:
+                raise RetryLater(1)  # A decline would last after that worker has gone.
 
 
-def _leave_if_it_needs_any(
-    name: str, version: Interface, arguments: Mapping[str, Any], paths: set[str]
-) -> None:
-    """A version writes a new field into every value, so all its work would wait if a default counted."""
+def _needed(version: Interface, arguments: Mapping[str, Any], paths: set[str]) -> set[str]:
+    """Those of these fields that the version reads, and that don't hold their default.
+
+    A version writes a new field into every value, so all its work would wait if a default counted.
+    """
     read = _outside(paths, version.dropped_fields(arguments))
-    if read and (needed := read - version.fields_at_default(arguments)):
-        raise needs_other_version(name, f"The worker's code has no field {min(needed)!r}")
+    return read and read - version.fields_at_default(arguments)
+
+
+def _lacks_field(name: str, paths: set[str]) -> NeedsOtherVersion:
+    return needs_other_version(name, f"The worker's code has no field {min(paths)!r}")
 
 
 def _outside(paths: set[str], others: set[str]) -> set[str]:

@@ -21,7 +21,7 @@ def check_run(registry: Registry, definition: Definition, run: Run) -> None:
 
 
 def unknown_guard(name: str) -> NeedsOtherCode:
-    return NeedsOtherCode(f"The guard {name!r} is not known to this worker.")
+    return NeedsOtherCode(f"The guard {name!r} is not known to this worker. Start one whose app has it.")
 
 
 def check_jump(registry: Registry, definition: Definition, output: str) -> None:

@@ -1,5 +1,6 @@
 """Two versions of an app's handlers share one schema, as they do in a rolling deploy."""
 
+import asyncio
 from dataclasses import dataclass, make_dataclass
 from datetime import timedelta
 from decimal import Decimal
@@ -407,3 +408,29 @@ async def test_a_new_field_waits_even_if_it_holds_something_that_no_version_read
     await old.worker().flush()
     await app.worker().flush()
     assert await job.result(0) == "new"
+
+
+@pytest.mark.parametrize(("stays", "line"), [(True, {"sku": "a", "discount": 5}), (False, {"sku": "a"})])
+async def test_a_step_is_left_to_an_earlier_version_while_a_worker_has_it(app, env, open_app, stays, line):
+    returned, is_free = await open_app(), asyncio.Event()
+    checkout = await publish_checkout(returned, order_types("struct", "discount"))
+    await publish_checkout(app, order_types("struct"))
+    await app.queues.set_rate("default", Rate(2, per=3600))
+
+    @returned.job
+    async def busy():
+        await is_free.wait()
+
+    async with returned.worker(concurrency=1) as worker:
+        await reaches(await busy.dispatch(), "processing")
+        run = await checkout.dispatch({"order": ORDER})
+        await app.worker().flush()
+        assert (await run.status()).status == "running"
+        if not stays:
+            worker.stop()
+        is_free.set()
+        await env.advance(1)
+        if stays:
+            await run.result(20)
+    await app.worker().flush()
+    assert (await run.result(0))["order"]["lines"] == [line]

@@ -10,8 +10,8 @@ from queuety_async.durable.function import Durable
 from queuety_async.errors import Abort, DatabaseUnavailable, InvalidDefinition, InvalidPayload, RetryLater
 from queuety_async.jobs.versions import (
     has_other_version,
-    leave_if_a_later_reads_more,
     leave_if_another_reads_more,
+    leave_step_if_another_reads_more,
     may_fit_other_version,
     needs_other_version,
 )
@@ -132,7 +132,9 @@ async def _check_fields_of_step(
     kept = {f"{name}.{key}" for name, value in arguments.items() for key in value}
     if role == "branch" and shapes.get(second):
         arguments[second] = codec.decode(payload)
-    await leave_if_a_later_reads_more(services.session, handler.name, own, arguments, kept)
+    await leave_step_if_another_reads_more(
+        services.session, attempt.job.id, handler.name, own, arguments, kept
+    )
 
 
 async def read_state(attempt: Attempt, services: Services) -> str:

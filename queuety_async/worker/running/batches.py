@@ -80,7 +80,7 @@ class BatchExecutor(Executor):
                 await batch.transaction.roll_back()
         finally:
             try:
-                await self._refund_if_declined(batch, batch.items)
+                await self._refund_if_put_off(batch, batch.items)
                 if batch.step is not None:
                     await asyncio.gather(*map(self._services.bodies.call_ended, batch.items))
             finally:

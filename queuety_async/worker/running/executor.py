@@ -65,7 +65,7 @@ class Executor:
             failures.record_failure(attempt, error, self._services.session.address.schema)
             if attempt.transaction is not None:
                 await attempt.transaction.roll_back()
-            await self._refund_if_declined(attempt, [attempt])
+            await self._refund_if_put_off(attempt, [attempt])
         finally:
             try:
                 if attempt.step is not None and attempt.step.role == "call":
@@ -86,13 +86,13 @@ class Executor:
             raise TimeoutError
         return value
 
-    async def _refund_if_declined(self, start: Attempt, attempts: list[Attempt]) -> None:
-        """Work that is left to other code must not use up a rate. `attempts` are those admitted as `start`.
+    async def _refund_if_put_off(self, start: Attempt, attempts: list[Attempt]) -> None:
+        """Work that is put off before it begins uses up no rate. `attempts` are those admitted as `start`.
 
         A refund that fails is not repeated, since two would let the rate be passed.
         """
-        is_declined = all(each.outcome is not None and each.outcome.status == "decline" for each in attempts)
-        if is_declined and not start.has_begun and start.job.units_key is not None:
+        is_put_off = all(each.outcome is not None and each.outcome.is_put_off for each in attempts)
+        if is_put_off and not start.has_begun and start.job.units_key is not None:
             with suppress(DatabaseUnavailable):
                 await self._services.fetch(REFUND_START, start.job.id, start.claim.token)
 

@@ -11,6 +11,17 @@ BEGIN
     WHERE stored.seen_at NOT BETWEEN excluded.seen_at - interval '10 minutes' AND excluded.seen_at;
 END $$;
 
+-- Whether a live worker has this version of a job's handler, and could take the job.
+CREATE FUNCTION queuety.has_worker_with_version(job_id bigint, version_digest text)
+RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN EXISTS (
+        SELECT FROM queuety.jobs AS j, queuety.workers AS w JOIN queuety.worker_declarations AS d ON d.worker_id = w.id
+        WHERE j.id = job_id AND d.handler_versions ->> j.handler = version_digest
+            AND w.status = 'working' AND w.lease_until > queuety.now()
+            AND (w.queues IS NULL OR j.queue = ANY (w.queues)) AND NOT coalesce(w.id = ANY (j.declined_by), false));
+END $$;
+
 -- Forgets each version that no app has had for a week, while some app has had another.
 CREATE FUNCTION queuety.forget_unused_versions()
 RETURNS void LANGUAGE plpgsql AS $$
