@@ -38,6 +38,10 @@ class Gauge:
         self.children: ChildProcesses | None = None
         self._profiles = profiles
         self._highest = highest_process_memory()
+        self._rose_at = -math.inf
+        """When the memory last stood more than `NOISE` above its lowest, however slowly it got there."""
+        self._lowest = self.rss
+        """Since then."""
 
     def projected(self) -> int:
         """The process's memory once its running jobs have taken all that they are expected to."""
@@ -52,6 +56,9 @@ class Gauge:
         top = max(self.rss, self._highest) if self._highest > record + NOISE else self.rss
         if top - before > NOISE:
             self.grew_at = now
+        if top - self._lowest > NOISE:
+            self._rose_at, self._lowest = now, self.rss
+        self._lowest = min(self._lowest, self.rss)
         if top > before:
             self._attribute(top, top - before)
         self.baseline = min(self.rss, max(self.baseline, self.rss - self._expected()))
@@ -59,7 +66,9 @@ class Gauge:
     def ended(self, profile: Profile, started: float, in_thread: bool, now: float) -> None:
         """Call it as a job ends, while it still counts as running."""
         before = self.rss
-        if not profile.is_known or before - self.baseline > NOISE or now - self.sampled_at >= SAMPLE_EVERY:
+        # Many light jobs together hold more than NOISE. But one of them can give back only what it took.
+        may_drop = before - self.baseline > NOISE and (profile.peak_bytes > NOISE or self._rose_at >= started)
+        if may_drop or not profile.is_known or now - self.sampled_at >= SAMPLE_EVERY:
             self.sample(now)
         drop, drops = before - self.rss, profile.drops
         if not profile.suspected_bytes and max(drop, profile.dropped_bytes, *drops) <= NOISE:

@@ -293,3 +293,26 @@ def test_what_a_thread_takes_is_not_forgotten_when_samples_see_it_freed_before_i
         headroom.ended(profile, second, True, True, second + 0.3)
         offer = headroom.offer(11, False, None, second + 0.3)
         assert offer.caps == {profile.name: 0}, "a sixth job doesn't fit"
+
+
+def test_light_jobs_end_with_no_reading_but_slow_growth_among_them_is_measured(monkeypatch):
+    rss, readings = 50 * MB, []
+    monkeypatch.setattr("queuety_async.memory.gauge.process_memory", lambda: readings.append(rss) or rss)
+    monkeypatch.setattr("queuety_async.memory.gauge.highest_process_memory", lambda: 0)
+    headroom = Headroom(400, 1000 * MB, 32 * MB, None)
+    profile = headroom.profiles["light"] = Profile("light", None)
+    profile.running, profile.is_known = 400, True
+    rss += 20 * MB
+    headroom.sample(1)
+    readings.clear()
+    for _ in range(100):
+        headroom.ended(profile, 1.001, True, False, 1.01)
+    assert readings == []
+
+    for tenth in range(60):  # Two jobs take 30 MB each, and no one sample sees more than noise.
+        rss += MB
+        headroom.sample(2 + tenth / 10)
+    for _ in range(2):
+        rss -= 30 * MB
+        headroom.ended(profile, 1.5, True, False, 7.901)
+    assert profile.sure_bytes == 30 * MB
