@@ -17,7 +17,9 @@ END $$;
 -- Workflow runs and machines alike. The tree is the innermost that the run counts against.
 CREATE VIEW queuety.run_status AS
 SELECT r.id, d.name, d.is_machine, r.status,
-    coalesce(r.error, CASE WHEN d.is_durable AND r.finished_at IS NULL THEN queuety.why_body_waits(r.id, r.definition) END) AS error,
+    -- The result would take on the hash's collation, and an upgrade can't change that of a view's column.
+    coalesce(r.error, CASE WHEN d.is_durable AND r.finished_at IS NULL
+        THEN queuety.why_body_waits(r.id, r.definition) COLLATE "default" END) AS error,
     CASE WHEN r.status <> 'completed' OR d.is_machine THEN coalesce((p ->> 'position')::integer, 0) END AS current_step,
     r.step_name AS current_step_name,
     d.version AS definition_version, r.definition AS definition_hash, r.idempotency_key, r.parent_id,
