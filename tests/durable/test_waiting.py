@@ -320,6 +320,33 @@ async def test_a_body_that_swallows_everything_never_runs_outside_its_run(app, f
     await run.result(timeout=0)
 
 
+async def test_a_generator_that_the_collector_frees_makes_no_call_outside_the_record(app, made, note):
+    async def pages(held):
+        try:
+            yield
+        finally:
+            await note("closed")
+
+    @app.job
+    async def collects() -> None:
+        gc.collect()
+
+    @app.durable
+    async def abandons() -> None:
+        held = []
+        held.append(pages(held))
+        await anext(held[0])
+        await current().step("before", lambda: None)
+        del held
+        await collects()
+        await current().step("after", lambda: None)
+
+    run = await abandons.dispatch()
+    await app.worker().flush()
+    await run.result(timeout=0)
+    assert len(made) == await app.jobs.count(name="note")
+
+
 async def test_a_pause_lets_what_is_running_finish_and_holds_the_next_call(app, flush, made, note):
     async def pause_own_run():
         await app.workflows.get(current().workflow_id).pause()

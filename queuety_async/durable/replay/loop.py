@@ -221,7 +221,8 @@ class BodyLoop(asyncio.AbstractEventLoop):
         self._given_order, self._unordered = {}, []
 
     def _close_generator(self, generator: AsyncGenerator[Any, Any]) -> None:
-        if not self.is_quiet:
+        # The garbage collector may free one at any time, and its `finally` would then run as other code's.
+        if self.is_in_callback and not self.is_quiet:
             self.create_task(generator.aclose())
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
