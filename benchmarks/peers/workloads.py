@@ -230,12 +230,14 @@ WORKLOADS = {
     "dispatch-32": Workload(
         "Dispatch, 32 coroutines", "jobs/s", 20, partial(dispatch, coroutines=32, size=1)
     ),
-    "dispatch-1": Workload("Dispatch, 1 coroutine", "jobs/s", 1, partial(dispatch, coroutines=1, size=1)),
+    "dispatch-1": Workload(
+        "Dispatch, 1 coroutine", "jobs/s", 1.6, partial(dispatch, coroutines=1, size=1), cloud_target=1.1
+    ),
     "bulk": Workload("Dispatch, 1,000 at a time", "jobs/s", 3, partial(dispatch, coroutines=1, size=BULK)),
-    "latency": Workload("Dispatch to handler start, p50", "ms", 2, latency, cloud_target=1),
+    "latency": Workload("Dispatch to handler start, p50", "ms", 2, latency, cloud_target=1.2),
     "limit": Workload("Use of a budget of 12 by 2 workers", "%", 2, limit),
     "steps": Workload("Steps of 5-step workflows", "steps/s", 15, steps),
-    "run-latency": Workload("One 5-step workflow, p50", "ms", 1, run_latency),
+    "run-latency": Workload("One 5-step workflow, p50", "ms", 1.2, run_latency),
     "fan-out": Workload(
         "1,000 branches, and join", "branches/s", 10, partial(spread_and_join, workflow="fan_out")
     ),
