@@ -47,3 +47,29 @@ async def test_a_first_waiter_hears_of_an_ending_that_was_being_committed_as_it_
             await asyncio.sleep(0.2)
             assert not result.done()
         assert await result == "done"
+
+
+@pytest.mark.parametrize("lacks", ["units", "a slot"])
+async def test_a_job_starts_without_a_poll_when_a_runs_last_step_makes_room(app, monkeypatch, lacks):
+    monkeypatch.setattr("queuety_async.worker.claiming.claim_planner.POLL", 3600)
+    monkeypatch.setattr("queuety_async.worker.maintenance.maintainer.POLL", 3600)
+    has_begun, may_end = asyncio.Event(), asyncio.Event()
+
+    @app.step(concurrency_group="provider")
+    async def last(state):
+        has_begun.set()
+        await may_end.wait()
+
+    @app.job(concurrency_group="provider")
+    async def waiting() -> str:
+        return "done"
+
+    await app.groups.set_budget("provider", 1 if lacks == "units" else 2)
+    async with app.worker(concurrency=2 if lacks == "units" else 1):
+        await app.workflow("w").then(last).dispatch()
+        await has_begun.wait()
+        job = await waiting.dispatch()
+        await asyncio.sleep(0.1)
+        assert (await job.status()).status == "pending"
+        may_end.set()
+        assert await job.result(timeout=10) == "done"

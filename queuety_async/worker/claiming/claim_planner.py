@@ -37,7 +37,8 @@ class ClaimPlanner:
         self._alarm = alarm
         self._search = LaneSearch(queues)
         self._handler_count = 0
-        self._recheck_at = 0.0
+        self._was_refused = False
+        self._poll_at = self._recheck_at = 0.0
         self._in_flight: ClaimRequest | None = None
         self._hinted_in = math.inf
         """When hints that came during the claim under way want the next. Its reply may add a rest."""
@@ -45,6 +46,11 @@ class ClaimPlanner:
     def hurry(self, within: float = 0) -> None:
         self.due_at = min(self.due_at, time.monotonic() + within if within else 0)
         self._alarm.ring()
+
+    def expects_nothing(self, now: float) -> bool:
+        """Whether no claim is wanted before the next poll, and no job is known to wait for room."""
+        is_polling = now < self._poll_at == self.due_at
+        return is_polling and not self._was_refused and not self._search.skips_lanes
 
     def hear_of_jobs(self, lowest_place: int) -> None:
         self._search.note_jobs(lowest_place)
@@ -68,7 +74,7 @@ class ClaimPlanner:
 
     def request(self, room: WorkerRoom, handlers: list[str], now: float) -> ClaimRequest:
         """`handlers` are sorted. `receive` or `undo` must follow."""
-        self.due_at = now + POLL
+        self.due_at = self._poll_at = now + POLL
         if len(handlers) != self._handler_count:
             self._handler_count = len(handlers)
             self._search.note_jobs(0)
@@ -134,6 +140,7 @@ class ClaimPlanner:
 
         lanes = [LaneReport(*row) for row in answer.lanes]
         refused = [lane for lane in lanes if lane.reason is not None]
+        self._was_refused = bool(refused)
         is_blocked = any(lane.scope is not None for lane in refused)
         self._sharing.is_blocked = is_blocked or (not is_ordinary and self._sharing.is_blocked)
         is_full = len(holders) == request.room.slots

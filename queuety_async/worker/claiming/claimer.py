@@ -74,8 +74,10 @@ class Claimer:
         return self._planner.due_at if self._count_room(now) or self._count_lent_room(now) else math.inf
 
     async def prepare(self, now: float) -> ClaimRequest | None:
-        """Any exchange takes a claim along if there is room, whether or not one is due."""
+        """Any exchange takes a claim along if there is room, unless the claim could only be empty."""
         self._drain_if_out_of_memory()
+        if self._settler.leaves_nothing_to_claim and self._planner.expects_nothing(now):
+            return None
         room = self._count_room(now)
         # While other work fills the ordinary slots, every second claim is for those that are lent.
         lent_room = self._count_lent_room(now) if self._was_full or not room else 0

@@ -77,6 +77,8 @@ class Settler:
         on_settled: Callable[[list[Attempt]], None],
     ) -> None:
         self.bytes_in_flight = 0
+        self.leaves_nothing_to_claim = False
+        """Whether the request that is being sent only ends runs, or makes them wait."""
         self._services = services
         self._connection = connection
         self._alarm = alarm
@@ -182,7 +184,11 @@ class Settler:
                 claims.append(f"{attempt.claim.token}")
                 results.append(result)
         moves = [run.request.move for run in self._runs_in_flight if run.request and run.request.move]
-        moves_row, moves_bytes = document(moves).as_row() if moves else (None, 0)
+        moves_row, moves_bytes = None, 0
+        if moves:
+            moves_document = document(moves)
+            moves_row, moves_bytes = moves_document.as_row()
+            self.leaves_nothing_to_claim = not self._plain_in_flight and not moves_document.may_add_jobs
         request = SettleRequest(
             completed_ids=pack_list(ids) or None,
             completed_claims=pack_list(claims) or None,
@@ -274,5 +280,6 @@ class Settler:
 
     def _end_flight(self) -> tuple[list[Attempt], list[RunUpdate]]:
         flight = self._plain_in_flight, self._runs_in_flight
+        self.leaves_nothing_to_claim = False
         self._plain_in_flight, self._runs_in_flight, self.bytes_in_flight = [], [], 0
         return flight

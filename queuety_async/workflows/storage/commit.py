@@ -95,6 +95,11 @@ class MovesDocument(msgspec.Struct, omit_defaults=True):
     due_in: float | None = None
     """Seconds until the first thing that workers must be told to look for."""
 
+    @property
+    def may_add_jobs(self) -> bool:
+        """Whether a job may become pending when these moves are stored."""
+        return bool(self.jobs or self.effects) or any(cause.other_outcome for cause in self.causes)
+
     def as_row(self) -> tuple[tuple[Any, ...], int]:
         """For asyncpg, with about the bytes that it takes. Other drivers send the document as JSON.
 

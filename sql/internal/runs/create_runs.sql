@@ -32,7 +32,9 @@ BEGIN
     v_creation := creation::jsonb;
     v_runs := v_creation -> 'runs';
     v_moves := jsonb_populate_record(NULL::queuety.moves, v_creation -> 'moves');
-    v_new_ids := ARRAY(SELECT nextval('queuety.run_ids') FROM generate_series(1, jsonb_array_length(v_runs)));
+    FOR k IN 1 .. jsonb_array_length(v_runs) LOOP
+        v_new_ids[k] := nextval('queuety.run_ids');
+    END LOOP;
     run_ids := v_new_ids;
     are_new := array_fill(true, ARRAY[cardinality(run_ids)]);
     IF v_runs @? '$[*].idempotency_key' THEN
