@@ -133,6 +133,26 @@ async def sizes(dsn: str) -> AsyncIterator[Row]:
 
 
 @case
+async def payloads(dsn: str) -> AsyncIterator[Row]:
+    """Payloads of these sizes come with the claim."""
+    rates = []
+    for size, count in ((500, 20_000), (5000, 10_000), (50_000, 2000)):
+        async with rig(dsn, queue_cost_budgets={"default": 10**9}) as r:
+
+            @r.app.job
+            async def take(text: str) -> None:
+                pass
+
+            rates.append(await r.drain(take.bind(os.urandom(size // 2).hex()) for _ in range(count)))
+    yield Row(
+        "Drain payloads of 500 B, 5 kB and 50 kB, under a budget",
+        ", ".join(map(figure, rates)) + " jobs/s",
+        "in proportion",
+        rates[2] > rates[1] / 15,
+    )
+
+
+@case
 async def workers(dsn: str) -> AsyncIterator[Row]:
     rates = []
     for count in (1, 2, 4, 16):
