@@ -119,3 +119,37 @@ async def test_a_steps_transaction_is_recorded_after_what_the_body_has_seen_alre
     await run.signal("go on")
     await flush()
     assert await run.result(timeout=0) == ["quick", "writes"]
+
+
+async def test_a_lost_claim_starts_nothing_when_its_result_is_sent_with_its_heirs(app, conn, made, two_steps):
+    may_end = asyncio.Event()
+
+    async def first():
+        made.append("first")
+        await may_end.wait()
+
+    async with app.worker():
+        run = await two_steps(first).dispatch()
+        await eventually(lambda: made)
+        await conn.execute("UPDATE jobs SET status = 'pending', worker_id = NULL, claim = NULL, attempts = 0")
+        await eventually(lambda: len(made) == 2)
+        may_end.set()
+        await run.result(timeout=20)
+    assert made == ["first", "first", "second"]
+
+
+async def test_a_timer_that_is_recorded_with_a_result_stops_the_next_step(app, made):
+    @app.durable
+    async def gives_up() -> str:
+        async with asyncio.timeout(3600):
+            await current().step("first", lambda: made.append("first"))
+        try:
+            async with asyncio.timeout(0.05):
+                await current().step("endless", asyncio.Event().wait)
+        except TimeoutError:
+            await current().step("second", lambda: made.append("second"))
+        return "gave up"
+
+    async with app.worker():
+        assert await (await gives_up.dispatch()).result(timeout=20) == "gave up"
+    assert made == ["first", "second"]

@@ -15,7 +15,7 @@ from queuety_async.durable.storage import BodyRequest
 from queuety_async.errors import Abort, BudgetExceeded, InvalidPayload, NeedsOtherCode, RetryLater
 from queuety_async.worker.durable.host import Host
 from queuety_async.worker.durable.kept import KeptBody
-from queuety_async.worker.durable.recorder import OnAnswer
+from queuety_async.worker.durable.recorder import MOST_ENTRIES, OnAnswer
 from queuety_async.worker.durable.step import StepAttempt
 from queuety_async.worker.running.arguments import read_state
 from queuety_async.worker.running.attempt import Attempt
@@ -137,8 +137,7 @@ class ClaimedBody:
     def record(self, report: BodyReport, on_answer: OnAnswer) -> bool:
         """Give the report's move to the recorder, if it is one for that. `recorded` follows its success."""
         move = self.move
-        # A run that was held has an error to clear, which only the exchange does.
-        if len(report.facts) != 1 or report.calls or report.given_up or report.held or move.progress.error:
+        if report.calls or report.given_up or report.held or len(report.facts) > MOST_ENTRIES:
             return False
         try:
             accept(move, self._under_claim(report))

@@ -1,11 +1,13 @@
-"""Commit the most common move, which adds one step's result, with a statement that can do nothing else.
+"""Commit the most common moves of a body, which only add to its record and set its timer.
 
-It only skips the exchange, which is made for every kind of effect and may be busy with a claim. Whatever
-isn't committed here goes to the exchange, which finds out why.
+They skip the exchange, which is made for every kind of effect and may be busy with a claim. Whatever isn't
+committed here goes to the exchange, which finds out why.
 """
 
 import asyncio
 from collections.abc import Callable, Collection
+
+from msgspec import UNSET
 
 from queuety_async.store.connections import DedicatedConnection
 from queuety_async.workflows.engine.move import Move
@@ -14,12 +16,15 @@ from queuety_async.workflows.engine.run import Run
 RECORD = "SELECT queuety.record_steps($1)"
 MOST_AT_ONCE = 200
 """With more bodies than this, some run their next steps while the database records the others'."""
-LARGEST_VALUE = 100_000
+MOST_ENTRIES = 20
+MOST_BYTES = 100_000
+"""A larger move is left to the exchange, which limits the size of its statements."""
 
-RecordedStep = tuple[int | str | None, ...]
+RecordedStep = tuple[float | str | None, ...]
 """`queuety.recorded_step`."""
 OnAnswer = Callable[[Run | None], None]
 """Is given the run as it is after the move, or `None` if the move is not known to have committed."""
+_NO_CHANGE = (None,) * 7
 
 
 class Recorder:
@@ -28,42 +33,50 @@ class Recorder:
     def __init__(self, shared: DedicatedConnection, of_exchange: DedicatedConnection) -> None:
         self._shared = shared
         self._of_exchange = of_exchange
-        self._waiting: list[tuple[RecordedStep, Run, OnAnswer]] = []
+        self._waiting: list[tuple[int, list[RecordedStep], Run, OnAnswer]] = []
+        self._last_number = 0
+        """A move is known by a number, since a job that has lost its claim may have one for the same run."""
         self._has_arrived = asyncio.Event()
 
     def add(self, move: Move, on_answer: OnAnswer) -> bool:
         """False if the move does more than the statement can."""
-        if len(move.entries) != 1 or move.effects or move.jobs or move.changes_timers:
+        if move.effects or move.jobs or move.running_job is None or not move.entries:
             return False
-        [entry] = move.entries
-        if entry.patch is None or len(entry.patch) > LARGEST_VALUE or move.running_job is None:
+        number = self._last_number = (self._last_number + 1) % 2**31
+        after, (job_id, claim), wake_in = move.snapshot(), move.running_job, move.wake_in
+        timer = (False, None) if wake_in is UNSET else (True, wake_in)
+        change: RecordedStep = (move.run.revision, job_id, claim, after.progress, move.step_name, *timer)
+        steps, size = [], 0
+        for entry in move.entries:
+            steps.append((
+                number, after.id, *change, entry.position, entry.transition, entry.kind, entry.step_name,
+                entry.resume, entry.patch, entry.detail, entry.fact,
+            ))  # fmt: skip
+            size += len(entry.patch or entry.fact or "")
+            change = _NO_CHANGE
+        if size > MOST_BYTES:
             return False
-        after, (job_id, claim) = move.snapshot(), move.running_job
-        step = (
-            after.id, move.run.revision, job_id, claim, after.progress, move.step_name,
-            entry.position, entry.transition, entry.step_name, entry.resume, entry.patch, entry.fact,
-        )  # fmt: skip
         if not self._waiting:
             self._has_arrived.set()
-        self._waiting.append((step, after, on_answer))
+        self._waiting.append((number, steps, after, on_answer))
         return True
 
     async def run(self) -> None:
         while True:
             while self._waiting:
                 batch, self._waiting = self._waiting[:MOST_AT_ONCE], self._waiting[MOST_AT_ONCE:]
-                moved = await self._commit([step for step, _, _ in batch])
-                for _, after, on_answer in batch:
-                    on_answer(after if after.id in moved else None)
+                committed = await self._commit([step for move in batch for step in move[1]], len(batch))
+                for number, _, after, on_answer in batch:
+                    on_answer(after if number in committed else None)
             self._has_arrived.clear()
             await self._has_arrived.wait()
 
-    async def _commit(self, steps: list[RecordedStep]) -> Collection[int]:
-        """The runs that are known to have moved."""
+    async def _commit(self, steps: list[RecordedStep], moves: int) -> Collection[int]:
+        """The numbers of the moves that are known to have committed."""
         # The server process that has just claimed a lone function is awake, and has its rows at hand.
-        is_alone = len(steps) == 1 and self._of_exchange.is_free
+        connection = self._of_exchange if moves == 1 and self._of_exchange.is_free else self._shared
         try:
-            [(run_ids,)] = await (self._of_exchange if is_alone else self._shared).fetch(RECORD, steps)
+            [(numbers,)] = await connection.fetch(RECORD, steps)
         except Exception:
             return ()
-        return set(run_ids or ())
+        return set(numbers or ())

@@ -268,8 +268,8 @@ class Move:
         return Move(self.definition, run, self.guards, ())
 
     def go_on_from(self, snapshot: Run) -> None:
-        """Like `anew`, but without reading the progress again, for a move that only added entries."""
-        self.run, self.entries, self.reply = snapshot, [], None
+        """Like `anew`, but without reading the progress again, after a move with no jobs and no effects."""
+        self.run, self.entries, self.reply, self.wake_in = snapshot, [], None, UNSET
 
     def snapshot(self) -> Run:
         """The run as it is once this move has committed."""
