@@ -20,10 +20,12 @@ SELECT * FROM (
 ) AS latest WHERE {others}
 """
 COLUMNS = "id, at, account, amount, is_settled, labels::text, tags::text, job_id, workflow_id, root_id"
+# OFFSET 0 keeps each step a lookup by parent, where the planner might read all runs for a join.
 TREE_IDS = """
 WITH RECURSIVE below AS (
     SELECT id FROM queuety.runs WHERE id = $1
-    UNION ALL SELECT child.id FROM queuety.runs AS child JOIN below ON child.parent_id = below.id
+    UNION ALL SELECT child.id
+    FROM below, LATERAL (SELECT id FROM queuety.runs WHERE parent_id = below.id OFFSET 0) AS child
 ) SELECT array_agg(id) FROM below
 """
 # A label with few values, such as the model, says more than one with many, such as a count of tokens.

@@ -1,12 +1,13 @@
 """Filter the rows of a view, to list them a page at a time, count them, or act on them in batches."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
 from queuety_async.store.database import Database
 from queuety_async.values.units import Duration, seconds, whole
 
 LARGEST_PAGE = 10_000
+IDS_AT_ONCE = 50_000
 PAGE_BYTES = 4 * 1024 * 1024
 """A page of chunks, results or artifacts ends with the value that brings it to this size."""
 
@@ -60,24 +61,45 @@ class Selection:
 
         Rows that are made meanwhile are left alone, and no row is met twice, so it always comes to an end.
         """
-        # With max(), PostgreSQL would read every row of a view that joins tables.
-        [(newest,)] = await self._db.fetch(
-            f"SELECT coalesce((SELECT id FROM queuety.{self._view} ORDER BY id DESC LIMIT 1), 0)"
-        )
-        read_ids = f"SELECT ARRAY(SELECT id FROM queuety.{self._view} {{where}} ORDER BY id {{limit}}) AS ids"
-        rest, count = self.where("id <= {}", newest), 0
-        while ids := (await rest._fetch(read_ids, batch_size))[0]["ids"]:
-            count += await action(ids)
-            if on_progress is not None:
-                on_progress(count)
-            if len(ids) < batch_size:
-                break
-            rest = rest.where("id > {}", ids[-1])
+        count = 0
+        async for found in self._read_ahead():
+            for start in range(0, len(found), batch_size):
+                ids = found[start : start + batch_size]
+                if start and not (ids := await self._still_matching(ids)):
+                    continue
+                count += await action(ids)
+                if on_progress is not None:
+                    on_progress(count)
         return count
 
-    async def _fetch(self, sql: str, limit: int | None) -> list[Any]:
-        """`sql` has `{where}` and `{limit}` in the places of those clauses."""
-        tests, values = [], []
+    async def _read_ahead(self) -> AsyncIterator[list[int]]:
+        """The ids of many batches at a time, since with stale statistics each read sorts all that match."""
+        view = f"queuety.{self._view}"
+        # With max(), PostgreSQL would read every row of a view that joins tables.
+        [(newest,)] = await self._db.fetch(
+            f"SELECT coalesce((SELECT id FROM {view} ORDER BY id DESC LIMIT 1), 0)"
+        )
+        rest = self.where("id <= {}", newest)
+        while ids := await rest._ids(view, IDS_AT_ONCE):
+            yield ids
+            if len(ids) < IDS_AT_ONCE:
+                break
+            rest = rest.where("id > {}", ids[-1])
+
+    async def _still_matching(self, ids: list[int]) -> list[int]:
+        """A row may have changed while the batches before it were acted on."""
+        # OFFSET 0 keeps the subquery apart, so that it is one lookup for each id.
+        row = f"SELECT * FROM queuety.{self._view} WHERE id = wanted OFFSET 0"
+        return await self._ids(f"unnest($1::bigint[]) AS wanted, LATERAL ({row}) AS found", len(ids), ids)
+
+    async def _ids(self, rows: str, limit: int, *values: object) -> list[int]:
+        sql = f"SELECT ARRAY(SELECT id FROM {rows} {{where}} ORDER BY id {{limit}})"
+        [(ids,)] = await self._fetch(sql, limit, *values)
+        return list(ids)
+
+    async def _fetch(self, sql: str, limit: int | None, *own_values: object) -> list[Any]:
+        """`sql` has `{where}` and `{limit}` in the places of those clauses, and `own_values` from $1 on."""
+        tests, values = [], list(own_values)
         for test, value in self._conditions.items():
             if value is not NO_VALUE:
                 values.append(value)

@@ -74,6 +74,22 @@ async def test_cancelling_goes_in_batches_and_spares_steps_and_newer_jobs(app, j
     assert await statuses(app.jobs) == {"cancelled": 1199, "pending": 2}
 
 
+@pytest.mark.parametrize("ids_at_once", [700, 50_000])
+async def test_a_later_batch_takes_only_what_still_matches(app, conn, job, monkeypatch, ids_at_once):
+    monkeypatch.setattr("queuety_async.store.paging.IDS_AT_ONCE", ids_at_once)
+    jobs = await app.jobs.dispatch_many(job.options(delay=3600).bind() for _ in range(1500))
+
+    async with conn.transaction():
+        await conn.execute("SELECT FROM jobs WHERE id = $1 FOR UPDATE", jobs[0].id)
+        cancelling = asyncio.ensure_future(app.jobs.cancel_all(status="scheduled"))
+        await holds_someone_up(conn)
+        await conn.execute("UPDATE jobs SET run_at = now() WHERE id >= $1 AND id % 2 = 0", jobs[600].id)
+        await job.options(delay=3600).dispatch()
+
+    assert await cancelling == 1050
+    assert await statuses(app.jobs) == {"cancelled": 1050, "pending": 450, "scheduled": 1}
+
+
 async def test_running_jobs_are_stopped(app):
     started = []
 

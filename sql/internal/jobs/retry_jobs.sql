@@ -1,5 +1,6 @@
 -- Brings buried or cancelled jobs back with all their attempts, and returns how many. One whose
 -- unique key another unfinished job now holds stays as it is.
+-- Appending '' hides the status from the planner, which might otherwise read all unsuccessful jobs for each batch.
 CREATE FUNCTION queuety.retry_jobs(ids bigint[])
 RETURNS integer LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
@@ -17,7 +18,7 @@ BEGIN
             concurrency_group, concurrency_limit, backoff, CASE WHEN attempts = 0 THEN after_id END, unique_key, trace,
             uses_groups, uses_units, account, tags, parent_run_id, is_cleanup, order_key
         FROM queuety.finished_jobs
-        WHERE id = ANY (ids) AND status <> 'completed' AND run_id IS NULL
+        WHERE id = ANY (ids) AND status || '' <> 'completed' AND run_id IS NULL
         ORDER BY id FOR UPDATE
         ON CONFLICT DO NOTHING
         RETURNING id

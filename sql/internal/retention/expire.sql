@@ -63,10 +63,11 @@ END $$;
 -- The next 200 runs in the order of their ends, after the run that `after_time` and `last_seen` name. Returns those
 -- that have expired, and the last one to go on from. A time that is NULL keeps that kind for good.
 -- A cancelled run counts as a failure if a compensation or hook of its was buried, or it is the root of a failed run.
+-- Full sorts are turned off, since with stale statistics each page would sort all the runs that are left.
 CREATE FUNCTION queuety.find_expired_runs(
     ended_before timestamptz, failed_before timestamptz, after_time timestamptz, last_seen bigint,
     OUT expired bigint[], OUT last_time timestamptz, OUT last_id bigint
-) LANGUAGE plpgsql STABLE SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+) LANGUAGE plpgsql STABLE SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off AS $$
 BEGIN
     SELECT array_agg(id) FILTER (WHERE finished_at < CASE WHEN is_failure THEN failed_before ELSE ended_before END),
         (array_agg(finished_at))[200], (array_agg(id))[200]
