@@ -37,7 +37,7 @@ CONTENDERS = {
             "tenants": {"job": "order"},
             "limit": {"job": "limited"},
             "steps": {"runs": 10_000},
-            "function-steps": {"pipeline": "with_steps", "concurrency": 400},
+            "function-steps": {"pipeline": "with_steps", "concurrency": 100},
             "function-jobs": {"pipeline": "with_jobs"},
             "function-latency": {"pipeline": "with_steps"},
         },
