@@ -18,7 +18,7 @@ from queuety_async.worker.durable.step import StepAttempt, StepOutcome
 from queuety_async.worker.running.attempt import Attempt, StopReason
 from queuety_async.workflows.engine.run import Run
 
-Errand = Callable[["BodyJob"], Awaitable[BodyReport | None]]
+AsyncWork = Callable[["BodyJob"], Awaitable[BodyReport | None]]
 """What only the job's own task can do, since it must wait. It may give the report that ends the job.
 
 It is not a bound method, which would leave the job in a cycle for the garbage collector.
@@ -36,8 +36,8 @@ class BodyJob:
     """The latest one."""
     _to_start: list[Call[Any]]
     """The steps that follow from it."""
-    _errand: asyncio.Future[Errand]
-    """It is done while the job's own task is busy with one, and once that task is told to stop."""
+    _async_work: asyncio.Future[AsyncWork]
+    """It is done while the job's own task is busy with such work, and once that task is told to stop."""
 
     def __init__(self, attempt: Attempt, host: Host) -> None:
         self.body = ClaimedBody(attempt, host)
@@ -45,8 +45,8 @@ class BodyJob:
         self._host = host
         self._steps: dict[CallId, StepAttempt] = {}
         self._ended: list[StepOutcome] = []
-        self._turns: list[asyncio.Future[None]] = []
-        """Of the steps that wait to commit their own transactions."""
+        self._waiting_to_commit: list[asyncio.Future[None]] = []
+        """A future for each step that waits to commit its own transaction."""
         self._news = self._steps_begun = 0
         self._has_changed = True
         self._is_committing = self._has_made_steps = False
@@ -58,10 +58,10 @@ class BodyJob:
         await self.body.begin(kept, context)
         try:
             while True:
-                self._errand = self._host.loop.create_future()
+                self._async_work = self._host.loop.create_future()
                 self._go_on()
-                errand = await self._errand
-                if (last_report := await errand(self)) is not None:
+                async_work = await self._async_work
+                if (last_report := await async_work(self)) is not None:
                     return last_report
         except BaseException:
             try:
@@ -95,23 +95,23 @@ class BodyJob:
 
     def _go_on(self) -> None:
         """Take up what has happened, unless something is under way. That comes back here when it ends."""
-        if self._is_committing or not self._has_changed or self._errand.done():
+        if self._is_committing or not self._has_changed or self._async_work.done():
             return
         try:
             if self._must_leave is not None:
                 raise self._must_leave
-            while self._turns:
-                if not (turn := self._turns.pop(0)).cancelled():
+            while self._waiting_to_commit:
+                if not (may_commit := self._waiting_to_commit.pop(0)).cancelled():
                     self._is_committing = True
-                    turn.set_result(None)
+                    may_commit.set_result(None)
                     return
             if self._news > self.body.driver.news_heard:
-                self._errand.set_result(BodyJob._load)
+                self._async_work.set_result(BodyJob._load)
             else:
                 self._has_changed = False
                 self._tell_and_report()
         except Exception as error:
-            self._errand.set_exception(error)
+            self._async_work.set_exception(error)
 
     async def _load(self) -> None:
         await self.body.load()
@@ -133,13 +133,13 @@ class BodyJob:
         is_stopping = body.move.progress.is_paused or (self._has_made_steps and self._host.is_draining())
         self._to_start = [] if is_stopping or report.held else due
         if not (self._to_start or steps or report.held):
-            self._errand.set_result(BodyJob._last_report)
+            self._async_work.set_result(BodyJob._last_report)
         elif not body.must_commit(report):
             self._start_steps()
         elif body.record(report, self._recorded):
             self._is_committing = True
         else:
-            self._errand.set_result(BodyJob._commit_in_exchange)
+            self._async_work.set_result(BodyJob._commit_in_exchange)
 
     def _tell_outcomes(self) -> float:
         driver = self.body.driver
@@ -159,10 +159,10 @@ class BodyJob:
 
     def _recorded(self, after: Run | None) -> None:
         self._is_committing = False
-        if self._errand.done():
+        if self._async_work.done():
             return
         if after is None:
-            self._errand.set_result(BodyJob._commit_in_exchange)
+            self._async_work.set_result(BodyJob._commit_in_exchange)
             return
         self.body.recorded(after)
         self._start_steps()
@@ -179,11 +179,11 @@ class BodyJob:
 
     async def _commit_with(self, step: StepAttempt, result: Result) -> None:
         """Record a step's result in its own transaction, once no other report is under way."""
-        self._turns.append(turn := self._host.loop.create_future())
+        self._waiting_to_commit.append(may_commit := self._host.loop.create_future())
         self._has_changed = True
         self._go_on()
         try:
-            await turn
+            await may_commit
             if step.stop_reason is not None or self._must_leave or result.call not in self.body.driver.steps:
                 step.stop("cancelled", time.monotonic())
                 raise asyncio.CancelledError
@@ -192,7 +192,7 @@ class BodyJob:
                 step.stop("release", time.monotonic())
                 raise asyncio.CancelledError
         finally:
-            if not turn.cancelled():
+            if not may_commit.cancelled():
                 self._is_committing = self._has_changed = False
                 self._go_on_soon()
 
@@ -246,8 +246,8 @@ class BodyJob:
             self._attempt.has_single_attempt_step = True
         for step in self._steps.values():
             step.stop(reason, time.monotonic())
-        for turn in self._turns:
-            turn.cancel()
+        for may_commit in self._waiting_to_commit:
+            may_commit.cancel()
         # A job that is leaving for another reason may be told to stop meanwhile. It must still wait.
         cancel = None
         while tasks := [step.task for step in self._steps.values() if step.task and not step.task.done()]:
