@@ -81,8 +81,7 @@ async def dispatch_job(registry: Registry, call: JobCall[R]) -> JobHandle[R]:
     if call.connection is not None or spec.after_id is not None:
         # These may wait on a caller's transaction, so they share no insert.
         return (await dispatch_jobs(registry, [call]))[0]
-    if registry.has_new_versions(session):
-        await registry.publish_versions(session)
+    await registry.publish_new_versions(session)
     if spec.is_heavy:
         await session.part(Ceilings).check([spec.need])
     owner = current_owner(registry.db)

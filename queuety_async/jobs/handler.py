@@ -156,11 +156,8 @@ class Registry:
 
     async def publish_new_versions(self, session: Session) -> None:
         """Each dispatch calls this, since a handler can be added to an app that is open."""
-        if self.has_new_versions(session):
+        if self._published != (session, len(self.handlers)):
             await self.publish_versions(session)
-
-    def has_new_versions(self, session: Session) -> bool:
-        return self._published != (session, len(self.handlers))
 
     async def publish_versions(self, session: Session) -> None:
         signatures = {name: handler.signature for name, handler in self.handlers.items()}

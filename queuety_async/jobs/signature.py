@@ -14,7 +14,7 @@ from queuety_async.values import checks, codec, readers
 
 Parameter = inspect.Parameter
 
-MOST_SHAPES = 100
+MOST_CALL_FORMS = 100
 
 
 class Signature:
@@ -29,7 +29,7 @@ class Signature:
         self.takes_any_name = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         self._required = {p.name for p in self.named.values() if p.default is p.empty}
-        self._good_shapes: set[tuple[Any, ...]] = set()
+        self._good_call_forms: set[tuple[Any, ...]] = set()
         """The ways to call it that are known to fit: how many arguments by position, and which by name."""
         self._arguments = f"The arguments of {name!r}"
 
@@ -106,9 +106,9 @@ class Signature:
             ) from error
 
     def encode_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-        shape = (len(args), *kwargs)
-        if shape not in self._good_shapes:
-            self._check_shape(shape, args, kwargs)
+        form = (len(args), *kwargs)
+        if form not in self._good_call_forms:
+            self._check_call_form(form, args, kwargs)
         arguments = dict(zip(self._positional, args))  # noqa: B905 - zip is slower with a keyword.
         if kwargs:
             arguments.update(kwargs)
@@ -121,14 +121,14 @@ class Signature:
                 break
         return payload
 
-    def _check_shape(self, shape: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _check_call_form(self, form: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         try:
             self.inspected.bind(*args, **kwargs)
         except TypeError as error:
             raise InvalidPayload(f"{self._arguments} are wrong: {error}.") from None
         # A function that takes any name could be given new ones without end.
-        if len(self._good_shapes) < MOST_SHAPES:
-            self._good_shapes.add(shape)
+        if len(self._good_call_forms) < MOST_CALL_FORMS:
+            self._good_call_forms.add(form)
 
     def encode_payload(self, arguments: dict[str, Any]) -> str:
         size = 0

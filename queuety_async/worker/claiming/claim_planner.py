@@ -144,9 +144,8 @@ class ClaimPlanner:
         is_blocked = any(lane.scope is not None for lane in refused)
         self._sharing.is_blocked = is_blocked or (not is_ordinary and self._sharing.is_blocked)
         is_full = len(holders) == request.room.slots
-        has_more = (is_ordinary and self._search.learn(answer, lanes, bool(holders), is_full, now)) or bool(
-            answer.has_more
-        )
+        left_lanes_unseen = is_ordinary and self._search.learn(answer, lanes, bool(holders), is_full, now)
+        has_more = left_lanes_unseen or bool(answer.has_more)
         if is_full or has_more or (holders and any(lane.reason == "worker" for lane in refused)):
             self.hurry()
         if is_ordinary:
